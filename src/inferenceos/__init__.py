@@ -1,0 +1,17 @@
+"""InferenceOS makes a local LLM faster on its owner's machine, and proves the gain."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from inferenceos.api import BadInput, InferenceOSError, Service, TuneResult, serve, tune
+
+__all__ = ["BadInput", "InferenceOSError", "Service", "TuneResult", "serve", "tune"]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads the library on first use, so that `--help` does not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from inferenceos import api
+
+    return getattr(api, name)

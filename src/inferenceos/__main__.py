@@ -1,0 +1,3 @@
+from inferenceos.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""One file for each kind of change. Any file here that defines a Card is found and used."""
+
+from inferenceos.cards._apply import check_effect, launch_for, supported_part
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._flags import UserFlags, read_flags
+from inferenceos.cards._registry import all_cards, card_named
+from inferenceos.cards._situation import Demand, Situation
+from inferenceos.cards._spelling import Option, Spelling, Toggle, Variable, Words
+
+__all__ = [
+    "Acts",
+    "Card",
+    "ChosenBy",
+    "Demand",
+    "Offer",
+    "Option",
+    "Risk",
+    "Situation",
+    "Spelling",
+    "Toggle",
+    "UserFlags",
+    "Variable",
+    "Words",
+    "all_cards",
+    "card_named",
+    "check_effect",
+    "launch_for",
+    "read_flags",
+    "supported_part",
+]

@@ -1,0 +1,61 @@
+"""From a setup to an engine's own words, and from the engine's report back to the setup."""
+
+from inferenceos.cards._registry import all_cards, card_named
+from inferenceos.engines import Build, Launch, Loaded
+from inferenceos.errors import BadInput, EngineFailure, InferenceOSError, Unsupported
+from inferenceos.models import Model
+from inferenceos.models.memory import CELL_PADDING
+from inferenceos.setup import Setup
+
+LIST_FLAGS = ("--spec-type", "--override-tensor", "-ot")
+"""Flags that several cards add items to."""
+
+
+def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch:
+    if setup.context != context:
+        raise BadInput(f"That setup has a context of {setup.context}, not the {context} asked for.")
+    options: dict[str, str | None] = {}
+    # A switch that a card owns is never inherited unseen.
+    environment: dict[str, str | None] = {
+        name: None
+        for card in all_cards().values()
+        if build.kind in card.spellings
+        for name in card.spelling_for(build).variables
+    }
+    for card_id, value in setup.settings:
+        spelling = card_named(card_id).spelling_for(build)
+        words = spelling.write(value, build)
+        if undeclared := {*words.options, *words.environment} - {
+            *spelling.flags,
+            *spelling.variables,
+        }:
+            raise InferenceOSError(f"The card {card_id} wrote undeclared {', '.join(undeclared)}.")
+        for flag, text in words.options.items():
+            options[flag] = (
+                f"{options[flag]},{text}" if flag in LIST_FLAGS and flag in options else text
+            )
+        environment.update(words.environment)
+    return Launch(model, context, options, environment, setup.flags)
+
+
+def supported_part(setup: Setup, build: Build) -> tuple[Setup, dict[str, str]]:
+    """The setup on that build, and why each setting that it lacks was left out."""
+    lacking = {}
+    for card_id, value in setup.settings:
+        try:
+            card_named(card_id).spelling_for(build).write(value, build)
+        except Unsupported as error:
+            lacking[card_id] = str(error)
+    return setup.changed({"engine": build.program, **dict.fromkeys(lacking)}), lacking
+
+
+def check_effect(setup: Setup, loaded: Loaded, trusted: Setup | None = None) -> None:
+    """Raises unless the engine did as it was told. Values in `trusted` are the user's business."""
+    if loaded.context is not None and not 0 <= loaded.context - setup.context < CELL_PADDING:
+        raise EngineFailure(f"The engine gave a context of {loaded.context}, not {setup.context}.")
+    for card_id, value in setup.settings:
+        users_own = trusted is not None and trusted.get(card_id) == value
+        if not users_own and card_named(card_id).took_effect(value, loaded) is False:
+            raise EngineFailure(
+                " ".join([f"{card_id}={value} did not take effect.", *loaded.complaints])
+            )

@@ -1,0 +1,52 @@
+"""What a card may look at when it decides what to offer."""
+
+from dataclasses import dataclass
+
+from inferenceos.engines import Build, Loaded
+from inferenceos.machine import Machine
+from inferenceos.models import Model
+from inferenceos.settings import Goal
+from inferenceos.setup import Setup
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the workload asks of the engine."""
+
+    longest_prompt: int
+    reuses_prompts: bool = False
+    concurrency: int = 1
+    goal: Goal = "speed"
+
+
+@dataclass(frozen=True)
+class Situation:
+    machine: Machine
+    model: Model
+    setup: Setup
+    build: Build
+    loaded: Loaded
+    demand: Demand
+    free_memory_bytes: int
+    builds: tuple[Build, ...] = ()
+    drafts: tuple[Model, ...] = ()
+    batch_overhead_tokens: float = 0.0
+    """What each micro-batch costs on top of its tokens, in tokens' worth of time."""
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.loaded.size_of("weights", on_host=False) > 0
+
+    @property
+    def computes_on_cpu(self) -> bool:
+        """The input table always stays on the host, and is only looked up."""
+        table = next((t.size_bytes for t in self.model.tensors if t.name == "token_embd.weight"), 0)
+        return not self.uses_gpu or self.loaded.size_of("weights", on_host=True) > table * 1.05
+
+    @property
+    def thread_counts(self) -> list[int]:
+        """Fast cores, all cores, and a little less, as a spinning thread needs a core to itself."""
+        fast, cores = len(self.machine.fast_cores), len(self.machine.allowed_cores)
+        counts = [fast, cores, fast - max(1, fast // 8), fast // 2]
+        limit = self.machine.usable_threads
+        return list(dict.fromkeys(max(1, min(count, limit)) for count in counts))

@@ -1,0 +1,32 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+class Batch(Card):
+    id = "batch"
+    setting = "prompt tokens that the server hands the model at once"
+    acts_on = Acts.READING
+    value_type = Annotated[int, Field(ge=1, le=1 << 20)]
+    spellings = {"llamacpp": Option("--batch-size", "-b")}
+    requires = "a batch below the engine's default of 2048"
+    gains = "a small batch silently caps the micro-batch"
+    losses = "other requests wait longer for their turn"
+    quality_risk = Risk.ROUNDING
+    combines_with = ("micro_batch",)
+
+    def applies(self, situation: Situation) -> bool:
+        return int(situation.setup.get(self.id) or 2048) < 2048
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        yield Offer(None, "the engine's default lifts the cap on the micro-batch", reading=1.2)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return matches(value, loaded.batch)

@@ -1,0 +1,34 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.engines import Loaded
+from inferenceos.models.memory import recurrent_layers, windowed_layers
+from inferenceos.setup import Value
+
+
+class Checkpoints(Card):
+    id = "checkpoints"
+    setting = "snapshots for each slot, to which a windowed or recurrent cache can be rewound"
+    acts_on = Acts.CACHE
+    value_type = Annotated[int, Field(ge=0, le=4096)]
+    spellings = {"llamacpp": Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")}
+    requires = "a model with windowed or recurrent layers"
+    gains = "a follow-up turn need not read the whole history again"
+    losses = "each snapshot takes host memory, and time to copy"
+    quality_risk = Risk.ROUNDING
+
+    def applies(self, situation: Situation) -> bool:
+        return any(windowed_layers(situation.model)) or any(recurrent_layers(situation.model))
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        if situation.setup.get(self.id) is not None and situation.demand.reuses_prompts:
+            yield Offer(None, "this workload returns to its prompts", reading=2)
+        yield Offer(4, "a few snapshots cover the last turns", reading=1.02, memory=1.2)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return matches(value, loaded.checkpoints)

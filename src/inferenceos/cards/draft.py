@@ -1,0 +1,113 @@
+import itertools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._drafting import LENGTH, TYPE
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.engines import Build, Loaded
+from inferenceos.errors import BadInput, Unsupported
+from inferenceos.models import Model, open_model
+from inferenceos.setup import Value
+
+_MODEL = ("--model-draft", "-md", "--spec-draft-model")
+_CONFIDENCE = ("--draft-p-min", "--spec-draft-p-min")
+_VALUE = re.compile(r"(.+?)(?::(\d+)(?::([01](?:\.\d+)?))?)?", re.DOTALL)
+# Trained heads in a file of their own, by architecture. They read the main model's hidden state.
+_HEAD_METHODS = {"eagle3": "draft-eagle3", "dflash": "draft-dflash"}
+
+
+class Drafting(NamedTuple):
+    """Drafts up to `length` tokens, for as long as the draft model is this confident."""
+
+    path: str
+    length: int | None = None
+    confidence: float | None = None
+
+    @classmethod
+    def of(cls, value: Value) -> "Drafting":
+        """A value reads PATH[:LENGTH[:CONFIDENCE]]."""
+        if not (match := _VALUE.fullmatch(str(value))):
+            raise BadInput("draft is empty. Write it like small.gguf:3:0.5.")
+        return cls(
+            match[1], int(match[2]) if match[2] else None, float(match[3]) if match[3] else None
+        )
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in self if part is not None)
+
+
+def method_of(draft: Model) -> str:
+    if any(tensor.name == "markov_w1.weight" for tensor in draft.tensors):
+        return "draft-dspark"
+    return _HEAD_METHODS.get(draft.architecture, "draft-simple")
+
+
+class _Spelling(Spelling):
+    flags = (TYPE, *_MODEL, *LENGTH, *_CONFIDENCE)
+
+    def write(self, value: Value, build: Build) -> Words:
+        path, length, confidence = Drafting.of(value)
+        options = {build.flag(*_MODEL): path}
+        method = method_of(open_model(Path(path)))
+        if method in build.help_for(TYPE):
+            options[TYPE] = method
+        elif method != "draft-simple":
+            raise Unsupported(f"this build has no {method}")
+        for flags, number in ((LENGTH, length), (_CONFIDENCE, confidence)):
+            if number is not None:
+                options[build.flag(*flags)] = str(number)
+        return Words(options)
+
+    def read(self, given: Given) -> str | None:
+        if not (path := take(given, *_MODEL)):
+            return None
+        take_item(given, TYPE, method_of(open_model(Path(path))))
+        length = take(given, *LENGTH)
+        return ":".join(filter(None, (path, length, length and take(given, *_CONFIDENCE))))
+
+
+class Draft(Card):
+    id = "draft"
+    setting = "a small model that drafts tokens for the main one to check"
+    acts_on = Acts.GENERATION
+    value_type = str
+    spellings = {"llamacpp": _Spelling()}
+    requires = "a much smaller model with the same tokenizer, found here or named with --draft"
+    gains = (
+        "faster generation of predictable text, where a small batch costs little more than a token"
+    )
+    losses = "the draft reads every prompt too, and takes memory"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.SIMULATION
+    combines_with = ("ngram",)
+    recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")
+    reads_less = True
+    automatic = ("default", "none", "off")
+
+    def applies(self, situation: Situation) -> bool:
+        return bool(situation.drafts)
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        for draft in situation.drafts:
+            if method_of(draft) != "draft-simple":
+                yield Offer(str(draft.path), "a head trained for this model", generating=1.5)
+                continue
+            for length, confidence in itertools.product(
+                (1, 2, 3, 5, 7, 11, 15), (0, 0.4, 0.6, 0.8)
+            ):
+                yield Offer(
+                    str(Drafting(str(draft.path), length, confidence)),
+                    f"{draft.name} drafts",
+                    generating=1.3,
+                )
+
+    def normalise(self, text: str) -> str:
+        drafting = Drafting.of(text)
+        return str(drafting._replace(path=str(open_model(Path(drafting.path)).path)))
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return loaded.has_draft_model and loaded.speculating is not False

@@ -1,0 +1,52 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._drafting import LENGTH, TYPE
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.engines import Build, Loaded
+from inferenceos.errors import Unsupported
+from inferenceos.setup import Value
+
+_METHOD = "draft-mtp"
+
+
+class _Spelling(Spelling):
+    flags = (TYPE, *LENGTH)
+
+    def write(self, value: Value, build: Build) -> Words:
+        if _METHOD not in build.help_for(TYPE):
+            raise Unsupported(f"this build has no {_METHOD}")
+        return Words({TYPE: _METHOD, build.flag(*LENGTH): str(value)})
+
+    def read(self, given: Given) -> str | None:
+        return take(given, *LENGTH) or "3" if take_item(given, TYPE, _METHOD) else None
+
+
+class DraftHeads(Card):
+    id = "draft_heads"
+    setting = "tokens drafted by the model's own multi-token heads"
+    acts_on = Acts.GENERATION
+    value_type = Annotated[int, Field(ge=1, le=64)]
+    spellings = {"llamacpp": _Spelling()}
+    requires = "a model whose file holds multi-token heads"
+    gains = "faster generation of any text, with no second model"
+    losses = "slower prompts, more memory, and wasted batches on unpredictable text"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.SIMULATION
+    combines_with = ("ngram",)
+    reads_less = True
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.model.head_layers > 0
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        # The heads need the model's hidden state, so no replay can stand in for a trial.
+        for length, gain in ((3, 1.5), (2, 1.4), (1, 1.3)):
+            yield Offer(length, "the model has multi-token heads", generating=gain)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return loaded.speculating if loaded.drafters is None else _METHOD in loaded.drafters

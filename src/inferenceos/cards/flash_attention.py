@@ -1,0 +1,29 @@
+from collections.abc import Iterable
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+class FlashAttention(Card):
+    id = "flash_attention"
+    setting = "the fused attention kernel"
+    acts_on = Acts.CACHE
+    value_type = bool
+    spellings = {"llamacpp": Option("--flash-attn", "-fa")}
+    gains = "on: less memory, faster long prompts. off: on some CPUs, faster generation at depth"
+    losses = "off needs a far larger compute buffer, and rules out a quantised value cache"
+    quality_risk = Risk.ROUNDING
+    automatic = ("default", "auto")
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        if not situation.loaded.flash_attention:
+            yield Offer(True, "flash attention is off", reading=1.15, generating=1.05, memory=1.1)
+        else:
+            gain = 1.0 if situation.uses_gpu else 1.1
+            yield Offer(False, "plain attention wins on some CPUs", reading=gain, generating=gain)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return matches(value, loaded.flash_attention)

@@ -1,0 +1,66 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.engines import Build, Loaded
+from inferenceos.models.memory import CACHE_TYPES, head_sizes
+from inferenceos.setup import Value
+
+_TYPE = "|".join(CACHE_TYPES)
+_KEY, _VALUE = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
+
+
+def key_and_value(value: Value) -> tuple[str, str]:
+    """The value is one type for both halves, or "keys/values"."""
+    key, _, other = str(value).partition("/")
+    return key, other or key
+
+
+class _Spelling(Spelling):
+    flags = (*_KEY, *_VALUE)
+
+    def write(self, value: Value, build: Build) -> Words:
+        key, other = key_and_value(value)
+        return Words({build.flag(*_KEY): key, build.flag(*_VALUE): other})
+
+    def read(self, given: Given) -> str | None:
+        key, other = take(given, *_KEY) or "f16", take(given, *_VALUE) or "f16"
+        if key == other == "f16":
+            return None
+        return key if key == other else f"{key}/{other}"
+
+
+class KvType(Card):
+    id = "kv_type"
+    setting = "the number format of the attention cache"
+    acts_on = Acts.CACHE
+    value_type = Annotated[str, Field(pattern=f"^({_TYPE})(/({_TYPE}))?$")]
+    spellings = {"llamacpp": _Spelling()}
+    requires = "attention heads whose size is a multiple of 32"
+    gains = "q8_0 halves the cache, and what each token reads from it"
+    losses = "unpacking costs time, most of all for prompts on a CPU"
+    quality_risk = Risk.LOSSY
+    conflicts_with = {"flash_attention": False}
+    reads_less = True
+
+    def applies(self, situation: Situation) -> bool:
+        return all(size % 32 == 0 for size in head_sizes(situation.model))
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        if situation.setup.get(self.id):
+            yield Offer(None, "f16 has the fastest kernels", reading=1.2, generating=1.05)
+        cache = situation.loaded.size_of("cache")
+        read = cache * situation.demand.longest_prompt / situation.setup.context
+        yield Offer(
+            "q8_0",
+            "each token reads half as much cache",
+            generating=1 + read / 2 / (situation.model.bytes_per_token + read / 2),
+            memory=1 + cache / 2 / (situation.model.weight_bytes + cache / 2),
+        )
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return matches(key_and_value(value), loaded.cache_types)

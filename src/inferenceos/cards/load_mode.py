@@ -1,0 +1,66 @@
+from collections.abc import Iterable
+from typing import Literal
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.engines import Build, Loaded
+from inferenceos.setup import Value
+
+_MODE = ("--load-mode", "-lm")
+_OLDER_FLAGS = {
+    "none": ("--no-mmap",),
+    "mmap": (),
+    "mlock": ("--no-mmap", "--mlock"),
+    "mmap+mlock": ("--mlock",),
+    "dio": ("--direct-io",),
+}
+
+
+class _Spelling(Spelling):
+    flags = (*_MODE, "--no-mmap", "--mlock", "--direct-io")
+
+    def write(self, value: Value, build: Build) -> Words:
+        if build.help_for(_MODE[0]):
+            return Words({_MODE[0]: str(value)})
+        return Words({build.flag(flag): None for flag in _OLDER_FLAGS[str(value)]})
+
+    def read(self, given: Given) -> str | None:
+        older = tuple(flag for flag in ("--no-mmap", "--mlock") if take(given, flag) is not None)
+        modes = (mode for mode, flags in _OLDER_FLAGS.items() if older and flags == older)
+        return take(given, *_MODE) or next(modes, None)
+
+
+class LoadMode(Card):
+    id = "load_mode"
+    setting = "whether the weights are mapped from their file or copied into memory"
+    acts_on = Acts.MEMORY
+    value_type = Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]
+    spellings = {"llamacpp": _Spelling()}
+    requires = "weights on the host, and free memory to hold them"
+    gains = (
+        "copied weights are not evicted, nor resident twice when repacked, and reach a GPU faster"
+    )
+    losses = "each load takes longer"
+    quality_risk = Risk.NONE
+    combines_with = ("huge_pages", "repack")
+    automatic = ("default", "auto")
+
+    def applies(self, situation: Situation) -> bool:
+        needed = situation.loaded.size_of("weights", on_host=True)
+        return situation.computes_on_cpu and needed < 0.8 * situation.free_memory_bytes
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        repacked = any("REPACK" in buffer.place for buffer in situation.loaded.buffers)
+        yield Offer(
+            "none",
+            "copy the weights instead of mapping them",
+            reading=1.5 if situation.uses_gpu else 1.0,
+            generating=1.02,
+            memory=1.5 if repacked else 1.0,
+        )
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        if loaded.complained("failed to mlock"):
+            return False
+        return None if value == "dio" else matches(str(value).startswith("mmap"), loaded.mapped)

@@ -1,0 +1,125 @@
+import itertools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.engines import Build, Loaded
+from inferenceos.errors import BadInput, Unsupported
+from inferenceos.setup import Value
+
+_TYPE = "--spec-type"
+METHODS = ("simple", "map-k", "map-k4v", "mod", "cache")  # In the order that the engine asks them.
+_PART = re.compile(rf"({'|'.join(METHODS)})(?::(\d+):(\d+)(?::(\d+))?)?")
+_SHARED_SIZES = ("--spec-ngram-size-n", "--spec-ngram-size-m")
+_MOD_SIZES = ("--spec-ngram-mod-n-match", "--spec-ngram-mod-n-max", "--spec-ngram-mod-n-min")
+
+
+class Lookup(NamedTuple):
+    """Finds the last `match` tokens earlier in the text, and drafts what followed them."""
+
+    method: str
+    match: int = 0
+    length: int = 0
+    least: int = 0
+
+    def __str__(self) -> str:
+        return ":".join([self.method, *map(str, self[1 : 1 + len(_size_flags(self.method))])])
+
+
+def lookups(value: Value) -> list[Lookup]:
+    """A value reads METHOD[:MATCH:LENGTH[:LEAST]], and "+" joins several."""
+    found = []
+    for part in str(value).split("+"):
+        if not (match := _PART.fullmatch(part)):
+            raise BadInput(f"ngram is {value!r}. Write it like simple:3:15, with one of {METHODS}.")
+        sizes = [int(size) for size in match.groups()[1:] if size] or _default_sizes(match[1])
+        found.append(Lookup(match[1], *sizes))
+    return sorted(found, key=lambda lookup: METHODS.index(lookup.method))
+
+
+def _default_sizes(method: str) -> list[int]:
+    return {"mod": [24, 64, 48], "cache": []}.get(method, [12, 48])
+
+
+def _size_flags(method: str) -> tuple[str, ...]:
+    if method in ("mod", "cache"):
+        return _MOD_SIZES if method == "mod" else ()
+    return f"--spec-ngram-{method}-size-n", f"--spec-ngram-{method}-size-m"
+
+
+def combines_methods(build: Build) -> bool:
+    """Older builds take one method, and list the choices as [a|b]."""
+    return not build.help_for(_TYPE).startswith("[")
+
+
+class _Spelling(Spelling):
+    flags = (_TYPE, "--spec-default", *_SHARED_SIZES, *(f for m in METHODS for f in _size_flags(m)))
+
+    def write(self, value: Value, build: Build) -> Words:
+        parts = lookups(value)
+        options = {build.flag(_TYPE): ",".join(f"ngram-{part.method}" for part in parts)}
+        if len(parts) > 1 and not combines_methods(build):
+            raise Unsupported("this build takes one n-gram method at a time")
+        for part in parts:
+            if f"ngram-{part.method}" not in build.help_for(_TYPE):
+                raise Unsupported(f"this build has no ngram-{part.method}")
+            older = () if part.method == "mod" else _SHARED_SIZES
+            for index, flag in enumerate(_size_flags(part.method)):
+                options[build.flag(flag, *older[index : index + 1])] = str(part[1 + index])
+        return Words(options)
+
+    def read(self, given: Given) -> str | None:
+        methods = [method for method in METHODS if take_item(given, _TYPE, f"ngram-{method}")]
+        if take(given, "--spec-default") is not None and "mod" not in methods:
+            methods.append("mod")
+        parts = []
+        for method in methods:
+            sizes = zip(
+                _size_flags(method), (*_SHARED_SIZES, ""), _default_sizes(method), strict=False
+            )
+            parts.append(
+                ":".join([method, *(take(given, a, b) or str(size) for a, b, size in sizes)])
+            )
+        return "+".join(parts) or None
+
+
+class Ngram(Card):
+    id = "ngram"
+    setting = "drafting tokens by looking up what followed the same words before"
+    acts_on = Acts.GENERATION
+    value_type = str
+    spellings = {"llamacpp": _Spelling()}
+    gains = "2 to 4 times the generation speed where answers repeat their prompt, as edits do"
+    losses = "each wrong draft costs a larger batch, which can slow free-running chat"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.SIMULATION
+    combines_with = ("draft",)
+    recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")
+    reads_less = True
+    automatic = ("default", "none", "off")
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        # A draft is checked in a batch with one more token, and kernels favour multiples of four.
+        sizes = list(itertools.product((2, 3, 4, 6, 8, 12), (1, 3, 7, 11, 15, 23, 31, 47, 63)))
+        simple = [Lookup("simple", match, length) for match, length in sizes if length >= match]
+        maps = [Lookup(method, *size) for method in ("map-k", "map-k4v") for size in sizes]
+        mods = [Lookup("mod", *size, least) for size in sizes for least in (0, size[1])]
+        # A long match earns a long draft; failing that, a short match earns a short one.
+        pairs = itertools.product(
+            [each for each in simple if each.match >= 6 and each.length in (15, 31, 47, 63)],
+            [m for m in maps if m.method == "map-k" and m.match <= 4 and m.length in (3, 7, 15)],
+        )
+        singles = [*simple, *maps, *mods, *lookups("mod"), Lookup("cache")]
+        for value in [*map(str, singles), *(f"{long}+{short}" for long, short in pairs)]:
+            yield Offer(value, "answers may repeat earlier text", generating=1.5)
+
+    def normalise(self, text: str) -> str:
+        return "+".join(map(str, lookups(text.strip().lower())))
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        if loaded.drafters is None:
+            return loaded.speculating
+        return all(f"ngram-{part.method}" in loaded.drafters for part in lookups(value))

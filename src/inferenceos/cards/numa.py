@@ -1,0 +1,28 @@
+from collections.abc import Iterable
+from typing import Literal
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+
+
+class Numa(Card):
+    id = "numa"
+    setting = "how our engine's threads are spread over memory nodes"
+    acts_on = Acts.CPU
+    value_type = Literal["distribute", "isolate", "numactl"]
+    spellings = {"llamacpp": Option("--numa")}
+    requires = "several memory nodes, and some of the model on the CPU"
+    gains = "each thread reads weights from its own node"
+    losses = "pages that the system has already cached stay on the node that first read them"
+    quality_risk = Risk.NONE
+    combines_with = ("threads", "load_mode")
+    reads_less = True
+
+    def applies(self, situation: Situation) -> bool:
+        return (situation.machine.numa_nodes or 1) > 1 and situation.computes_on_cpu
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        yield Offer("distribute", "use the bandwidth of every node", generating=1.4)
+        one_node = max(1, len(situation.machine.fast_cores) // (situation.machine.numa_nodes or 1))
+        yield Offer("isolate", "stay on one node", generating=1.2, together={"threads": one_node})

@@ -1,0 +1,37 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+class PromptThreads(Card):
+    id = "prompt_threads"
+    setting = "threads that read prompts and check drafts"
+    acts_on = Acts.CPU
+    value_type = Annotated[int, Field(ge=1, le=512)]
+    spellings = {"llamacpp": Option("--threads-batch", "-tb")}
+    requires = "some of the model on the CPU"
+    gains = "reading is bound by arithmetic, so it can use the cores that generation cannot"
+    losses = "slow cores hold up fast ones"
+    quality_risk = Risk.NONE
+    recheck_after = ("threads",)
+    automatic = ("default", "-1", "0")
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.computes_on_cpu
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        now, usable = situation.loaded.prompt_threads or 1, situation.machine.usable_threads
+        for count in dict.fromkeys((usable, *situation.thread_counts[:2])):
+            gain = 2.0 if now > usable else (count / now) ** 0.5
+            if count != now:
+                yield Offer(count, f"{now} threads read prompts on {usable} CPUs", reading=gain)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return matches(value, loaded.prompt_threads)

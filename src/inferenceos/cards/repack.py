@@ -1,0 +1,36 @@
+from collections.abc import Iterable
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Toggle
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+def _repacked(loaded: Loaded) -> bool:
+    return any("REPACK" in buffer.place for buffer in loaded.buffers)
+
+
+class Repack(Card):
+    id = "repack"
+    setting = "rearranging the weights in memory for the CPU's vector units, which changes no value"
+    acts_on = Acts.CPU
+    value_type = bool
+    spellings = {"llamacpp": Toggle("--no-repack", "-nr", means=False)}
+    requires = "weights of a type that this build repacks"
+    gains = "off: some builds have faster prompt kernels for the original layout, and memory falls"
+    losses = "off: generation is usually slower"
+    quality_risk = Risk.ROUNDING
+    combines_with = ("tiled_matmul",)
+
+    def applies(self, situation: Situation) -> bool:
+        return _repacked(situation.loaded) or situation.setup.get(self.id) is False
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        if _repacked(situation.loaded):
+            yield Offer(False, "the original layout has other kernels", reading=1.4, memory=1.5)
+        else:
+            yield Offer(None, "repacked weights are usually faster", reading=1.3, generating=1.2)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        return None if value or not loaded.buffers else not _repacked(loaded)

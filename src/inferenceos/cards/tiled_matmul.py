@@ -1,0 +1,24 @@
+from collections.abc import Iterable
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Variable
+
+
+class TiledMatmul(Card):
+    id = "tiled_matmul"
+    setting = "the build's tiled CPU kernels for small batches too"
+    acts_on = Acts.CPU
+    value_type = bool
+    spellings = {"llamacpp": Variable("GGML_CPU_TILED_MM_FORCE")}
+    requires = "K-quantised weights on the CPU"
+    gains = "cheaper checks of drafts, on weights that are not repacked"
+    losses = "single tokens may be far slower"
+    quality_risk = Risk.ROUNDING
+    recheck_after = ("repack",)
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.computes_on_cpu and situation.model.main_type.endswith("_k")
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        yield Offer(True, "the build's own threshold may not suit this CPU")

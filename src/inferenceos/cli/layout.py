@@ -1,0 +1,21 @@
+"""Text and tables in which nothing from a file can act as markup or a terminal command."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+
+def plain(text: object, style: str = "") -> Text:
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+    return Text("".join(shown), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """With no headings, a list of labels and their values."""
+    grid = Table(box=None, show_header=bool(headings), pad_edge=False)
+    for heading in headings or ("", ""):
+        grid.add_column(plain(heading), overflow="fold")
+    for row in rows:
+        grid.add_row(*(plain("unknown" if cell is None else cell) for cell in row))
+    return grid

@@ -1,0 +1,50 @@
+"""The entry point: exit statuses, signals, and errors as one message."""
+
+import json
+import signal
+import sys
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from inferenceos.cli.commands import app
+from inferenceos.cli.invocation import Invocation, current
+from inferenceos.errors import BadInput, InferenceOSError
+
+_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    arguments, flags = sys.argv[1:], []
+    if "--" in arguments:
+        split = arguments.index("--")
+        arguments, flags = arguments[:split], arguments[split + 1 :]
+    invocation = Invocation(flags, as_json="--json" in arguments)
+    current.set(invocation)
+    # A service manager's stop cleans up as Ctrl+C does. A shell's background job ignores SIGINT.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _fail(invocation, f"{error} See --help.", BadInput.exit_status)
+    except InferenceOSError as error:
+        _fail(invocation, str(error), error.exit_status)
+    except OSError as error:
+        _fail(invocation, f"{error.strerror or error}: {error.filename or 'stopped'}.", 1)
+    except KeyboardInterrupt:
+        _fail(
+            invocation,
+            "Interrupted. Nothing was changed, and finished trials are kept.",
+            _INTERRUPTED,
+        )
+    invocation.close()
+    sys.exit(invocation.exit_status)
+
+
+def _fail(invocation: Invocation, message: str, status: int) -> NoReturn:
+    invocation.terminal.say(message)
+    invocation.close()
+    if invocation.as_json and not invocation.printed:
+        print(json.dumps({"error": message, "exit_status": status}))
+    sys.exit(status)

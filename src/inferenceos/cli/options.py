@@ -1,0 +1,70 @@
+"""The options that commands share. None means not given: a variable or .env line may say."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from inferenceos.settings import Settings
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    json: bool = False
+    """Print one JSON document, and everything else on standard error."""
+
+    def settings(self, **more: object) -> "Settings":
+        from inferenceos.settings import load_settings
+
+        given = {name: value for name, value in asdict(self).items() if name != "json"}
+        return load_settings(**given, **more)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Output):
+    model: str | None = None
+    """A GGUF file, a Hugging Face owner/repo:quant, or an installed Ollama model."""
+    context: int | None = None
+    """Tokens of context; never changed by a tune. Default: 4096, or the model's limit."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SetupOptions(ModelOptions):
+    engine: list[str] | None = None
+    """A llama-server, or an installed engine's name. Repeat it to compare several."""
+    workload: str | None = None
+    """mixed (the default), chat, edit, long, agent, or a file of your own requests."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class MeasureOptions(SetupOptions):
+    effort: str | None = None
+    """quick, balanced (the default) or thorough."""
+    goal: str | None = None
+    """speed (the default), latency or memory."""
+    concurrency: int | None = None
+    """Requests in flight at once. Default: 1."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(MeasureOptions):
+    draft: str | None = None
+    """A small model with the same tokenizer, to draft tokens. Default: one found here."""
+    skip: Annotated[list[str] | None, Parameter(metavar="CARD")] = None
+    """A card not to try. May be repeated."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(SetupOptions):
+    port: int | None = None
+    """The port on 127.0.0.1. Default: 8080."""
+    api_key_file: Path | None = None
+    """A file with your own key. Default: a new key for each start."""

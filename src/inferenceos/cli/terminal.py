@@ -1,0 +1,106 @@
+"""The dialogue with a person: messages, live progress and questions."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from pydantic import BaseModel
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from inferenceos.cli.layout import plain
+from inferenceos.dialogue import Advance, Dialogue
+from inferenceos.units import duration_text
+
+
+class Terminal(Dialogue):
+    def __init__(self, results_to_stderr: bool) -> None:
+        self._messages = Console(stderr=True, highlight=False)
+        self._results = self._messages if results_to_stderr else Console(highlight=False)
+        self._live: Live | None = None
+        self._status = ""
+        self._due: float | None = None
+        self._shown: BaseModel | None = None
+
+    @property
+    def _interactive(self) -> bool:
+        return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+    def say(self, text: str) -> None:
+        # Left to the terminal to wrap, so that a path can be copied whole.
+        self._messages.print(plain(text), soft_wrap=True)
+
+    def status(self, text: str, seconds_left: float | None = None) -> None:
+        news = text != self._status
+        self._status = text
+        self._due = None if seconds_left is None else time.monotonic() + seconds_left
+        if not self._messages.is_terminal:
+            if news:
+                self._messages.print(self._status_line(), soft_wrap=True)
+        elif self._live is None:
+            # One redraw a second takes no measurable time from the engine.
+            self._live = Live(
+                get_renderable=self._status_line,
+                console=self._messages,
+                refresh_per_second=1,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start(refresh=True)
+
+    def _status_line(self) -> Text:
+        left = None if self._due is None else max(0.0, self._due - time.monotonic())
+        return plain(self._status + (f" (up to {duration_text(left)} left)" if left else ""), "dim")
+
+    def quiet(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def show(self, record: BaseModel) -> None:
+        from inferenceos.cli.render import render
+
+        self.quiet()
+        if record is not self._shown:
+            self._shown = record
+            for part in render(record):
+                self._results.print(part, soft_wrap=isinstance(part, Text))
+
+    @contextlib.contextmanager
+    def progress(self, title: str) -> Iterator[Advance]:
+        from rich.progress import Progress
+
+        self.quiet()
+        bar = Progress(
+            console=self._messages, transient=True, disable=not self._messages.is_terminal
+        )
+        self.say(title)
+        with bar:
+            task = bar.add_task("", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+
+    def ask(self, question: str) -> bool:
+        while self._interactive:
+            answer = self._answer(f"{question} [y/n] ")
+            if answer is None or answer in ("y", "yes", "n", "no"):
+                return answer in ("y", "yes")
+        return False
+
+    def choose(self, question: str, options: Sequence[str]) -> int | None:
+        if not self._interactive:
+            return None
+        for number, option in enumerate(options, 1):
+            self.say(f"{number:3}. {option}")
+        while (answer := self._answer(f"{question} [1-{len(options)}] ")) is not None:
+            if answer.isdecimal() and 1 <= int(answer) <= len(options):
+                return int(answer) - 1
+        return None
+
+    def _answer(self, prompt: str) -> str | None:
+        self.quiet()
+        try:
+            return self._messages.input(plain(prompt, "bold")).strip().lower()
+        except EOFError:
+            return None

@@ -1,0 +1,190 @@
+"""How measurements and their verdicts are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from inferenceos.cli.layout import plain, table
+from inferenceos.cli.views_of_facts import View
+from inferenceos.setup import changes_text
+from inferenceos.units import duration_text, size_text
+
+if TYPE_CHECKING:
+    from inferenceos.measure.experiment import Comparison
+    from inferenceos.measure.quality import Quality
+    from inferenceos.measure.statistics import Interval
+    from inferenceos.tuning.candidates import Candidates
+    from inferenceos.tuning.confirm import Verdict
+    from inferenceos.tuning.steps import BaselineResult, ExperimentResult
+    from inferenceos.tuning.tune import TuneResult
+
+_METRICS: dict[str, tuple[str, Callable[[float], float]]] = {
+    "reading_tokens_per_second": ("Prompt, tokens/s", float),
+    "generation_tokens_per_second": ("Generation, tokens/s", float),
+    "first_token_seconds": ("First token, ms", lambda seconds: seconds * 1000),
+    "request_seconds": ("Request, ms", lambda seconds: seconds * 1000),
+    "peak_memory_bytes": ("Peak memory, MiB", lambda size: size / (1 << 20)),
+}
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _span(interval: Interval, unit: Callable[[float], float]) -> str:
+    estimate, low, high = (
+        _number(unit(x)) for x in (interval.estimate, interval.low, interval.high)
+    )
+    return f"{estimate} ({low}-{high})"
+
+
+def _times(gain: Interval) -> str:
+    return f"{gain.estimate:.2f}x ({gain.low:.2f}-{gain.high:.2f})"
+
+
+def _factor(gain: float | None) -> str:
+    return "-" if gain is None else f"{gain:.2f}x"
+
+
+def _comparison(result: Comparison) -> View:
+    yield table(
+        ("", "Before", "After", "Gain"),
+        (
+            (label, _span(each.before, unit), _span(each.after, unit), _times(each.gain))
+            for metric, (label, unit) in _METRICS.items()
+            if (each := result.metrics.get(metric))
+        ),
+    )
+    if len(result.classes) > 1:
+        for name, metrics in result.classes.items():
+            generation = metrics.get("generation_tokens_per_second")
+            more = f", generation {_times(generation.gain)}" if generation else ""
+            yield plain(f"  {name:<11} request {_times(metrics['request_seconds'].gain)}{more}")
+    yield plain(
+        f"Measured in {len(result.ratios)} blocks of fresh loads, with 95% intervals.", "dim"
+    )
+
+
+def _quality(result: Quality) -> View:
+    if result.baseline_broken:
+        yield plain(
+            "The baseline's own answers are broken: junk, or no known answer right.", "yellow"
+        )
+    if not result.passed:
+        yield plain(f"Quality: failed. {result.summary}", "red")
+        return
+    passed = sum(check.result == "passed" for check in result.checks)
+    yield plain(
+        f"Quality: passed {passed} checks; divergence {result.divergence or 0:.4f}; "
+        f"read to {result.recall_depth} tokens."
+    )
+
+
+def verdict(result: Verdict) -> View:
+    if result.comparison:
+        yield plain("")
+        yield plain(changes_text(result.setup.changes_from(result.comparison.before)), "bold")
+        yield from _comparison(result.comparison)
+    if result.against_defaults:
+        yield plain(f"Against this engine's defaults: {_times(result.against_defaults.speedup)}")
+    if result.sustained_gain:
+        yield plain(f"On a warm machine: {_factor(result.sustained_gain)}")
+    if result.quality:
+        yield from _quality(result.quality)
+
+
+def tune(result: TuneResult) -> View:
+    yield plain("")
+    if result.steps:
+        yield table(
+            ("Tried", "Predicted", "Measured", ""),
+            (
+                (
+                    changes_text(step.changes),
+                    _factor(step.predicted),
+                    _factor(step.measured),
+                    step.verdict[:80],
+                )
+                for step in result.steps
+            ),
+        )
+    if result.skipped:
+        yield plain(f"Passed over {len(result.skipped)} cards; the report says why.", "dim")
+    spent = f"{duration_text(result.seconds)}, {result.loads} loads"
+    if result.speedup is None:
+        reason = result.reason.rstrip(".")
+        yield plain(f"{reason[0].upper()}{reason[1:]}. Your setup is kept. ({spent})", "bold")
+        return
+    if result.engine_gain:
+        settings = _times(result.settings_speedup) if result.settings_speedup else "none changed"
+        yield plain(
+            f"From the engine build: {_factor(result.engine_gain)}. From settings: {settings}."
+        )
+    yield plain(
+        f"{result.speedup.estimate:.2f} times better on {result.goal}; at least "
+        f"{result.speedup.low:.2f}, with 99% confidence. ({spent})",
+        "bold green",
+    )
+    if result.saved:
+        yield plain("Saved. Serve it with `inferenceos start`.")
+    else:
+        yield plain("Not saved, as it was not approved. To save it, run the same with --yes.")
+
+
+def experiment(result: ExperimentResult) -> View:
+    if result.comparison:
+        yield from _comparison(result.comparison)
+    if result.quality:
+        yield from _quality(result.quality)
+    yield plain(
+        f"{result.outcome.replace('_', ' ').capitalize()}: {result.reason}. Nothing was saved.",
+        "bold",
+    )
+
+
+def baseline(result: BaselineResult) -> View:
+    yield table(
+        ("Class", "Tokens in/out", "Prompt/s", "Generation/s", "First token", "Request"),
+        (
+            (
+                name,
+                f"{each.prompt_tokens:.0f}/{each.generated_tokens:.0f}",
+                _number(each.reading_tokens_per_second),
+                each.generation_tokens_per_second and _number(each.generation_tokens_per_second),
+                f"{each.first_token_seconds:.2f} s",
+                f"{each.request_seconds:.2f} s",
+            )
+            for name, each in result.classes.items()
+        ),
+    )
+    yield plain(f"Peak memory: {size_text(result.peak_memory_bytes)}.")
+    yield plain(f"Predicted cache against the engine's: {result.cache_check.verdict}.")
+    yield plain(f"Against the stored baseline, which this replaces: {result.state}.")
+
+
+def candidates(result: Candidates) -> View:
+    yield table(
+        ("Change", "Predicted", "Loads", "Risk", "Why"),
+        (
+            (
+                changes_text(each.changes) or each.card,
+                _factor(each.predicted_gain),
+                each.loads,
+                each.risk,
+                each.why,
+            )
+            for each in result.candidates
+        ),
+    )
+    yield plain(f"Predicted from {result.evidence}.\n", "dim")
+    yield table(("Passed over", "Why"), result.skipped.items())
+
+
+VIEWS = {
+    "Verdict": verdict,
+    "TuneResult": tune,
+    "ExperimentResult": experiment,
+    "BaselineResult": baseline,
+    "Candidates": candidates,
+}

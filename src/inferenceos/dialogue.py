@@ -1,0 +1,32 @@
+"""How the library speaks to whoever runs it, without printing anything itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+
+Advance = Callable[[float, float | None], None]
+"""Reports how much is done, and out of how much if that is known."""
+
+
+class Dialogue:
+    """Says nothing and agrees to nothing. The command line overrides every method."""
+
+    def say(self, text: str) -> None:
+        """Tells the user something worth keeping on the screen."""
+
+    def status(self, text: str, seconds_left: float | None = None) -> None:
+        """Replaces the line that says what is happening now."""
+
+    def show(self, record: BaseModel) -> None:
+        """Presents the evidence for the questions that follow."""
+
+    @contextmanager
+    def progress(self, title: str) -> Iterator[Advance]:
+        yield lambda _done, _total: None
+
+    def ask(self, question: str) -> bool:
+        return False
+
+    def choose(self, question: str, options: Sequence[str]) -> int | None:
+        return None

@@ -1,0 +1,160 @@
+"""One llama-server program, and what it can do, learned by asking it."""
+
+import contextlib
+import mmap
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from inferenceos.atomic import write_text
+from inferenceos.digests import files_digest, text_digest
+from inferenceos.engines.llamacpp import log
+from inferenceos.engines.llamacpp.usage import Flag, parse_usage
+from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervised
+from inferenceos.engines.protocol import Device, Launch, Server, Timeouts
+from inferenceos.errors import BadInput, EngineFailure, Unsupported
+from inferenceos.machine import host
+from inferenceos.record import Record
+from inferenceos.units import MIB
+
+_SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
+_DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
+_TRACE = ("-lv", "4")
+
+
+def program_in(folder: Path, name: str = "llama-server") -> Path | None:
+    places = (".", "bin", host.conda_programs, "build/bin")
+    paths = (folder / place / f"{name}{host.program_suffix}" for place in places)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def inherited_options() -> list[str]:
+    """Variables that would set the engine's flags behind our back."""
+    prefixes = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY")
+    return sorted(name for name in os.environ if name.upper().startswith(prefixes))
+
+
+def clean_environment() -> dict[str, str]:
+    inherited = inherited_options()
+    return {name: value for name, value in os.environ.items() if name not in inherited}
+
+
+class _Abilities(Record):
+    flags: dict[str, Flag]
+    cpu_features: tuple[str, ...] | None
+    log_flags: tuple[str, ...]
+
+
+class LlamaBuild:
+    kind = "llamacpp"
+
+    def __init__(self, name: str, program: Path, cache: Path) -> None:
+        self.name = name
+        self.program = str(program)
+        self._files = _program_files(program.resolve())
+        self.digest = files_digest(self._files, cache)
+        self._abilities = self._recall(
+            cache / "abilities" / text_digest(self.digest, host.cpu_name())
+        )
+        self.cpu_features = self._abilities.cpu_features
+
+    def _recall(self, note: Path) -> _Abilities:
+        with contextlib.suppress(OSError, ValueError):
+            return _Abilities.model_validate_json(note.read_bytes())
+        abilities = self._probe()
+        with self._files[0].open("rb") as file:
+            # What a wrapper script starts can change while the script does not.
+            if file.read(2) != b"#!":
+                write_text(note, abilities.model_dump_json())
+        return abilities
+
+    def _probe(self) -> _Abilities:
+        try:
+            usage = self._ask("--help")
+        except EngineFailure as error:
+            raise BadInput(f"{error} --engine takes a llama-server program.") from error
+        flags = parse_usage(usage)
+        if not {"--model", "--ctx-size", "--port", "--api-key"} <= flags.keys():
+            raise BadInput(
+                f"{self.program} is not a working llama-server; it said: "
+                f"{log.cause_of_failure(usage) or 'nothing'}"
+            )
+        # A build names its CPU features before it looks for the model. Newer builds log that, and
+        # the details of a load, only at level 4, and say so. In older ones level 4 floods the log.
+        no_model = ("--model", os.devnull, "--host", LOOPBACK, "--port", "0")
+        plain = self._ask(*no_model)
+        log_flags = _TRACE if "adjust with the `-lv N`" in plain else ()
+        features = log.cpu_features(plain) or log.cpu_features(self._ask(*no_model, *log_flags))
+        return _Abilities(flags=flags, cpu_features=features, log_flags=log_flags)
+
+    def _ask(self, *arguments: str) -> str:
+        return output_of([self.program, *arguments], clean_environment())
+
+    def flag(self, *spellings: str) -> str:
+        for spelling in spellings:
+            if spelling in self._abilities.flags:
+                return spelling
+        raise Unsupported(f"this build has no {spellings[0]}")
+
+    def help_for(self, flag: str) -> str:
+        return known.help if (known := self._abilities.flags.get(flag)) else ""
+
+    def values_of(self, flag: str) -> int | None:
+        return known.values if (known := self._abilities.flags.get(flag)) else None
+
+    def reads_variable(self, name: str) -> bool:
+        for path in self._files:
+            with (
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+            ):
+                if data.find(name.encode() + b"\0") >= 0:
+                    return True
+        return False
+
+    def devices(self) -> list[Device]:
+        if not self.help_for("--list-devices"):
+            return []
+        return [
+            Device(id=id_, name=name, total_bytes=int(total) * MIB, free_bytes=int(free) * MIB)
+            for id_, name, total, free in _DEVICE.findall(self._ask("--list-devices"))
+            if int(total)  # BLAS is listed too, with no memory.
+        ]
+
+    def arguments(self, launch: Launch) -> list[str]:
+        # Given a slot count, the engine divides the context among the slots unless told to share.
+        shared = {"-kvu", "--kv-unified"} & set(launch.flags)
+        slots = 1 if shared else int(launch.options.get("--parallel") or 1)
+        arguments = ["--model", str(launch.model.path), "--ctx-size", str(launch.context * slots)]
+        for flag, value in launch.options.items():
+            arguments += [flag] if value is None else [flag, value]
+        return [*arguments, *launch.flags]
+
+    @contextlib.contextmanager
+    def serve(
+        self, launch: Launch, timeouts: Timeouts, port: int = 0, key: str | None = None
+    ) -> Iterator[Server]:
+        from inferenceos.engines.llamacpp.server import LlamaServer
+
+        port, key = free_port(port), key or secrets.token_urlsafe(32)
+        command = [self.program, *self.arguments(launch), *self._abilities.log_flags]
+        command += ["--host", LOOPBACK, "--port", str(port)]
+        # Other users can read a command line, but not an environment.
+        variables = {**clean_environment(), **launch.environment, "LLAMA_API_KEY": key}
+        environment = {name: value for name, value in variables.items() if value is not None}
+        with (
+            supervised(command, environment) as child,
+            contextlib.closing(LlamaServer(child, port, key, timeouts)) as server,
+        ):
+            server.wait_until_ready()
+            yield server
+
+
+def _program_files(program: Path) -> list[Path]:
+    """The program and its own libraries: builds all call themselves build 1, but these differ."""
+    folders = (program.parent, program.parent.parent / "lib")
+    paths = (path for folder in folders for path in folder.glob("*"))
+    libraries = {p.resolve() for p in paths if _SHARED_LIBRARY.fullmatch(p.name) and p.is_file()}
+    return [program, *sorted(libraries)]

@@ -1,0 +1,94 @@
+"""Reads from a load log what the engine really did. Builds differ in prefixes, not messages."""
+
+import re
+from typing import Literal
+
+from inferenceos.engines.protocol import Buffer, Loaded
+from inferenceos.units import MIB
+
+_LOAD_START = "loading model tensors"
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
+_USES: dict[str, Literal["weights", "cache", "compute"]] = {
+    "model": "weights",
+    "KV": "cache",
+    "RS": "cache",
+    "compute": "compute",
+}
+_COMPLAINT = re.compile(
+    r"failed to (?:set|mlock).*|\S+ is not supported by .*|speculative decoding not supported.*"
+)
+_ERROR = re.compile(r"error|failed|out of memory|assert|invalid|couldn't|unknown", re.IGNORECASE)
+
+
+def parse_load_log(log: str) -> Loaded:
+    # Text from the model's file is echoed in these lines, and must not pass for the engine's.
+    log = re.sub(r"(?m)^.*(?:llama_model_loader|print_info): .*$", "", log)
+    before_draft, has_draft, draft = log.partition("loading draft model")
+    # Fitting logs dry runs first; the last load is the real one.
+    real = before_draft[max(before_draft.rfind(_LOAD_START), 0) :]
+    # Multi-token heads get a second context on the same weights.
+    weights, *contexts = real.split("constructing llama_context")
+    main = weights + "".join(contexts[:1])
+    cache_types = re.search(r"K \((\w+)\):.*V \((\w+)\):", main)
+    mapped = _word(r"(?:mmap|load_mode) = ([\w+]+)", main)
+    unified = _word(r"kv_unified += (\w+)", main)
+    drafters = re.findall(r"adding speculative implementation '([\w-]+)'", log)
+    return Loaded(
+        unified_cache=None if unified is None else unified == "true",
+        threads=_number(r"system_info: n_threads = (\d+)", log),
+        prompt_threads=_number(r"n_threads_batch = (\d+)", log),
+        batch=_number(r"n_batch += (\d+)", main),
+        micro_batch=_number(r"n_ubatch += (\d+)", main),
+        flash_attention=_flash_attention(main),
+        cache_types=(cache_types[1], cache_types[2]) if cache_types else None,
+        full_window="using full-size SWA cache" in main,
+        mapped=None if mapped is None else mapped in ("true", "mmap", "mmap+mlock"),
+        host_cache_mib=_limit(r"prompt cache is (?:disabled|enabled, size limit: (\d+))", log),
+        checkpoints=_limit(r"context checkpoints (?:disabled|enabled, max = (\d+))", log),
+        drafters=tuple(drafters) or None,
+        has_draft_model=bool(has_draft),
+        buffers=(*_buffers(main, False), *_buffers("".join(contexts[1:]) + draft, True)),
+        complaints=tuple(dict.fromkeys(_COMPLAINT.findall(log))),
+        config_files=tuple(re.findall(r"using config file: (.+)", log)),
+    )
+
+
+def cpu_features(log: str) -> tuple[str, ...] | None:
+    line = re.search(r"system_info: .*?\| CPU : (.*)", log)
+    return tuple(re.findall(r"(\w+) = 1", line[1])) if line else None
+
+
+def cause_of_failure(log: str) -> str:
+    """The first lines that sound like a cause; later ones only pass the failure on."""
+    lines = [re.sub(r"^[\d.]+ [A-Z] ", "", line).strip() for line in log.splitlines()[-60:]]
+    lines = [line for line in lines if line and not re.search(r"- kv +\d+|print_info", line)]
+    return " | ".join([line for line in lines if _ERROR.search(line)][:2] or lines[-1:])[:400]
+
+
+def _buffers(log: str, draft: bool) -> list[Buffer]:
+    # A compute buffer is logged again each time that it is reserved.
+    found = _BUFFER.findall(log)
+    latest = {place: (place, kind, mib) for place, kind, mib in found if kind == "compute"}
+    return [
+        Buffer(place=place, use=_USES[kind], size_bytes=round(float(mib) * MIB), draft=draft)
+        for place, kind, mib in [*(row for row in found if row[1] != "compute"), *latest.values()]
+    ]
+
+
+def _flash_attention(log: str) -> bool | None:
+    state = _word(r"Flash Attention .*?(enabled|disabled)", log) or _word(
+        r"flash_attn += (enabled|disabled)", log
+    )
+    return None if state is None else state == "enabled"
+
+
+def _word(pattern: str, log: str) -> str | None:
+    return match[1] if (match := re.search(pattern, log)) else None
+
+
+def _number(pattern: str, log: str) -> int | None:
+    return int(word) if (word := _word(pattern, log)) else None
+
+
+def _limit(pattern: str, log: str) -> int | None:
+    return int(match[1] or 0) if (match := re.search(pattern, log)) else None

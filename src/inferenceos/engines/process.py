@@ -1,0 +1,91 @@
+"""A child process that cannot outlive us, and the end of what it wrote."""
+
+import contextlib
+import socket
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import psutil
+
+from inferenceos.errors import BadInput, EngineFailure
+from inferenceos.machine import host
+
+LOOPBACK = "127.0.0.1"
+_KEPT_LINES = 20_000  # A load log is under a thousand.
+_LINE_BYTES = 4096
+_GRACE_SECONDS = 10
+
+
+class Child:
+    def __init__(self, popen: subprocess.Popen[bytes], on_line: Callable[[str], None]) -> None:
+        self._popen = popen
+        self._on_line = on_line
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        # psutil holds the creation time too, so a reused PID is never mistaken for this child.
+        self.process = psutil.Process(popen.pid)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self._popen.stdout
+        with self._popen.stdout as stream:
+            while raw := stream.readline(_LINE_BYTES):
+                self._lines.append(line := raw.decode(errors="replace").rstrip())
+                self._on_line(line)
+
+    @property
+    def output(self) -> str:
+        return "\n".join(self._lines.copy())
+
+    def wait(self, seconds: float | None) -> int | None:
+        """The exit status, or None if it is still running after that long."""
+        try:
+            status = self._popen.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self._reader.join(1)
+        return status
+
+    def stop(self) -> bool:
+        """Whether it left when asked. Windows can only terminate, which counts as asking."""
+        if self._popen.poll() is not None:
+            return False
+        self._popen.terminate()
+        return self.wait(_GRACE_SECONDS) is not None
+
+    def kill(self) -> None:
+        self._popen.kill()
+        self.wait(_GRACE_SECONDS)
+
+
+@contextlib.contextmanager
+def supervised(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    on_line: Callable[[str], None] = lambda _line: None,
+) -> Iterator[Child]:
+    with contextlib.ExitStack() as stack:
+        try:
+            popen = stack.enter_context(host.contained(command, environment))
+        except OSError as error:
+            raise EngineFailure(f"Cannot run {command[0]}: {error.strerror}.") from error
+        child = Child(popen, on_line)
+        stack.callback(child.kill)
+        yield child
+
+
+def output_of(command: Sequence[str], environment: Mapping[str, str], seconds: float = 60) -> str:
+    with supervised(command, environment) as child:
+        if child.wait(seconds) is None:
+            raise EngineFailure(f"{' '.join(command[:2])} did not finish in {seconds:.0f} s.")
+        return child.output
+
+
+def free_port(wanted: int = 0) -> int:
+    try:
+        with socket.create_server((LOOPBACK, wanted)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise BadInput(f"Port {wanted} is in use or not allowed. Pick one with --port.") from error

@@ -1,0 +1,177 @@
+"""What the rest of the program knows about an engine."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import psutil
+from pydantic import Field
+
+from inferenceos.models import Model
+from inferenceos.record import Record
+
+Message = dict[str, Any]
+
+
+class Chat(Record):
+    """One OpenAI-style chat request."""
+
+    messages: tuple[Message, ...]
+    max_tokens: int
+    options: dict[str, Any] = {"temperature": 0}  # noqa: RUF012 - pydantic copies it
+
+
+class Reply(Record):
+    # Never stored: an answer can quote the user's prompt.
+    text: str = Field("", exclude=True)
+    tool_calls: str = Field("", exclude=True)
+    prompt_tokens: int
+    """The whole prompt, cached or not."""
+    cached_tokens: int = 0
+    tokens: int
+    first_token_seconds: float
+    seconds: float
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def token_seconds(self) -> float | None:
+        """The time for each token after the first."""
+        if self.tokens < 2:
+            return None
+        return (self.seconds - self.first_token_seconds) / (self.tokens - 1)
+
+
+class Device(Record):
+    id: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+class Buffer(Record):
+    place: str
+    """The engine's name for the memory, such as CUDA0, CUDA_Host or CPU_Mapped."""
+    use: Literal["weights", "cache", "compute"]
+    size_bytes: int
+    draft: bool = False
+
+    @property
+    def on_host(self) -> bool:
+        return self.place.startswith(("CPU", "AMX", "BLAS")) or self.place.endswith("_Host")
+
+
+class Loaded(Record):
+    """What the engine says it did. None means that it did not say."""
+
+    context: int | None = None
+    slots: int | None = None
+    unified_cache: bool | None = None
+    threads: int | None = None
+    prompt_threads: int | None = None
+    batch: int | None = None
+    micro_batch: int | None = None
+    flash_attention: bool | None = None
+    cache_types: tuple[str, str] | None = None
+    full_window: bool = False
+    mapped: bool | None = None
+    host_cache_mib: int | None = None
+    checkpoints: int | None = None
+    speculating: bool | None = None
+    drafters: tuple[str, ...] | None = None
+    has_draft_model: bool = False
+    buffers: tuple[Buffer, ...] = ()
+    complaints: tuple[str, ...] = ()
+    """The engine's own words about settings that it dropped."""
+    config_files: tuple[str, ...] = ()
+
+    def size_of(self, use: str, on_host: bool | None = None) -> int:
+        """The main model's buffers of one use."""
+        ours = [b for b in self.buffers if b.use == use and not b.draft]
+        return sum(b.size_bytes for b in ours if on_host in (None, b.on_host))
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(buffer.size_bytes for buffer in self.buffers if not buffer.on_host)
+
+    def complained(self, words: str) -> bool:
+        return any(words in complaint for complaint in self.complaints)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A setup in one engine's own words."""
+
+    model: Model
+    context: int
+    options: Mapping[str, str | None] = field(default_factory=dict)
+    environment: Mapping[str, str | None] = field(default_factory=dict)
+    """None removes an inherited variable."""
+    flags: Sequence[str] = ()
+
+
+class Server(Protocol):
+    """A loaded model. Each call raises EngineFailure if the engine dies or takes too long."""
+
+    url: str
+    process: psutil.Process
+    loaded: Loaded
+    load_seconds: float
+
+    def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply: ...
+
+    def prompt_tokens(self, request: Chat) -> list[int]: ...
+
+    def tokenize(self, text: str) -> list[int]: ...
+
+    def detokenize(self, tokens: Sequence[int]) -> str: ...
+
+    def generate(self, tokens: Sequence[int], count: int) -> list[int]:
+        """The greedy continuation, by the same path as any request, speculation included."""
+
+    def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
+        """The likeliest next tokens with their probabilities, and whether the text ends here."""
+
+    def read_seconds(self, tokens: Sequence[int]) -> float:
+        """The engine's time to read whatever follows the prefix that it has cached."""
+
+    def peak_memory_bytes(self) -> int | None: ...
+
+    def check_alive(self) -> None: ...
+
+    def stop(self) -> bool:
+        """Whether the engine left by itself when asked."""
+
+
+class Build(Protocol):
+    """One installed copy of an engine."""
+
+    kind: str
+    name: str
+    program: str
+    digest: str
+    cpu_features: tuple[str, ...] | None
+
+    def flag(self, *spellings: str) -> str:
+        """The first spelling that this build accepts; raises Unsupported if there is none."""
+
+    def help_for(self, flag: str) -> str:
+        """Empty if the build lacks the flag."""
+
+    def values_of(self, flag: str) -> int | None:
+        """How many values a flag takes; None if the build lacks it."""
+
+    def reads_variable(self, name: str) -> bool: ...
+
+    def devices(self) -> list[Device]: ...
+
+    def serve(
+        self, launch: Launch, timeouts: "Timeouts", port: int = 0, key: str | None = None
+    ) -> AbstractContextManager[Server]: ...
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    load_seconds: float
+    stall_seconds: float

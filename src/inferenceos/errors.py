@@ -1,0 +1,25 @@
+"""Errors meant for users: each says what was seen, and what to do next."""
+
+
+class InferenceOSError(Exception):
+    """The job could not be done."""
+
+    exit_status = 1
+
+
+class BadInput(InferenceOSError):
+    """An option or a file that the user gave cannot be used."""
+
+    exit_status = 2
+
+
+class Unsupported(BadInput):
+    """An engine build lacks a setting."""
+
+
+class EngineFailure(InferenceOSError):
+    """An engine did not load, crashed, hung, or did not do as it was told."""
+
+
+class Refused(EngineFailure):
+    """An engine is running, but turned one request down."""

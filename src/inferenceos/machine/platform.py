@@ -1,0 +1,107 @@
+"""What each operating system must provide. A reading that it cannot give is None."""
+
+import os
+import platform
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from inferenceos.record import Record
+
+PowerSource = Literal["mains", "battery"]
+
+
+class Core(Record):
+    cpus: tuple[int, ...]
+    """The logical CPUs that share this physical core."""
+    fast: bool = True
+
+
+class Limits(Record):
+    """What a container or a control group allows us."""
+
+    cpu_quota: float | None = None
+    memory_bytes: int | None = None
+
+
+class Platform(ABC):
+    name: str
+    program_suffix = ""
+    vulkan_library: str | None = None
+    hip_libraries: tuple[str, ...] = ()
+    conda_programs = "bin"
+
+    @abstractmethod
+    def contained(
+        self, command: Sequence[str], environment: Mapping[str, str]
+    ) -> AbstractContextManager[subprocess.Popen[bytes]]:
+        """Starts a program, with all its output on `stdout`.
+
+        It and its descendants die when the block ends or this process does, however that happens.
+        """
+
+    def write_private(self, path: Path, text: str) -> None:
+        """Creates a file that only its owner can read."""
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+
+    def cpu_name(self) -> str:
+        return platform.processor() or platform.machine()
+
+    def cpu_features(self) -> set[str]:
+        import archspec.cpu
+
+        return set(archspec.cpu.host().features)
+
+    def cores(self) -> list[Core]:
+        logical = psutil.cpu_count() or 1
+        each = logical // (psutil.cpu_count(logical=False) or logical)
+        return [Core(cpus=tuple(range(cpu, cpu + each))) for cpu in range(0, logical, each)]
+
+    def allowed_cpus(self) -> list[int]:
+        return list(range(psutil.cpu_count() or 1))
+
+    def numa_nodes(self) -> int | None:
+        return None
+
+    def limits(self) -> Limits:
+        return Limits()
+
+    def available_memory_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+    def throttled_seconds(self) -> float | None:
+        """A counter of the time that a CPU quota has held us back."""
+        return None
+
+    def clock_ratio(self) -> float | None:
+        """The fastest core's clock as a share of its ceiling."""
+        return None
+
+    def power_source(self) -> PowerSource | None:
+        battery = psutil.sensors_battery()
+        if battery is None:
+            return "mains"
+        if battery.power_plugged is None:
+            return None
+        return "mains" if battery.power_plugged else "battery"
+
+    def power_plan(self) -> str | None:
+        return None
+
+    def peak_memory_bytes(self, pid: int) -> int | None:
+        """The system's own record of a process's highest resident memory."""
+        return None
+
+    def huge_page_environment(self) -> dict[str, str]:
+        """Variables that give a program huge pages, where it would not have them anyway."""
+        return {}
+
+    def may_raise_priority(self) -> bool:
+        return False

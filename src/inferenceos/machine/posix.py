@@ -1,0 +1,43 @@
+"""What Linux and macOS share."""
+
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from inferenceos.machine.platform import Platform
+
+assert sys.platform != "win32"
+
+# Leads a process group, and kills the whole group when its input ends. Only we hold the other
+# end of that pipe, so the kernel closes it even if we are killed outright.
+_GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+
+
+class Posix(Platform):
+    @contextmanager
+    def contained(
+        self, command: Sequence[str], environment: Mapping[str, str]
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        guardian = subprocess.Popen(
+            _GUARDIAN,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        with guardian:
+            yield subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=guardian.pid,
+            )
+
+    def may_raise_priority(self) -> bool:
+        # The limit counts down from nice 20; the engine's "medium" priority is nice -5.
+        nice_limit = getattr(resource, "RLIMIT_NICE", None)
+        return nice_limit is not None and resource.getrlimit(nice_limit)[0] >= 25

@@ -1,0 +1,101 @@
+"""Live readings, taken often enough to judge a run and lightly enough not to disturb it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from inferenceos.machine.host import host
+from inferenceos.machine.platform import PowerSource
+from inferenceos.record import Record
+
+INTERVAL_SECONDS = 0.5
+
+
+class Reading(Record):
+    """The machine over one interval. Shares are of the CPUs that we may use."""
+
+    power_source: PowerSource | None = None
+    clock_ratio: float | None = None
+    foreign_load: float | None = None
+    steal: float | None = None
+    throttled: float | None = None
+
+
+@dataclass(frozen=True)
+class _Counters:
+    at: float
+    busy: float
+    ours: float
+    stolen: float | None
+    throttled: float | None
+
+
+class Meter:
+    """Each reading covers the time since the one before. `ours` is not foreign load."""
+
+    def __init__(self, ours: Sequence[psutil.Process] = ()) -> None:
+        self._ours = [psutil.Process(), *ours]
+        self._cpus = host.allowed_cpus()
+        self._last = self._counters()
+
+    def read(self) -> Reading:
+        before, now = self._last, self._counters()
+        self._last = now
+        elapsed = now.at - before.at
+
+        def share(start: float | None, end: float | None, cpus: int) -> float | None:
+            if start is None or end is None:
+                return None
+            return round(max(0.0, (end - start) / elapsed / cpus), 3)
+
+        return Reading(
+            power_source=host.power_source(),
+            clock_ratio=host.clock_ratio(),
+            foreign_load=share(before.busy - before.ours, now.busy - now.ours, len(self._cpus)),
+            steal=share(before.stolen, now.stolen, len(self._cpus)),
+            throttled=share(before.throttled, now.throttled, 1),
+        )
+
+    def _counters(self) -> _Counters:
+        times = [t for cpu, t in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
+        ours = 0.0
+        for process in self._ours:
+            with contextlib.suppress(psutil.Error):
+                ours += sum(process.cpu_times()[:2])
+        steals = [t._asdict()["steal"] for t in times if "steal" in t._fields]
+        return _Counters(
+            at=time.perf_counter(),
+            busy=sum(t.user + t.system + getattr(t, "nice", 0.0) for t in times),
+            ours=ours,
+            stolen=sum(steals) if steals else None,
+            throttled=host.throttled_seconds(),
+        )
+
+
+def read_idle() -> Reading:
+    meter = Meter()
+    time.sleep(INTERVAL_SECONDS)
+    return meter.read()
+
+
+@contextlib.contextmanager
+def sampling(ours: Sequence[psutil.Process]) -> Iterator[list[Reading]]:
+    """Fills the list for as long as the block runs."""
+    meter, done = Meter(ours), threading.Event()
+    readings: list[Reading] = []
+
+    def sample() -> None:
+        while not done.wait(INTERVAL_SECONDS):
+            readings.append(meter.read())
+
+    thread = threading.Thread(target=sample, daemon=True)
+    thread.start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()

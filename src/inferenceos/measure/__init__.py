@@ -1,0 +1,1 @@
+"""Workloads, trials, statistics, validity, quality and experiments."""

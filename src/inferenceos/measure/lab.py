@@ -1,0 +1,231 @@
+"""Loads setups and times them. Every measurement goes through here."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import median
+from typing import Protocol, TypeVar
+
+import psutil
+
+from inferenceos.cards import check_effect, launch_for
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build, Reply, Server
+from inferenceos.engines.protocol import Timeouts
+from inferenceos.errors import BadInput, EngineFailure
+from inferenceos.machine.readings import sampling
+from inferenceos.measure.documents import document
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.trial import Transcript, Trial, check_cache
+from inferenceos.measure.validity import Referee, Spoiled, is_impossible
+from inferenceos.measure.workload import Task, ask
+from inferenceos.models import Model
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SETTLE_SECONDS, _SETTLE_TRIES = 0.025, 16
+_CURVE_DEPTH = 128
+_REPEATED_BATCH = 8  # Batches up to this size are cheap, and matter most, so they are timed thrice.
+
+
+class Journal(Protocol):
+    """Where finished work goes at once, so that an interruption loses none."""
+
+    def add_trial(self, trial: Trial) -> None: ...
+
+    def recall(self, key: str) -> str | None: ...
+
+    def remember(self, key: str, text: str) -> None: ...
+
+
+@dataclass
+class Lab:
+    model: Model
+    context: int
+    builds: Sequence[Build]
+    settings: Settings
+    referee: Referee
+    journal: Journal
+    dialogue: Dialogue
+    start: Setup | None = None
+    """The user's own setup, which is measured as it is even if the engine ignores some of it."""
+    loads: int = 0
+    retries: int = 0
+
+    def build_of(self, setup: Setup) -> Build:
+        return next(build for build in self.builds if build.program == setup.engine)
+
+    @contextlib.contextmanager
+    def load(
+        self, setup: Setup, limit_seconds: float | None = None, model: Model | None = None
+    ) -> Iterator[Server]:
+        build, settings = self.build_of(setup), self.settings
+        launch = launch_for(setup, build, model or self.model, self.context)
+        load_seconds = min(
+            limit_seconds or settings.load_timeout_seconds, settings.load_timeout_seconds
+        )
+        self.loads += 1
+        with build.serve(launch, Timeouts(load_seconds, settings.stall_timeout_seconds)) as server:
+            check_effect(setup, server.loaded, trusted=self.start)
+            yield server
+
+    def trial(self, setup: Setup, plan: Plan) -> Trial:
+        """A crash or a hang is a recorded failure, not an error."""
+        started = time.monotonic()
+        try:
+            return self.trials([setup], plan)[0]
+        except EngineFailure as error:
+            seconds = time.monotonic() - started
+            failed = Trial(
+                setup=setup,
+                purpose=plan.purpose,
+                plan=plan.digest,
+                failure=str(error),
+                seconds=seconds,
+            )
+            self.journal.add_trial(failed)
+            return failed
+
+    def trials(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
+        """Loads the setups side by side and lets them take turns. A spoiled run is repeated."""
+        for attempt in range(self.settings.max_retries + 1):
+            self.retries += bool(attempt)
+            trials = self._run(setups, plan)
+            for trial in trials:
+                self.journal.add_trial(trial)
+            if not (objection := trials[0].spoiled):
+                return trials
+            self.dialogue.say(f"A run was spoiled: {objection}.")
+        raise Spoiled(f"{self.settings.max_retries + 1} runs in a row were spoiled: {objection}.")
+
+    def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
+        started = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
+            for server in servers:
+                _warm_up(server, plan)
+            if plan.transcribe:
+                self._check_fit(servers[0], plan)
+            with sampling([each for server in servers for each in _family(server)]) as readings:
+                replies = self._take_turns(servers, plan)
+                curves = [batch_curve(server, plan.batch_sizes) for server in servers]
+            spoiled = self.referee.objection(readings)
+            sample = document("sample", 4000)
+            return [
+                Trial(
+                    setup=setup,
+                    purpose=plan.purpose,
+                    plan=plan.digest,
+                    spoiled=spoiled,
+                    loaded=server.loaded,
+                    cache_check=check_cache(self.model, server.loaded),
+                    load_seconds=server.load_seconds,
+                    seconds=(time.monotonic() - started) / len(setups),
+                    replies={name: tuple(each) for name, each in got.items()},
+                    batch_seconds=curve,
+                    peak_memory_bytes=server.peak_memory_bytes(),
+                    readings=tuple(readings),
+                    characters_per_token=len(sample) / len(server.tokenize(sample)),
+                    transcripts=tuple(_transcripts(server, plan, got)) if plan.transcribe else (),
+                )
+                for setup, server, got, curve in zip(setups, servers, replies, curves, strict=True)
+            ]
+
+    def _take_turns(self, servers: Sequence[Server], plan: Plan) -> list[dict[str, list[Reply]]]:
+        replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
+        order = list(zip(servers, replies, strict=True))
+        for name, rounds in plan.rounds.items():
+            for tasks in rounds:
+                for server, got in order:
+                    got.setdefault(name, []).extend(
+                        self._send(server, tasks, plan.limits.get(name))
+                    )
+                    if len(servers) > 1:
+                        _settle(server.process)
+                order.reverse()
+        return replies
+
+    def _send(self, server: Server, tasks: Sequence[Task], limit: float | None) -> list[Reply]:
+        def converse(task: Task) -> list[Reply]:
+            return [server.chat(turn, limit) for turn in task]
+
+        replies = [reply for turns in at_once(converse, tasks) for reply in turns]
+        if any(is_impossible(reply, self.model, server.loaded) for reply in replies):
+            raise EngineFailure("The engine reported a physically impossible speed.")
+        return replies
+
+    def _check_fit(self, server: Server, plan: Plan) -> None:
+        for name, rounds in plan.rounds.items():
+            longest = max(len(server.prompt_tokens(task[-1])) for tasks in rounds for task in tasks)
+            if longest >= self.context:
+                raise BadInput(
+                    f"A prompt of the class {name!r} has {longest} tokens, and the context is "
+                    f"{self.context}. Pass the --context that you use, or take that prompt out."
+                )
+
+
+def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) == 1:
+        return [work(items[0])]
+    pool = ThreadPoolExecutor(len(items))
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False)  # After Ctrl+C, the requests end when their engine does.
+
+
+def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
+    """The cost of one pass by its size. Tokens are only appended, which every cache allows."""
+    if not sizes:
+        return {}
+    room = (server.loaded.context or 4096) - 2
+    text = server.tokenize(document("curve", 6000))
+    tokens, timed = text[: min(_CURVE_DEPTH, room // 4)], dict[int, list[float]]()
+    server.read_seconds(tokens)
+    order = [size for size in sizes for _ in range(3 if size <= _REPEATED_BATCH else 1)]
+    random.Random(0).shuffle(order)
+    for size in order:
+        if len(tokens) + size < min(room, len(text)):
+            tokens = text[: len(tokens) + size]
+            timed.setdefault(size, []).append(server.read_seconds(tokens))
+    return {size: median(times) for size, times in sorted(timed.items())}
+
+
+def _warm_up(server: Server, plan: Plan) -> None:
+    until = time.monotonic() + plan.warm_seconds
+    # Long enough to run the batched kernels once, so that their set-up is not timed.
+    server.chat(ask(document("warm-up", 160), 3), plan.load_limit)
+    while (now := time.monotonic()) < until:
+        server.chat(ask(document(f"heat {now}", 400), 64))
+
+
+def _transcripts(
+    server: Server, plan: Plan, replies: dict[str, list[Reply]]
+) -> Iterator[Transcript]:
+    for name, rounds in plan.rounds.items():
+        turns = [turn for tasks in rounds for task in tasks for turn in task]
+        for turn, reply in zip(turns, replies[name], strict=True):
+            answer = server.tokenize(reply.text + reply.tool_calls)
+            yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
+
+
+def _family(server: Server) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return [server.process, *server.process.children(recursive=True)]
+    return []
+
+
+def _settle(process: psutil.Process) -> None:
+    """An engine's threads spin for a while after a request, and would slow the other's turn."""
+    with contextlib.suppress(psutil.Error):
+        for _ in range(_SETTLE_TRIES):
+            before = process.cpu_times()
+            time.sleep(_SETTLE_SECONDS)
+            if process.cpu_times() == before:
+                return

@@ -1,0 +1,63 @@
+"""What a trial is to send."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from inferenceos.digests import text_digest
+from inferenceos.errors import BadInput
+from inferenceos.measure.workload import Purpose, Task, Workload
+
+
+@dataclass(frozen=True)
+class Plan:
+    purpose: str
+    rounds: Mapping[str, list[list[Task]]]
+    """By class. The tasks of one round are sent at the same time."""
+    batch_sizes: tuple[int, ...] = ()
+    transcribe: bool = False
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """Seconds, by class, after which a request shows the setup to be a clear loser."""
+    load_limit: float | None = None
+    warm_seconds: float = 0.0
+    """How long to keep the engine busy before anything is timed."""
+
+    @property
+    def digest(self) -> str:
+        return text_digest(self.rounds, self.batch_sizes, self.warm_seconds)
+
+    def shortened(self, tokens: int) -> "Plan":
+        """The first round of each class, with answers cut to that length."""
+
+        def cut(task: Task) -> Task:
+            return tuple(
+                turn.model_copy(update={"max_tokens": min(turn.max_tokens, tokens)})
+                for turn in task
+            )
+
+        rounds = {name: [list(map(cut, each[0]))] for name, each in self.rounds.items()}
+        return replace(self, rounds=rounds, transcribe=False)
+
+
+def plan_for(
+    workload: Workload,
+    purpose: Purpose,
+    concurrency: int,
+    rounds: Mapping[str, int] | int = 1,
+    block: int = 0,
+) -> Plan:
+    """Each block takes up the prompts where the one before left off."""
+    planned = {}
+    for each in workload.classes:
+        wanted = rounds if isinstance(rounds, int) else rounds[each.name]
+        count = max(1, min(wanted, each.distinct[purpose] // concurrency))
+        first = block * count * concurrency
+        tasks = [each.task(purpose, first + index) for index in range(count * concurrency)]
+        if len({repr(task[0].messages) for task in tasks}) < len(tasks):
+            raise BadInput(
+                f"--concurrency {concurrency} needs at least {3 * concurrency} distinct prompts in "
+                f"each class of the workload, and {each.name!r} has fewer."
+            )
+        planned[each.name] = [
+            tasks[at : at + concurrency] for at in range(0, len(tasks), concurrency)
+        ]
+    return Plan(purpose, planned)

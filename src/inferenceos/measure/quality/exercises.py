@@ -1,0 +1,98 @@
+"""Checks that need no reference answer: each returns what went wrong, or None."""
+
+from collections.abc import Callable
+
+from inferenceos.engines import Chat, Message, Server
+from inferenceos.errors import Refused
+from inferenceos.measure.documents import document
+from inferenceos.measure.lab import at_once
+from inferenceos.measure.quality.probes import plainly
+from inferenceos.measure.quality.text import contains, flaw
+
+# A small model may stumble once by chance. A fault in the engine shows every time.
+_SECRETS = ("walnut", "trumpet", "glacier")
+_MARKERS = ("zebra4471", "quartz9083", "violin2256", "cactus7719")
+_WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Gives the current weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
+
+
+def _room(server: Server) -> int:
+    return server.loaded.context or 4096
+
+
+def long_answer(server: Server) -> str | None:
+    """Some faults begin only after a hundred sound tokens."""
+    tokens, problem = min(256, _room(server) - 64), None
+    for seed, subject in enumerate(("fisherman", "baker", "shepherd")):
+        prompt = f"Tell a long story about a {subject} who travels to the mountains."
+        reply = server.chat(plainly(prompt, tokens, temperature=0.7, seed=seed, ignore_eos=True))
+        if not (problem := flaw(reply.text, prose=True)):
+            return None
+    return f"{tokens} tokens were {problem}"
+
+
+def conversation(server: Server) -> str | None:
+    problems = (_cached_against_uncached(server, secret) for secret in _SECRETS)
+    first = next(problems)
+    return first if first and all(problems) else None
+
+
+def _cached_against_uncached(server: Server, secret: str) -> str | None:
+    notes = document(secret, min(1400, _room(server) // 2))
+    history: list[Message] = []
+    for said in (
+        "Good morning.",
+        f"{notes}\nMy secret word is {secret}.",
+        "What is my secret word?",
+    ):
+        history.append({"role": "user", "content": said})
+        reply = server.chat(_turn(history))
+        if problem := flaw(reply.text):
+            return f"turn {len(history) // 2 + 1} was {problem}"
+        history.append({"role": "assistant", "content": reply.text})
+    # A regeneration, and then the same with the first turn dropped, as clients do for room.
+    for asked in (history[:-1], history[2:-1]):
+        cached = server.chat(_turn(asked)).text
+        if not contains(cached, (secret,)):
+            fresh = server.chat(_turn(asked, cache_prompt=False)).text
+            if contains(fresh, (secret,)) or (flaw(cached) and not flaw(fresh)):
+                return "an answer was right with the prompt read afresh, and wrong from the cache"
+    return None
+
+
+def _turn(history: list[Message], **options: object) -> Chat:
+    return plainly("", 12, **options).model_copy(update={"messages": tuple(history)})
+
+
+def concurrent_slots(server: Server) -> str | None:
+    markers = _MARKERS[: min(server.loaded.slots or 1, _room(server) // 128)]
+    if len(markers) < 2:
+        return None
+    # The second round lands on slots and cached prompts that held the others' text.
+    for turn in (markers, markers[::-1]):
+        requests = [plainly(f"My code is {marker}. Repeat my code.", 12) for marker in turn]
+        for marker, reply in zip(turn, at_once(server.chat, requests), strict=True):
+            if any(other[:-4] in reply.text.lower() for other in markers if other != marker):
+                return "one request's text appeared in the answer to another"
+    return None
+
+
+def tool_call(server: Server) -> str | None:
+    try:
+        reply = server.chat(plainly("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL]))
+    except Refused:
+        return "the engine refused a request with tools"
+    return None if contains(reply.tool_calls, ("get_weather", "Oslo")) else "no right call was made"
+
+
+EXERCISES: dict[str, Callable[[Server], str | None]] = {
+    "long answer": long_answer,
+    "cached turns": conversation,
+    "concurrent slots": concurrent_slots,
+}

@@ -1,0 +1,106 @@
+"""The prompts that both setups answer token by token, and the record of their answers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from inferenceos.engines import Chat, Server
+from inferenceos.measure.documents import document
+from inferenceos.measure.workload import ask
+from inferenceos.record import Record
+
+Distribution = dict[int, float]
+
+PASSAGE_TOKENS = 48
+_TINY = 1e-9
+_PASSAGES = (
+    "Describe a walk through a forest in autumn.",
+    "Explain why the sea is salty.",
+    "Copy this text, changing nothing: The old clock in the hall struck nine, and the cat woke up. "
+    "It stretched, looked out at the rain, and went back to sleep beside the stove until morning.",
+)
+_KNOWN_ANSWERS = {
+    "fact: capital": ("What is the capital of France?", 12, ("Paris",)),
+    "fact: planet": ("Which planet is known as the Red Planet?", 16, ("Mars",)),
+    "arithmetic: sum": ("What is 2 + 3?", 14, ("5",)),
+    "arithmetic: product": ("What is 6 times 7?", 14, ("42",)),
+    "JSON keys": (
+        'Write a JSON object with the keys "city" and "year", for Lima in 1990. Only the JSON.',
+        28,
+        ('"city":', '"year":'),
+    ),
+    "tool call in text": (
+        'To get the weather, reply with get_weather("CITY") and nothing else. Get it for Oslo.',
+        14,
+        ("get_weather(", "Oslo"),
+    ),
+}
+
+
+class Probe(NamedTuple):
+    name: str
+    request: Chat
+    expected: tuple[str, ...] = ()
+    """Empty for an open passage."""
+
+
+class Trace(Record):
+    """A setup's own greedy answer, with what it thought likely at each step."""
+
+    prompt: tuple[int, ...]
+    tokens: tuple[int, ...]
+    distributions: tuple[Distribution, ...]
+    text: str
+
+
+def plainly(text: str, max_tokens: int, **options: Any) -> Chat:
+    """A reasoning model would spend these few tokens on thinking."""
+    return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
+
+
+def probes(recall_characters: int, passage_tokens: int = PASSAGE_TOKENS) -> list[Probe]:
+    recall = (
+        f"The password is marmalade. Remember it.\n\n{document('recall', recall_characters)}\n\n"
+        "What is the password?"
+    )
+    return [
+        *(Probe(f"passage {n}", plainly(p, passage_tokens)) for n, p in enumerate(_PASSAGES, 1)),
+        *(
+            Probe(name, plainly(q, count), right)
+            for name, (q, count, right) in _KNOWN_ANSWERS.items()
+        ),
+        Probe("recall", plainly(recall, 16), ("marmalade",)),
+    ]
+
+
+def trace(server: Server, request: Chat) -> Trace:
+    """One token a request: with speculation on, only a request's first token has probabilities."""
+    prompt, tokens, distributions = server.prompt_tokens(request), list[int](), []
+    while len(tokens) < request.max_tokens:
+        distribution, ended = server.next_token([*prompt, *tokens])
+        if not distribution:
+            break
+        distributions.append(distribution)
+        tokens.append(max(distribution, key=distribution.__getitem__))
+        if ended:
+            break
+    text = server.detokenize(tokens[:-1] if tokens and ended else tokens)
+    return Trace(prompt=prompt, tokens=tokens, distributions=distributions, text=text)
+
+
+def force(server: Server, prompt: Sequence[int], tokens: Sequence[int]) -> list[Distribution]:
+    """What the server thinks likely before each of these tokens, whatever it would have chosen."""
+    return [server.next_token([*prompt, *tokens[:count]])[0] for count in range(len(tokens))]
+
+
+def divergence(reference: Distribution, other: Distribution) -> float:
+    """KL over the shared top tokens, plus one bin for the rest."""
+    # A likely token that left the other's list is at most as likely as that list's last.
+    least = min(other.values(), default=0.0)
+    bins = [
+        (p, other.get(token, least))
+        for token, p in reference.items()
+        if token in other or p > least
+    ]
+    bins.append((1 - sum(p for p, _ in bins), 1 - sum(other.get(token, 0) for token in reference)))
+    return max(0.0, sum(p * math.log(p / max(q, _TINY)) for p, q in bins if p > 1e-6))

@@ -1,0 +1,86 @@
+"""The models that are already on this machine."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from inferenceos.errors import BadInput
+from inferenceos.models.model import SHARD_NAME, Model, open_model
+
+_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
+_OLLAMA_REGISTRY = "registry.ollama.ai/"
+
+
+class LocalModel(NamedTuple):
+    name: str
+    path: Path
+
+
+def local_models(cache: Path) -> list[LocalModel]:
+    """By name only; no file is opened, so some may prove not to be models."""
+    files = [path for folder in _gguf_folders(cache) for path in _gguf_files(folder, "**/*")]
+    found = [LocalModel(path.name, path) for path in files] + list(ollama_models())
+    return list({model.path.resolve(): model for model in found}.values())
+
+
+def neighbours(path: Path, cache: Path) -> list[Path]:
+    """Model files beside `path`, then those in the usual folders."""
+    known = [model.path for model in local_models(cache)]
+    return list(dict.fromkeys([*_gguf_files(path.parent, "*"), *known]))
+
+
+def drafts_for(model: Model, cache: Path) -> list[Model]:
+    """Models with the same tokenizer and at most a third of the work a token, smallest first."""
+    drafts = []
+    for path in neighbours(model.path, cache):
+        with contextlib.suppress(BadInput, OSError):
+            if path.stat().st_size * 3 <= model.bytes_per_token * 1.1:
+                drafts.append(open_model(path))
+    return sorted(filter(model.shares_tokenizer, drafts), key=lambda draft: draft.weight_bytes)
+
+
+def hub_cache() -> Path:
+    """As huggingface_hub finds it; importing that takes longer than reading a header."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
+    return Path(os.environ.get("HF_HUB_CACHE") or home / "hub")
+
+
+def _gguf_folders(cache: Path) -> list[Path]:
+    llama_cpp = platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
+    return [
+        *hub_cache().glob("models--*/snapshots"),
+        Path(os.environ.get("LLAMA_CACHE") or llama_cpp),
+        Path.home() / ".lmstudio/models",
+        Path.home() / ".cache/lm-studio/models",
+        *cache.glob("hub/models--*/snapshots"),
+        cache / "models",
+    ]
+
+
+def _gguf_files(folder: Path, pattern: str) -> Iterator[Path]:
+    for path in sorted(folder.glob(f"{pattern}.[gG][gG][uU][fF]")):
+        shard = SHARD_NAME.fullmatch(path.name)
+        later_shard = shard and int(shard[2]) > 1
+        if not later_shard and "mmproj" not in path.name.lower() and path.parent.name != ".partial":
+            yield path
+
+
+def ollama_models() -> Iterator[LocalModel]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    for store in [Path(chosen)] if chosen else usual:
+        for manifest in sorted(store.glob("manifests/*/*/*/*")):
+            # Another program's files: one that we cannot read is not a model we can offer.
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
+                layers = json.loads(manifest.read_bytes())["layers"]
+                blob = next(each for each in layers if each["mediaType"] == _OLLAMA_WEIGHTS)
+                name = manifest.parent.relative_to(store / "manifests").as_posix()
+                name = name.removeprefix(_OLLAMA_REGISTRY).removeprefix("library/")
+                path = store / "blobs" / Path(blob["digest"].replace(":", "-")).name
+                yield LocalModel(f"{name}:{manifest.name}", path)

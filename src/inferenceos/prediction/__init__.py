@@ -1,0 +1,1 @@
+"""Arithmetic in place of engine loads. Nothing here runs anything."""

@@ -1,0 +1,54 @@
+"""Which small model would draft well for this one, for a user who has none."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inferenceos.measure.trial import Transcript
+from inferenceos.models import Model
+from inferenceos.prediction.cost import Curve
+from inferenceos.prediction.speculation import DraftRun, Guess
+from inferenceos.units import MIB
+
+ASSUMED_AGREEMENT = 0.65
+_SMALLER_BY = 5
+
+
+class Sibling(NamedTuple):
+    name: str
+    size_bytes: int
+    """About, at 4 bits a weight."""
+
+
+# By architecture and pre-tokenizer.
+_SIBLINGS = {
+    ("llama", "smollm"): Sibling("SmolLM2-135M-Instruct", 88 * MIB),
+    ("llama", "llama-bpe"): Sibling("Llama-3.2-1B-Instruct", 740 * MIB),
+    ("qwen2", "qwen2"): Sibling("Qwen2.5-0.5B-Instruct", 340 * MIB),
+    ("qwen3", "qwen2"): Sibling("Qwen3-0.6B", 370 * MIB),
+    ("qwen3moe", "qwen2"): Sibling("Qwen3-0.6B", 370 * MIB),
+    ("gemma3", "default"): Sibling("gemma-3-270m-it", 230 * MIB),
+}
+
+
+def sibling_of(model: Model) -> Sibling | None:
+    tokenizer = str(model.metadata.get("tokenizer.ggml.pre", "default"))
+    sibling = _SIBLINGS.get((model.architecture, tokenizer))
+    return (
+        sibling if sibling and sibling.size_bytes * _SMALLER_BY <= model.bytes_per_token else None
+    )
+
+
+def imagined_run(
+    sibling: Sibling, model: Model, curve: Curve, transcripts: Sequence[Transcript]
+) -> DraftRun:
+    """Its cost is taken from its size, and its agreement with the main model is assumed."""
+    share, rng = 1.5 * sibling.size_bytes / model.bytes_per_token, random.Random(0)
+    largest = max(curve.seconds)
+    return DraftRun(
+        guesses=[
+            [Guess(rng.random() < ASSUMED_AGREEMENT, 1) for _ in t.answer] for t in transcripts
+        ],
+        curve=Curve({size: seconds * share for size, seconds in curve.seconds.items()}),
+        prompt_token_seconds=curve(largest) / largest * share,
+    )

@@ -1,0 +1,1 @@
+"""Serving a setup to other programs."""

@@ -1,0 +1,91 @@
+"""Which model and setup to serve: what the user said, and the rest from the latest tune."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build
+from inferenceos.errors import BadInput
+from inferenceos.machine import Machine, describe_machine
+from inferenceos.measure.workload_file import workload_name
+from inferenceos.models import Model, open_model
+from inferenceos.models.find import offer_model
+from inferenceos.models.library import neighbours
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+from inferenceos.store import Saved, Store, Subject
+from inferenceos.tuning.target import read_options, restore, weights_digest
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: Model
+    build: Build
+    setup: Setup
+    saved: Saved | None
+
+
+def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dialogue) -> Choice:
+    machine = describe_machine()
+    given = read_options(settings, flags, machine, dialogue)
+    workload = workload_name(settings.workload) if settings.workload else None
+    model = given.model
+    if model is None:
+        last = store.latest_tune(None, settings.context, workload) or store.latest_tune()
+        model = (
+            _find_again(last, settings, dialogue)
+            if last
+            else offer_model(settings.cache_dir, dialogue)
+        )
+    # Weights that were never tuned need not be read just to find that out.
+    digest = weights_digest(model, settings) if store.knows_size(model.path.stat().st_size) else ""
+    last = store.latest_tune(digest, given.context(model), workload)
+    context = last.context if last else model.context_for(given.context(model))
+    power = machine.power_source or "mains"
+    saved = store.saved(digest, context, last.workload, power) if last else None
+    if last and not saved and not workload:
+        saved = store.saved(digest, context, None, power)
+    setup = Setup(engine=given.builds[0].program, context=context)
+    if saved:
+        _name_changes(saved, machine, dialogue)
+        setup = saved.setup
+    elif last:
+        dialogue.say("The last tune saved nothing, so this is the setup that it started from.")
+        setup = last.start
+    elif store.was_tuned_at(model.path) and not store.latest_tune(digest):
+        dialogue.say(
+            f"{model.path} holds other weights than those that were tuned, so the saved setup is "
+            "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
+        )
+    else:
+        dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
+    setup, builds = restore(setup, saved, given.builds, settings, dialogue)
+    passed_on = given.flags.others or (last.start.flags if last else ())
+    setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
+    return Choice(model, builds[0], setup, saved)
+
+
+def _find_again(last: Subject, settings: Settings, dialogue: Dialogue) -> Model:
+    path = Path(last.model_path)
+    if path.exists():
+        return open_model(path)
+    for other in neighbours(path, settings.cache_dir):
+        with contextlib.suppress(BadInput, OSError):
+            if other.stat().st_size == last.model_file_bytes:
+                model = open_model(other)
+                if weights_digest(model, settings) == last.model_digest:
+                    dialogue.say(f"The tuned model has moved to {other}.")
+                    return model
+    raise BadInput(f"The tuned model is no longer at {path}. Give its new place with --model.")
+
+
+def _name_changes(saved: Saved, machine: Machine, dialogue: Dialogue) -> None:
+    for trait, now in machine.traits().items():
+        if (then := saved.subject.machine.get(trait, now)) != now:
+            dialogue.say(f"The {trait} has changed since the tune: it was {then}, and is {now}.")
+    if saved.subject.power_source != (machine.power_source or "mains"):
+        dialogue.say(
+            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
+        )

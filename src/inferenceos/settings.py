@@ -1,0 +1,102 @@
+"""Every setting: from a flag, else an INFERENCEOS_* variable, else a .env line."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from inferenceos.errors import BadInput
+
+Effort = Literal["quick", "balanced", "thorough"]
+Goal = Literal["speed", "latency", "memory"]
+
+HARD_CAP_SECONDS = 3600
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def _split_on(separator: str) -> BeforeValidator:
+    return BeforeValidator(
+        lambda given: given.split(separator) if isinstance(given, str) else given
+    )
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="INFERENCEOS_",
+        env_file=".env",
+        env_file_encoding="utf-8-sig",
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+        coerce_numbers_to_str=True,
+    )
+
+    home: Path | None = None
+    model: str | None = None
+    context: int | None = Field(None, ge=256, le=1 << 24)
+    engine: Annotated[tuple[str, ...], NoDecode, _split_on(os.pathsep)] = ()
+    draft: str | None = None
+    workload: str | None = None
+    skip: Annotated[tuple[str, ...], NoDecode, _split_on(",")] = ()
+    concurrency: int = Field(1, ge=1, le=64)
+    effort: Effort = "balanced"
+    time: float | None = Field(None, gt=0, le=HARD_CAP_SECONDS)
+    goal: Goal = "speed"
+    port: int = Field(8080, ge=0, le=65535)
+    api_key_file: Path | None = None
+
+    release_url: str = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
+    load_timeout_seconds: float = Field(600, gt=0)
+    stall_timeout_seconds: float = Field(600, gt=0)
+
+    low_clock_ratio: Share = 0.6
+    clock_drop: Share = 0.25
+    spoiling_samples: int = Field(2, ge=1)
+    foreign_load_share: Share = 0.2
+    max_retries: int = Field(3, ge=0, le=100)
+    require_telemetry: bool = False
+
+    @field_validator("effort", "goal", mode="before")
+    @classmethod
+    def _any_case(cls, word: object) -> str:
+        return str(word).strip().lower()
+
+    @field_validator("model", "draft", "workload", "engine", mode="before")
+    @classmethod
+    def _paths_as_text(cls, given: object) -> object:
+        if isinstance(given, list | tuple):
+            return [str(item) for item in given]
+        return str(given) if isinstance(given, Path) else given
+
+    @property
+    def data_dir(self) -> Path:
+        return self._folder(platformdirs.user_data_path("inferenceos", appauthor=False))
+
+    @property
+    def cache_dir(self) -> Path:
+        return self._folder(platformdirs.user_cache_path("inferenceos", appauthor=False), "cache")
+
+    def _folder(self, default: Path, *under_home: str) -> Path:
+        return self.home.expanduser().absolute().joinpath(*under_home) if self.home else default
+
+
+def load_settings(**options: Any) -> Settings:
+    """Options that are None count as not given."""
+    if unknown := options.keys() - Settings.model_fields.keys():
+        raise BadInput(f"There is no option named {', '.join(sorted(unknown))}.")
+    try:
+        return Settings(**{name: value for name, value in options.items() if value is not None})
+    except UnicodeDecodeError as error:
+        raise BadInput("The .env file in this folder is not UTF-8. Save it as UTF-8.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = (
+            f"--{name.replace('_', '-')}"
+            if options.get(name) is not None
+            else f"INFERENCEOS_{name.upper()}"
+        )
+        raise BadInput(f"{source} is {first['input']!r}. {first['msg']}.") from error

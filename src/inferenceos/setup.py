@@ -1,0 +1,64 @@
+"""The one description of how a model is run."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import field_serializer, field_validator
+
+from inferenceos.record import Record
+
+Value = bool | int | str
+Changes = Mapping[str, Value | None]
+"""New values by card id. None hands a setting back to the engine's default."""
+
+ENGINE = "engine"
+
+
+class Setup(Record):
+    engine: str
+    """The path of the engine's program."""
+    context: int
+    """Tokens of context for each request."""
+    settings: tuple[tuple[str, Value], ...] = ()
+    flags: tuple[str, ...] = ()
+    """The user's own flags that no card owns, passed on unchanged."""
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _in_order(cls, settings: Mapping[str, Value]) -> list[tuple[str, Value]]:
+        return sorted(dict(settings).items())
+
+    @field_serializer("settings")
+    def _as_map(self, settings: tuple[tuple[str, Value], ...]) -> dict[str, Value]:
+        return dict(settings)
+
+    @property
+    def values(self) -> dict[str, Value]:
+        """Every card's value, the engine build included."""
+        return {ENGINE: self.engine, **dict(self.settings)}
+
+    def get(self, card_id: str) -> Value | None:
+        return self.values.get(card_id)
+
+    def changed(self, changes: Changes) -> Self:
+        values = {key: v for key, v in {**self.values, **changes}.items() if v is not None}
+        engine = str(values.pop(ENGINE))
+        return self.model_copy(update={"engine": engine, "settings": tuple(sorted(values.items()))})
+
+    def defaults(self) -> Self:
+        return self.model_copy(update={"settings": ()})
+
+    def changes_from(self, other: "Setup") -> dict[str, Value | None]:
+        ids = {**self.values, **other.values}
+        return {key: self.get(key) for key in ids if self.get(key) != other.get(key)}
+
+
+def changes_text(changes: Changes) -> str:
+    """As `experiment --set` takes them."""
+
+    def spelled(value: Value | None) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return "default" if value is None else str(value)
+
+    return ", ".join(f"{key}={spelled(value)}" for key, value in changes.items())

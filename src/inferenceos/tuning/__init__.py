@@ -1,0 +1,1 @@
+"""The search, its effort policy, and the commands that measure."""

@@ -1,0 +1,215 @@
+"""Everything that a measuring command needs, gathered once."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from filelock import FileLock, Timeout
+
+from inferenceos.cards import Demand, Situation, card_named
+from inferenceos.cards.draft import method_of
+from inferenceos.dialogue import Dialogue
+from inferenceos.digests import text_digest
+from inferenceos.engines import Build, Loaded
+from inferenceos.engines.installed import build_engine, distinct, missing_features
+from inferenceos.errors import BadInput
+from inferenceos.machine import Machine, describe_machine, host
+from inferenceos.machine.bandwidth import measure_bandwidth
+from inferenceos.machine.readings import read_idle
+from inferenceos.measure.lab import Lab
+from inferenceos.measure.validity import Referee
+from inferenceos.measure.workload import Workload
+from inferenceos.measure.workload_file import load_workload
+from inferenceos.models import Model
+from inferenceos.models.find import find_model, offer_model
+from inferenceos.models.library import drafts_for
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+from inferenceos.store import Run, Saved, Store, Subject, open_store
+from inferenceos.tuning.target import read_options, restore, weights_digest
+
+_BUSY_SHARE = 0.2
+_DRAFTS_TRIED = 2
+
+
+@dataclass(frozen=True)
+class Bench:
+    settings: Settings
+    dialogue: Dialogue
+    store: Store
+    machine: Machine
+    model: Model
+    builds: Sequence[Build]
+    drafts: Sequence[Model]
+    workload: Workload
+    skipped: frozenset[str]
+    subject: Subject
+    saved: Saved | None
+    users_own: Setup
+    """From the flags after `--`, or the engine's defaults."""
+
+    @property
+    def start(self) -> Setup:
+        return self.subject.start
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return measure_bandwidth(self.machine.working_threads)
+
+    @property
+    def identity(self) -> str:
+        return text_digest(self.subject.model_digest, self.subject.machine)
+
+    def situation(
+        self, setup: Setup, loaded: Loaded, longest_prompt: float, batch_overhead: float = 0.0
+    ) -> Situation:
+        settings = self.settings
+        return Situation(
+            machine=self.machine,
+            model=self.model,
+            setup=setup,
+            build=next(build for build in self.builds if build.program == setup.engine),
+            loaded=loaded,
+            demand=Demand(
+                round(longest_prompt),
+                self.workload.reuses_prompts,
+                settings.concurrency,
+                settings.goal,
+            ),
+            free_memory_bytes=host.available_memory_bytes(),
+            builds=tuple(self.builds),
+            drafts=tuple(self.drafts),
+            batch_overhead_tokens=batch_overhead,
+        )
+
+    @contextlib.contextmanager
+    def measuring(self, kind: str) -> Iterator[tuple[Lab, Run]]:
+        """Has the machine to itself, as far as our own commands go."""
+        lock = FileLock(self.settings.data_dir / "measuring.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            self.dialogue.say("Another InferenceOS command is measuring. Waiting for it to finish.")
+            lock.acquire()
+        with contextlib.ExitStack() as stack:
+            stack.callback(lock.release)
+            idle = read_idle()
+            if (idle.foreign_load or 0) > _BUSY_SHARE:
+                self.dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")
+            self.dialogue.say("Measuring. Please leave the machine alone until this is done.")
+            run = self._begin(kind)
+            referee = Referee(self.settings, idle)
+            lab = Lab(
+                self.model,
+                self.start.context,
+                self.builds,
+                self.settings,
+                referee,
+                run,
+                self.dialogue,
+            )
+            lab.start = self.start
+            yield lab, run
+
+    def _begin(self, kind: str) -> Run:
+        on, settings = self.subject, self.settings
+        study = text_digest(
+            self.identity,
+            (on.context, on.workload, self.workload.identity, on.power_source, on.start.flags),
+            sorted(build.digest for build in self.builds),
+            [weights_digest(draft, settings) for draft in self.drafts],
+            settings.concurrency,
+        )
+        request = text_digest(
+            kind, settings.effort, settings.time, settings.goal, sorted(self.skipped)
+        )
+        family = text_digest(
+            on.machine, self.model.architecture, self.model.main_type, settings.goal
+        )
+        return self.store.begin(kind, on, study, request, family)
+
+
+@contextlib.contextmanager
+def open_bench(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    tuning: bool = False,
+    compile_engine: bool = False,
+) -> Iterator[Bench]:
+    """A tune starts from the saved setup; a single step takes the flags that it was given first."""
+    skipped = frozenset(card_named(name).id for name in settings.skip)
+    workload = load_workload(settings.workload or "mixed")
+    draft = find_model(settings.draft, settings.cache_dir, dialogue) if settings.draft else None
+    machine = describe_machine()
+    given = read_options(settings, flags, machine, dialogue)
+    builds = given.builds
+    if tuning:
+        builds = _with_better_engine(builds, machine, settings, compile_engine, dialogue)
+    model = given.model or offer_model(settings.cache_dir, dialogue)
+    context, power = model.context_for(given.context(model)), machine.power_source or "mains"
+    dialogue.status("Identifying the weights")
+    digest = weights_digest(model, settings)
+    own = Setup(engine=builds[0].program, context=context, flags=given.flags.others)
+    start = own = own.changed(given.flags.values)
+    with open_store(settings.data_dir) as store:
+        saved = store.saved(digest, context, workload.name, power)
+        if saved and (tuning or not flags):
+            stored = saved.setup.model_copy(update={"flags": own.flags} if flags else {})
+            start, builds = restore(stored, saved, builds, settings, dialogue)
+            own = own.model_copy(update={"flags": start.flags})
+            dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
+        subject = Subject(
+            model_path=str(model.path),
+            model_digest=digest,
+            model_file_bytes=model.path.stat().st_size,
+            context=context,
+            workload=workload.name,
+            power_source=power,
+            machine=machine.traits(),
+            start=start,
+        )
+        drafts = _drafts(model, draft, settings) if "draft" not in skipped else []
+        yield Bench(
+            settings,
+            dialogue,
+            store,
+            machine,
+            model,
+            builds,
+            drafts,
+            workload,
+            skipped,
+            subject,
+            saved,
+            own,
+        )
+
+
+def _drafts(model: Model, named: Model | None, settings: Settings) -> list[Model]:
+    if named is None:
+        return drafts_for(model, settings.cache_dir)[:_DRAFTS_TRIED]
+    if method_of(named) == "draft-simple" and not model.shares_tokenizer(named):
+        raise BadInput(
+            f"{named.path} has another tokenizer than the model, so it cannot draft for it."
+        )
+    return [named]
+
+
+def _with_better_engine(
+    builds: list[Build], machine: Machine, settings: Settings, wanted: bool, dialogue: Dialogue
+) -> list[Build]:
+    if not all(missing_features(build, machine) for build in builds):
+        if wanted:
+            dialogue.say("An engine here already uses this CPU's instructions; none is compiled.")
+        return builds
+    dialogue.say(
+        f"The engine {builds[0].name} does not use this CPU's "
+        f"{', '.join(missing_features(builds[0], machine)[:5])}. One compiled for this machine is "
+        "usually several times as fast, which no setting can match."
+    )
+    if wanted or dialogue.ask("Compile one now? It takes a few minutes."):
+        return distinct([*builds, build_engine(settings, dialogue)])
+    dialogue.say("To get it, add --build-engine, or run `inferenceos engine build`.")
+    return builds

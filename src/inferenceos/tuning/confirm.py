@@ -1,0 +1,209 @@
+"""Decides whether a finalist may be saved: quality, then speed, then trade-offs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from inferenceos.cards import Risk, card_named, supported_part
+from inferenceos.errors import EngineFailure
+from inferenceos.measure.experiment import CLASS_LOSS, Comparison, Experiment
+from inferenceos.measure.lab import Lab
+from inferenceos.measure.quality import Gate, Quality
+from inferenceos.measure.statistics import LOOKS
+from inferenceos.measure.trial import Trial, figures
+from inferenceos.measure.workload import Pace
+from inferenceos.prediction.speculation import tally_of_counters
+from inferenceos.record import Record
+from inferenceos.setup import ENGINE, Setup, changes_text
+from inferenceos.tuning.bench import Bench
+from inferenceos.tuning.policy import Policy
+from inferenceos.tuning.scout import PILOT, pace_of
+from inferenceos.tuning.search import Findings, sized
+from inferenceos.units import duration_text
+
+_ATTEMPTS = 4
+
+
+class Verdict(Record):
+    setup: Setup
+    outcome: Literal["improved", "retained", "inconclusive", "quality_regression"]
+    reason: str
+    quality: Quality | None = None
+    comparison: Comparison | None = None
+    """Against the setup that the user has now."""
+    against_defaults: Comparison | None = None
+    sustained_gain: float | None = None
+    trade_offs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Judge:
+    bench: Bench
+    lab: Lab
+    policy: Policy
+    baseline: Trial
+    """The pilot trial of the setup that the user has now."""
+    findings: Findings
+
+    def experiment(self, against: Pace) -> Experiment:
+        """Requests are sized for the slower side, so that a crawling one gets short ones."""
+        paces = (against, self.findings.pace)
+        workload = sized(self.bench, min(paces, key=lambda pace: pace.generating), self.policy)
+        seconds = sum(map(workload.pass_seconds, paces))
+        load = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
+        return Experiment(self.lab, workload, self.bench.settings.goal, seconds, load)
+
+    def seconds(self, setup: Setup) -> float:
+        """If the verdict comes at the first look."""
+        blocks = self.experiment(pace_of(self.baseline)).block_seconds
+        if self._defaults_differ(setup):
+            blocks += self.experiment(self.findings.pace).block_seconds
+        gate = self._gate(self.baseline.setup).seconds(setup, self.findings.pace)
+        return gate + min(LOOKS) * blocks + 2 * self.policy.sustained_seconds
+
+    def quality(self, setup: Setup) -> Quality:
+        gate = self._gate(self.baseline.setup)
+        self.lab.dialogue.status("Checking the answers", gate.seconds(setup, self.findings.pace))
+        quality = gate.judge(setup)
+        lossy = any(card_named(key).quality_risk == Risk.LOSSY for key, _ in gate.baseline.settings)
+        if not quality.passed and lossy:
+            # Leaving a lossy setting moves the answers too, but towards the engine's own.
+            second = self._gate(gate.baseline.defaults()).judge(setup)
+            return second if second.passed else quality
+        return quality
+
+    def _gate(self, baseline: Setup) -> Gate:
+        return Gate(self.lab, baseline, pace_of(self.baseline), self.bench.identity)
+
+    def _defaults_differ(self, setup: Setup) -> bool:
+        return setup.defaults() not in (setup, self.baseline.setup)
+
+    def verdict(self, setup: Setup) -> Verdict:
+        self.lab.dialogue.say(
+            "Checking the answers and confirming the gain takes about "
+            f"{duration_text(self.seconds(setup))}."
+        )
+        quality = self.quality(setup)
+        if not quality.passed:
+            return Verdict(
+                setup=setup, outcome="quality_regression", reason=quality.summary, quality=quality
+            )
+        try:
+            return self._on_speed(setup).model_copy(update={"quality": quality})
+        except EngineFailure as error:
+            return Verdict(setup=setup, outcome="inconclusive", reason=str(error), quality=quality)
+
+    def _on_speed(self, setup: Setup) -> Verdict:
+        experiment = self.experiment(pace_of(self.baseline))
+        comparison = experiment.run(self.baseline.setup, setup)
+        verdict = Verdict(
+            setup=setup,
+            outcome=comparison.outcome,
+            reason=REASONS[comparison.outcome],
+            comparison=comparison,
+        )
+        if comparison.outcome != "improved":
+            return verdict
+        found: dict[str, object] = {}
+        trade_offs = self._trade_offs(comparison, "your setup")
+        if self._defaults_differ(setup) and (defaults := self._against_defaults(setup)):
+            found["against_defaults"] = defaults
+            trade_offs += self._trade_offs(defaults, "the defaults")
+            if defaults.outcome != "improved":
+                found |= {"outcome": "retained", "reason": "it did not beat the engine's defaults"}
+        if self.policy.sustained_seconds and "outcome" not in found:
+            self.lab.dialogue.status(
+                "Timing both on a warm machine", 2 * self.policy.sustained_seconds
+            )
+            gain = experiment.sustained_gain(
+                self.baseline.setup, setup, self.policy.sustained_seconds
+            )
+            found["sustained_gain"] = gain
+            if gain <= 1:
+                found |= {
+                    "outcome": "retained",
+                    "reason": "the gain did not last on a warm machine",
+                }
+        return verdict.model_copy(update={**found, "trade_offs": trade_offs})
+
+    def _against_defaults(self, setup: Setup) -> Comparison | None:
+        """None if the defaults cannot run this model."""
+        try:
+            return self.experiment(self.findings.pace).run(setup.defaults(), setup, minimum=1.0)
+        except EngineFailure:
+            if self.lab.trial(setup.defaults(), PILOT).failure:
+                return None
+            raise
+
+    def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
+        found = [
+            f"{name} requests take "
+            f"{1 / comparison.classes[name]['request_seconds'].gain.estimate - 1:.0%} "
+            f"longer than with {against} (measured)"
+            for name in comparison.slower_classes
+        ]
+        cost = self.findings.pass_cost
+        if cost and cost.curve.seconds:
+            for name in comparison.classes.keys() - set(comparison.slower_classes):
+                old, new = (
+                    [r for b in comparison.blocks for r in b[side].replies[name]] for side in (0, 1)
+                )
+                plain = figures(old, old)
+                was, now = (
+                    cost.figures(plain, tally_of_counters(replies, setup)).seconds
+                    for replies, setup in ((old, comparison.before), (new, comparison.after))
+                )
+                if was / now * self.findings.race_gain < CLASS_LOSS:
+                    found.append(
+                        f"{name} requests take {now / was - 1:.0%} longer than with {against} "
+                        "(predicted from the engine's draft counters)"
+                    )
+        return tuple(found)
+
+    def best_of(self, finalists: Sequence[Setup]) -> list[Verdict]:
+        """Every verdict given, the deciding one last. An "improved" there has no open trade-off."""
+        queue, verdicts = list(finalists), list[Verdict]()
+        while queue and len(verdicts) < _ATTEMPTS:
+            if (setup := queue.pop(0)) == self.baseline.setup or any(
+                v.setup == setup for v in verdicts
+            ):
+                continue
+            verdict = self.verdict(setup)
+            if verdict.outcome == "improved" and verdict.trade_offs and not self._takes(verdict):
+                update = {
+                    "outcome": "retained",
+                    "reason": "vetoed: " + "; ".join(verdict.trade_offs),
+                }
+                verdict = verdict.model_copy(update=update)
+            elif verdict.outcome == "quality_regression":
+                queue.insert(0, self._safer(setup))
+            elif verdict.against_defaults and verdict.outcome != "improved":
+                queue = [setup.defaults()]
+            elif verdict.comparison:
+                # Trying another finalist after a fair "no" would be a second chance at a false "yes".
+                queue = []
+            verdicts.append(verdict)
+            if verdict.outcome != "improved":
+                changes = changes_text(setup.changes_from(self.baseline.setup))
+                self.lab.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
+        return verdicts
+
+    def _takes(self, verdict: Verdict) -> bool:
+        self.lab.dialogue.show(verdict)
+        return self.lab.dialogue.ask(
+            f"It is faster overall, but {'; '.join(verdict.trade_offs)}. Take it?"
+        )
+
+    def _safer(self, setup: Setup) -> Setup:
+        """Without the change that is likeliest to have moved the answers."""
+        undo = self.baseline.setup.changes_from(setup)
+        riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
+        safer = setup.changed({riskiest: undo[riskiest]})
+        return supported_part(safer, self.lab.build_of(safer))[0]
+
+
+REASONS = {
+    "improved": "the gain was confirmed on fresh prompts",
+    "retained": "fresh runs showed no gain of 5%",
+    "inconclusive": "the runs varied too much to be sure of the gain",
+}

@@ -1,0 +1,208 @@
+"""Tries the offered changes one at a time, best first, on short requests."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from statistics import fmean, geometric_mean
+
+from inferenceos.cards import ChosenBy, Situation, card_named
+from inferenceos.errors import EngineFailure, Unsupported
+from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.trial import Trial
+from inferenceos.prediction.cost import CostModel, Shape
+from inferenceos.setup import Changes, Setup, changes_text
+from inferenceos.store import Step
+from inferenceos.tuning.bench import Bench
+from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.options import applied, options, without_speculation
+from inferenceos.tuning.policy import Policy
+from inferenceos.tuning.scout import load_limit
+
+_LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
+_PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
+_NEARLY = 0.99
+# A request is abandoned at this multiple of the leader's time, plus room for a hiccup.
+_LOSER_FACTOR, _HICCUP_SECONDS = 1.8, 0.5
+
+
+@dataclass(frozen=True)
+class _Entry:
+    setup: Setup
+    why: str
+    predicted: float | None = None
+
+
+@dataclass
+class Race:
+    bench: Bench
+    ledger: Ledger
+    policy: Policy
+    plan: Plan
+    costs: CostModel
+    situation_of: Callable[[Trial], Situation]
+    outlook: Callable[[Trial], Shape]
+    """A trial's speeds at full length, with the speculation that would suit it best."""
+    reserve_seconds: float
+    leaders: list[Trial] = field(default_factory=list)
+    """Trials of the best setup so far."""
+    gain: float = 1.0
+    _tried: dict[str, float] = field(default_factory=dict)
+    _near_misses: list[Changes] = field(default_factory=list)
+
+    @property
+    def best(self) -> Setup:
+        return self.leaders[0].setup
+
+    def run(self, first: Trial) -> Setup:
+        self.leaders = [first]
+        # `first` sent other requests, so it only says whether there is anything to race.
+        if not self._next() or not self._affords(2, first.seconds / 3):
+            self._skip_the_rest()
+            return first.setup
+        self.leaders = [self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")]
+        if failure := self.leaders[0].failure:
+            raise EngineFailure(failure)
+        kept: list[Changes] = []
+        while self._affords(1) and (entry := self._next()):
+            before = self.best
+            if self._challenge(entry, max(_LEAST_GAIN, self.policy.worthwhile_gain**0.5)):
+                kept.append(before.changes_from(self.best))
+        self._skip_the_rest()
+        # A later change may have taken over an earlier one's work.
+        for undo in kept[:-1]:
+            if self._affords(1) and all(value is None for value in undo.values()):
+                self._challenge(
+                    _Entry(self.best.changed(undo), "does it pull its weight?", 1.0), _NEARLY
+                )
+        return self.best
+
+    def _affords(self, trials: int, each: float | None = None) -> bool:
+        seconds = trials * (each or self.leaders[-1].seconds)
+        return self.ledger.affords(seconds + self.reserve_seconds)
+
+    def _next(self) -> _Entry | None:
+        def promise(entry: _Entry) -> float:
+            earlier = self.ledger.earlier_gain(entry.setup.changes_from(self.best))
+            return geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
+
+        return max(self._entries(), key=promise, default=None)
+
+    def _entries(self) -> Iterator[_Entry]:
+        situation = self.situation_of(self.leaders[0])
+        entries = list(self._whole_setups(situation)) + list(self._combinations(situation))
+        for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
+            predicted = self.costs.gain(option.card, option.offer)
+            if predicted >= self.policy.worthwhile_gain or self.policy.tries_everything:
+                entries.append(_Entry(option.setup, option.offer.why, predicted))
+            else:
+                self.ledger.skip(
+                    option.card.id, f"predicted to gain {max(predicted - 1, 0):.0%} at most"
+                )
+        settled = {
+            changes_text(step.changes) for step in self.ledger.steps if step.predicted is None
+        }
+        for entry in entries:
+            key = changes_text(entry.setup.changes_from(self.best))
+            if key and key not in self._tried and key not in settled:
+                yield entry
+
+    def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
+        """The defaults, and the user's own flags, are candidates like any other."""
+        if not self._tried:
+            yield _Entry(self.best.defaults(), "the engine's defaults")
+        if self.bench.users_own.settings and self.bench.users_own != self.bench.start:
+            yield _Entry(without_speculation(self.bench.users_own), "your own flags")
+
+    def _combinations(self, situation: Situation) -> Iterator[_Entry]:
+        """Pairs that the cards declare, of changes that fell just short alone."""
+        for one, other in itertools.permutations(self._near_misses, 2):
+            partners = {partner for card_id in one for partner in card_named(card_id).combines_with}
+            if partners & other.keys() and not one.keys() & other.keys():
+                try:
+                    yield _Entry(
+                        applied(situation, {**one, **other}), "these may work together", 1.03
+                    )
+                except Unsupported:
+                    continue
+
+    def _challenge(self, entry: _Entry, needed: float) -> bool:
+        changes = entry.setup.changes_from(self.best)
+        title, plan = f"Trying {changes_text(changes)}", self._plan_against(self.leaders[0])
+        trials = [self.ledger.trial(entry.setup, plan, title)]
+        gain, verdict = self._judge(trials, needed)
+        if gain and needed <= gain < _PLAIN_GAIN and self._affords(2):
+            # A small lead is often noise, so both run again, the other way round.
+            trials.append(self.ledger.trial(entry.setup, plan, title))
+            again = self.ledger.trial(self.best, self.plan, title)
+            self.leaders += [] if again.failure else [again]
+            gain, verdict = self._judge(trials, needed)
+        self.ledger.record(
+            Step(
+                changes=changes,
+                why=entry.why,
+                verdict=verdict,
+                predicted=entry.predicted,
+                measured=gain,
+            )
+        )
+        self._tried[changes_text(changes)] = gain or 0.0
+        if verdict != "kept":
+            self._near_misses += [changes] if (gain or 0) >= _NEARLY else []
+            return False
+        self.leaders, self.gain = trials, self.gain * (gain or 1.0)
+        self._reopen(changes)
+        return True
+
+    def _reopen(self, changes: Changes) -> None:
+        """Cards whose inputs just changed may be tried again."""
+        for step in self.ledger.steps:
+            inputs = {
+                each for card_id in step.changes for each in card_named(card_id).recheck_after
+            }
+            if (
+                step.verdict != "kept"
+                and inputs & changes.keys()
+                and step is not self.ledger.steps[-1]
+            ):
+                self._tried.pop(changes_text(step.changes), None)
+
+    def _judge(self, trials: list[Trial], needed: float) -> tuple[float | None, str]:
+        if failure := next((trial.failure for trial in trials if trial.failure), None):
+            return None, failure
+        old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
+        if self.costs.objective.goal == "memory":
+            gain = fmean(t.memory_bytes or 1 for t in self.leaders) / fmean(
+                t.memory_bytes or 1 for t in trials
+            )
+        else:
+            gain = fmean(map(self.costs.objective.seconds, old)) / fmean(
+                map(self.costs.objective.seconds, new)
+            )
+        worst, name = min(
+            (
+                fmean(each[name].seconds for each in old)
+                / fmean(each[name].seconds for each in new),
+                name,
+            )
+            for name in old[0]
+        )
+        if gain < needed:
+            return gain, "slower" if gain < CLASS_LOSS else "no gain"
+        return gain, f"slows {name}" if worst < CLASS_LOSS else "kept"
+
+    def _plan_against(self, leader: Trial) -> Plan:
+        limits = {}
+        for name, replies in leader.replies.items():
+            tokens = max(turn.max_tokens for task in self.plan.rounds[name][0] for turn in task)
+            slowest = max(
+                r.first_token_seconds + tokens * (r.token_seconds or r.seconds) for r in replies
+            )
+            limits[name] = _LOSER_FACTOR * slowest + _HICCUP_SECONDS
+        return replace(self.plan, limits=limits, load_limit=load_limit(leader))
+
+    def _skip_the_rest(self) -> None:
+        for entry in self._entries():
+            for card_id in entry.setup.changes_from(self.best):
+                self.ledger.skipped.pop(card_id, None)
+                self.ledger.skip(card_id, "no time was left")

@@ -1,0 +1,107 @@
+"""The first look: one short request, to find a setup that loads and to get off one that crawls."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from inferenceos.cards import ChosenBy, supported_part
+from inferenceos.errors import EngineFailure
+from inferenceos.measure.documents import document
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.trial import Trial
+from inferenceos.measure.workload import Pace, ask
+from inferenceos.setup import Setup, changes_text
+from inferenceos.store import Step
+from inferenceos.tuning.bench import Bench
+from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.options import options
+
+_REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=True)
+PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
+# One short request can settle only a large difference. Smaller ones are left to the race.
+_LARGE_PROMISE, _LARGE_GAIN = 2.0, 1.4
+_LEAN = {"micro_batch": 128, "slots": 1, "host_cache": 0}
+
+
+def pilot_seconds(trial: Trial) -> float:
+    return trial.replies["pilot"][0].seconds
+
+
+def pace_of(trial: Trial) -> Pace:
+    replies = [reply for each in trial.replies.values() for reply in each]
+    reading = sum(reply.first_token_seconds for reply in replies)
+    writing = sum(reply.seconds for reply in replies) - reading
+    return Pace(
+        reading=sum(reply.prompt_tokens - reply.cached_tokens for reply in replies) / reading,
+        generating=max(1, sum(reply.tokens - 1 for reply in replies)) / max(writing, 1e-6),
+        characters_per_token=trial.characters_per_token or 4.0,
+    )
+
+
+def first_that_loads(bench: Bench, ledger: Ledger) -> Trial:
+    failures: list[str] = []
+    for setup in dict.fromkeys(_fallbacks(bench)):
+        trial = ledger.trial(setup, PILOT, "Loading the current setup")
+        if not trial.failure:
+            if failures:
+                changes = changes_text(setup.changes_from(bench.start))
+                ledger.note(
+                    f"The current setup does not run. {failures[0]} The baseline is: {changes}."
+                )
+            _remark_on(trial, ledger)
+            return trial
+        failures.append(trial.failure)
+    raise EngineFailure(f"No setup that was tried can run {bench.model.path.name}. {failures[0]}")
+
+
+def _fallbacks(bench: Bench) -> Iterator[Setup]:
+    yield bench.start
+    defaults = bench.start.defaults()
+    yield defaults
+    for values in ({}, _LEAN):
+        for build in bench.builds:
+            yield supported_part(defaults.changed(values), build)[0]
+
+
+def _remark_on(trial: Trial, ledger: Ledger) -> None:
+    for path in trial.loaded.config_files:
+        ledger.note(f"The engine also takes settings from {path}, in every trial.")
+    check = trial.cache_check
+    if check.verdict == "mismatch":
+        ledger.note(
+            f"The engine allocated {check.reported_bytes:,} bytes of cache, and `model-info` "
+            f"predicts {check.predicted_bytes:,}. The engine's figure is the one used."
+        )
+
+
+def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
+    """The pilot trial of the best setup that is plainly faster, or the baseline's own."""
+    best, tried = baseline, {baseline.setup}
+    while ledger.affords(best.seconds):
+        situation = bench.situation(best.setup, best.loaded, best.replies["pilot"][0].prompt_tokens)
+        promising = {
+            option.setup: option.offer.why
+            for option in options(situation, bench.skipped, ChosenBy.RACE, lambda *_: None)
+            if min(option.offer.reading, option.offer.generating) >= _LARGE_PROMISE
+        }
+        promising.setdefault(best.setup.defaults(), "the engine's defaults")
+        if (setup := next((each for each in promising if each not in tried), None)) is None:
+            break
+        tried.add(setup)
+        changes = setup.changes_from(best.setup)
+        plan = replace(
+            PILOT, limits={"pilot": 3 * pilot_seconds(best) + 1}, load_limit=load_limit(best)
+        )
+        trial = ledger.trial(setup, plan, f"Trying {changes_text(changes)}")
+        gain = None if trial.failure else pilot_seconds(best) / pilot_seconds(trial)
+        if gain is None or not 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
+            verdict = trial.failure or ("kept" if gain and gain > 1 else "slower")
+            ledger.record(
+                Step(changes=changes, why=promising[setup], verdict=verdict, measured=gain)
+            )
+            best = trial if verdict == "kept" else best
+    return best
+
+
+def load_limit(known: Trial) -> float:
+    """Copying weights can take many times as long as mapping them."""
+    return 20 + 10 * known.seconds

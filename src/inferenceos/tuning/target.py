@@ -1,0 +1,101 @@
+"""From the user's options to a model, its engines, and the setup that they use now."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferenceos.cards import UserFlags, read_flags, supported_part
+from inferenceos.cards.draft import Drafting
+from inferenceos.dialogue import Dialogue
+from inferenceos.digests import files_digest
+from inferenceos.engines import Build
+from inferenceos.engines.installed import distinct, open_build, usable_builds
+from inferenceos.engines.llamacpp.build import inherited_options
+from inferenceos.errors import BadInput
+from inferenceos.machine import Machine
+from inferenceos.models import Model, open_model
+from inferenceos.models.find import find_model
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+from inferenceos.store import Saved
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the options and the flags after `--` name. The store may fill in the rest."""
+
+    builds: list[Build]
+    flags: UserFlags
+    model: Model | None
+    _context: int | None
+
+    def context(self, model: Model) -> int | None:
+        in_flags = model.context_limit if self.flags.context == 0 else self.flags.context
+        if self._context and in_flags and self._context != in_flags:
+            raise BadInput(f"--context is {self._context}, but -c gives {in_flags}. Give only one.")
+        context = self._context or in_flags
+        if context and not 256 <= context <= (model.context_limit or context):
+            raise BadInput(
+                f"A context of {context} is outside this model's range, 256 to "
+                f"{model.context_limit}."
+            )
+        return context
+
+
+def read_options(
+    settings: Settings, flags: Sequence[str], machine: Machine, dialogue: Dialogue
+) -> Given:
+    # The model comes first, so that a bad file is refused before any engine is installed.
+    model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
+    builds = usable_builds(settings, machine, dialogue)
+    read = read_flags(flags, builds[0])
+    if read.model:
+        in_flags = find_model(read.model, settings.cache_dir, dialogue)
+        if model and model.path.resolve() != in_flags.path.resolve():
+            raise BadInput("--model and the flags after `--` name different models. Give only one.")
+        model = in_flags
+    if inherited := inherited_options():
+        dialogue.say(
+            f"Ignoring {', '.join(inherited)}. To use such settings, pass them after `--`."
+        )
+    return Given(builds, read, model, settings.context)
+
+
+def weights_digest(model: Model, settings: Settings) -> str:
+    return files_digest(model.files, settings.cache_dir)
+
+
+def draft_digest(setup: Setup, settings: Settings) -> str | None:
+    with contextlib.suppress(BadInput):
+        if draft := setup.get("draft"):
+            return weights_digest(open_model(Path(Drafting.of(draft).path)), settings)
+    return None
+
+
+def restore(
+    setup: Setup,
+    saved: Saved | None,
+    builds: Sequence[Build],
+    settings: Settings,
+    dialogue: Dialogue,
+) -> tuple[Setup, list[Build]]:
+    """A stored setup as it can run today, and the builds with its own first."""
+    own = [build for build in builds if build.program == setup.engine]
+    if not own and not settings.engine:
+        with contextlib.suppress(BadInput):
+            own = [open_build(setup.engine, settings)]
+    builds = distinct([*own, *builds])
+    if saved and builds[0].digest != saved.engine_digest:
+        dialogue.say(
+            f"The engine has changed since the tune: it is now {builds[0].name}, rebuilt or "
+            "replaced."
+        )
+    now = draft_digest(setup, settings)
+    if setup.get("draft") and (now is None or (saved and now != saved.draft_digest)):
+        dialogue.say("The draft model has changed or gone, so it is left out.")
+        setup = setup.changed({"draft": None})
+    setup, lacking = supported_part(setup, builds[0])
+    for card_id, reason in lacking.items():
+        dialogue.say(f"Leaving out {card_id}: {reason}.")
+    return setup, builds

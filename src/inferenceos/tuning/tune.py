@@ -1,0 +1,247 @@
+"""The main job: find a faster setup, prove it, ask, and save it."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from inferenceos.cards import card_named, supported_part
+from inferenceos.dialogue import Dialogue
+from inferenceos.digests import text_digest
+from inferenceos.measure.statistics import Interval, Outcome
+from inferenceos.measure.trial import Trial
+from inferenceos.measure.validity import Spoiled
+from inferenceos.record import Record, Report
+from inferenceos.settings import Goal, Settings
+from inferenceos.setup import ENGINE, Setup, changes_text
+from inferenceos.store import Run, Saved, Step, write_report
+from inferenceos.tuning.bench import Bench, open_bench
+from inferenceos.tuning.confirm import Judge, Verdict
+from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.policy import Policy, State, performance_state, policy_for
+from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
+from inferenceos.tuning.search import Findings, search
+from inferenceos.tuning.target import draft_digest
+
+
+class Accounts(Record):
+    policy: Policy
+    estimated_seconds: float
+    search_seconds: float
+    trials: int
+    resumed_trials: int
+    retries: int
+
+
+class TuneResult(Report):
+    outcome: Outcome
+    reason: str
+    speedup: Interval | None
+    """Against the setup that the tune started from, on the goal."""
+    saved: bool
+    loads: int
+    seconds: float
+    model: str
+    workload: str
+    goal: Goal
+    state: State
+    start: Setup
+    setup: Setup
+    """The better setup if one was found, else the one that is kept."""
+    engine_gain: float | None
+    """From the engine build alone, as the search measured it."""
+    settings_speedup: Interval | None
+    """From the settings alone, confirmed on one engine build."""
+    bandwidth_share: float | None
+    verdicts: tuple[Verdict, ...]
+    steps: tuple[Step, ...]
+    skipped: dict[str, str]
+    notes: tuple[str, ...]
+    accounts: Accounts
+
+
+def baseline_key(bench: Bench, setup: Setup) -> str:
+    return text_digest("baseline", bench.subject.model_digest, bench.subject.power_source, setup)
+
+
+def state_of(bench: Bench, run: Run, pilot: Trial) -> State:
+    """Against this setup's stored baseline, which the first measurement sets."""
+    key = baseline_key(bench, pilot.setup)
+    if (stored := run.recall(key)) is None:
+        run.remember(key, str(pilot_seconds(pilot)))
+    return performance_state(float(stored) / pilot_seconds(pilot) if stored else None)
+
+
+def tune(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    yes: bool = False,
+    build_engine: bool = False,
+    fresh: bool = False,
+) -> TuneResult:
+    started = time.monotonic()
+    with (
+        open_bench(settings, flags, dialogue, tuning=True, compile_engine=build_engine) as bench,
+        bench.measuring("tune") as (lab, run),
+    ):
+        job = _Tune(bench, run, Ledger(lab, run), yes, fresh)
+        try:
+            job.work()
+        except Spoiled as error:
+            job.ending = ("inconclusive", str(error))
+        result = job.result(time.monotonic() - started)
+        result = write_report("tune", result, settings.data_dir, dialogue)
+        run.finish(result, job.saved)
+        return result
+
+
+class _Tune:
+    def __init__(self, bench: Bench, run: Run, ledger: Ledger, yes: bool, fresh: bool) -> None:
+        self.bench, self.run, self.ledger = bench, run, ledger
+        self._yes, self._fresh = yes, fresh
+        self.policy = policy_for(bench.settings.effort, "unknown", bench.settings.time)
+        self.findings: Findings | None = None
+        self.verdicts: list[Verdict] = []
+        self.saved: Saved | None = None
+        self.ending: tuple[Outcome, str] | None = None
+        self.search_seconds = self.estimated_seconds = 0.0
+
+    def work(self) -> None:
+        bench, ledger, settings = self.bench, self.ledger, self.bench.settings
+        baseline = first_that_loads(bench, ledger)
+        state = state_of(bench, self.run, baseline)
+        self.policy = policy_for(settings.effort, state, settings.time, baseline.seconds)
+        ledger.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
+        if state in ("degraded", "severely degraded"):
+            ledger.note(f"Against its stored baseline, this setup's speed is {state}.")
+        self.findings = self._without_searching(baseline) or search(
+            bench, ledger, self.policy, baseline
+        )
+        self.search_seconds = ledger.elapsed
+        finalists = self.findings.finalists
+        judge = Judge(bench, ledger.lab, self.policy, baseline, self.findings)
+        self.estimated_seconds += judge.seconds(finalists[0]) if finalists else 0
+        self.verdicts = judge.best_of(finalists)
+        while (winner := self._winner) and (accepted := self._approved(winner, baseline.setup)):
+            if accepted == winner.setup:
+                self._save(winner)
+                return
+            bench.dialogue.say("That combination has not been measured, so it is confirmed first.")
+            self.verdicts += judge.best_of([accepted])
+            self._yes = True  # Each of its changes has been accepted.
+
+    def _without_searching(self, baseline: Trial) -> Findings | None:
+        """A search whose every input is the same as last time would find the same."""
+        if self._fresh or self.policy.state != "normal":
+            return None
+        if interrupted := self.run.interrupted_trials():
+            self.ledger.resume(interrupted)
+            self.ledger.note(
+                f"Resuming an interrupted tune, of which {len(interrupted)} trials are kept."
+            )
+            return None
+        stored = self.run.earlier_result()
+        last = TuneResult.model_validate_json(stored) if stored else None
+        if last is None or last.outcome == "inconclusive":
+            return None
+        if last.setup == baseline.setup:
+            self.ending = (
+                "retained",
+                "nothing has changed since the last tune; --fresh searches again",
+            )
+            return Findings([], pace_of(baseline))
+        if last.start != baseline.setup or last.saved:
+            return None
+        self.ledger.note(
+            "The last tune's winner was not saved, so it goes straight to confirmation."
+        )
+        self.ledger.steps += last.steps
+        pilot = self.ledger.trial(last.setup, PILOT, "Loading the last tune's winner")
+        return None if pilot.failure else Findings([last.setup], pace_of(pilot))
+
+    @property
+    def _winner(self) -> Verdict | None:
+        return next((each for each in self.verdicts[-1:] if each.outcome == "improved"), None)
+
+    def _approved(self, winner: Verdict, baseline: Setup) -> Setup | None:
+        dialogue = self.bench.dialogue
+        dialogue.show(winner)
+        accepted = {
+            key: value
+            for key, value in winner.setup.changes_from(baseline).items()
+            if self._yes
+            or dialogue.ask(f"Apply {changes_text({key: value})} ({card_named(key).setting})?")
+        }
+        setup = baseline.changed(accepted)
+        setup = supported_part(setup, self.ledger.lab.build_of(setup))[0]
+        return None if setup == baseline else setup
+
+    def _save(self, winner: Verdict) -> None:
+        assert winner.comparison
+        with contextlib.suppress(Spoiled):
+            pilot = self.ledger.lab.trial(winner.setup, PILOT)
+            if not pilot.failure:
+                self.run.remember(baseline_key(self.bench, winner.setup), str(pilot_seconds(pilot)))
+        self.saved = Saved(
+            subject=self.bench.subject,
+            setup=winner.setup,
+            prior=self.bench.start,
+            engine_digest=self.ledger.lab.build_of(winner.setup).digest,
+            draft_digest=draft_digest(winner.setup, self.bench.settings),
+            speedup=winner.comparison.speedup,
+            saved_at=datetime.now(UTC),
+        )
+
+    def _outcome(self) -> tuple[Outcome, str]:
+        if self.ending:
+            return self.ending
+        if not self.verdicts:
+            return "retained", "nothing better was found"
+        last = self.verdicts[-1]
+        if last.outcome == "quality_regression":
+            return "retained", f"the faster setup failed the quality gate ({last.reason})"
+        return last.outcome, last.reason
+
+    def result(self, seconds: float) -> TuneResult:
+        bench, ledger = self.bench, self.ledger
+        winner = None if self.ending else self._winner
+        comparison = winner.comparison if winner else None
+        new_engine = comparison is not None and comparison.before.engine != comparison.after.engine
+        on_one_engine = winner.against_defaults if winner and new_engine else comparison
+        engine_gains = [
+            s.measured for s in ledger.steps if ENGINE in s.changes and s.verdict == "kept"
+        ]
+        outcome, reason = self._outcome()
+        return TuneResult(
+            outcome=outcome,
+            reason=reason,
+            speedup=comparison.speedup if comparison else None,
+            saved=self.saved is not None,
+            loads=ledger.lab.loads,
+            seconds=seconds,
+            model=str(bench.model.path),
+            workload=bench.workload.name,
+            goal=bench.settings.goal,
+            state=self.policy.state,
+            start=bench.start,
+            setup=winner.setup if winner else bench.start,
+            engine_gain=math.prod(filter(None, engine_gains))
+            if new_engine and engine_gains
+            else None,
+            settings_speedup=on_one_engine.speedup if on_one_engine else None,
+            bandwidth_share=self.findings.bandwidth_share if self.findings else None,
+            verdicts=tuple(self.verdicts),
+            steps=tuple(ledger.steps),
+            skipped=ledger.skipped,
+            notes=tuple(ledger.notes),
+            accounts=Accounts(
+                policy=self.policy,
+                estimated_seconds=self.estimated_seconds,
+                search_seconds=self.search_seconds,
+                trials=ledger.trials,
+                resumed_trials=ledger.resumed,
+                retries=ledger.lab.retries,
+            ),
+        )
