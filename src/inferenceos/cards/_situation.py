@@ -32,6 +32,8 @@ class Situation:
     drafts: tuple[Model, ...] = ()
     batch_overhead_tokens: float = 0.0
     """What each micro-batch costs on top of its tokens, in tokens' worth of time."""
+    attention_share: float = 0.0
+    """The part of generation's time that grows with the prompt's depth."""
 
     @property
     def uses_gpu(self) -> bool:

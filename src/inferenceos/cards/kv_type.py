@@ -53,12 +53,13 @@ class KvType(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id):
             yield Offer(None, "f16 has the fastest kernels", reading=1.2, generating=1.05)
-        cache = situation.loaded.size_of("cache")
-        read = cache * situation.demand.longest_prompt / situation.setup.context
+        cache, features = situation.loaded.size_of("cache"), situation.build.cpu_features or ()
+        # Without instructions for half precision, unpacking f16 is most of attention's work.
+        in_software = not situation.uses_gpu and not {"F16C", "NEON"} & set(features)
         yield Offer(
             "q8_0",
-            "each token reads half as much cache",
-            generating=1 + read / 2 / (situation.model.bytes_per_token + read / 2),
+            "this build unpacks f16 in software" if in_software else "half as much cache to read",
+            generating=1 / (1 - situation.attention_share * (0.8 if in_software else 0.3)),
             memory=1 + cache / 2 / (situation.model.weight_bytes + cache / 2),
         )
 

@@ -12,7 +12,7 @@ from inferenceos.setup import Value
 
 _TYPE = "--spec-type"
 METHODS = ("simple", "map-k", "map-k4v", "mod", "cache")  # In the order that the engine asks them.
-_PART = re.compile(rf"({'|'.join(METHODS)})(?::(\d+):(\d+)(?::(\d+))?)?")
+_PART = re.compile(rf"({'|'.join(METHODS)})(?::([1-9]\d{{0,2}}):([1-9]\d{{0,2}})(?::(\d+))?)?")
 _SHARED_SIZES = ("--spec-ngram-size-n", "--spec-ngram-size-m")
 _MOD_SIZES = ("--spec-ngram-mod-n-match", "--spec-ngram-mod-n-max", "--spec-ngram-mod-n-min")
 

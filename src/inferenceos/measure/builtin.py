@@ -49,7 +49,7 @@ def _edit(name: str, purpose: Purpose, index: int, size: Size) -> Task:
 
 
 def _long(most_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
-    tokens = min(most_tokens, size.context * _LONG_SHARE - 2 * _SHORT_TOKENS)
+    tokens = min(most_tokens, size.context * _LONG_SHARE - _SHORT_TOKENS)
     notes = document(f"long {purpose} {index}", size.characters(tokens))
     return (
         ask(f"{notes}\n\nWhat are the main problems in these notes?", size.tokens(_SHORT_TOKENS)),

@@ -59,10 +59,10 @@ def load_workload(reference: str) -> Workload:
     for place, entry in _entries(path):
         class_name, chat = _request(entry, f"{path}, {place}")
         by_class.setdefault(class_name, {}).setdefault(json.dumps(chat.messages), chat)
-    if not 1 <= len(by_class) <= MAX_CLASSES:
-        raise BadInput(
-            f"{path} has {len(by_class)} classes of requests; it needs 1 to {MAX_CLASSES}."
-        )
+    if not by_class:
+        raise BadInput(f"{path} holds no requests. Give it one prompt or JSON request a line.")
+    if len(by_class) > MAX_CLASSES:
+        raise BadInput(f"{path} has {len(by_class)} classes, and the limit is {MAX_CLASSES}.")
     chats = {key: _sample(list(found.values())) for key, found in by_class.items()}
     classes = [_request_class(path, key, len(by_class[key]), chats[key]) for key in chats]
     openings = [str(chat.messages[0])[:1000] for found in chats.values() for chat in found]

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 
 from inferenceos.cards import Card, Offer
 from inferenceos.measure.statistics import weighted_mean
@@ -99,3 +100,9 @@ def batch_overhead_tokens(curve: Curve, shape: Shape, micro_batch: int) -> float
     each = (longest.first_token_seconds - passes * curve(small)) / (longest.read - passes * small)
     each = max(each, 0.02 * longest.first_token_seconds / longest.read)
     return max(0.0, curve(small) / each - small)
+
+
+def attention_share(curve: Curve, shape: Shape) -> float:
+    """From how much slower the deep classes generate than the shallowest pass."""
+    times = [each.token_seconds for each in shape.values() if each.token_seconds]
+    return 1 - min([*times, *curve.seconds.values()]) / fmean(times) if times else 0.0

@@ -61,9 +61,7 @@ class Bench:
     def identity(self) -> str:
         return text_digest(self.subject.model_digest, self.subject.machine)
 
-    def situation(
-        self, setup: Setup, loaded: Loaded, longest_prompt: float, batch_overhead: float = 0.0
-    ) -> Situation:
+    def situation(self, setup: Setup, loaded: Loaded, longest_prompt: float) -> Situation:
         settings = self.settings
         return Situation(
             machine=self.machine,
@@ -80,7 +78,6 @@ class Bench:
             free_memory_bytes=host.available_memory_bytes(),
             builds=tuple(self.builds),
             drafts=tuple(self.drafts),
-            batch_overhead_tokens=batch_overhead,
         )
 
     @contextlib.contextmanager

@@ -85,5 +85,6 @@ def _best_knowledge(bench: Bench) -> tuple[str, Situation, Shape]:
         micro_batch=int(given("micro_batch") or 512),
         flash_attention=given("flash_attention") is not False,
     )
-    situation = bench.situation(bench.start, loaded, max(each.read for each in shape.values()), 6)
+    situation = bench.situation(bench.start, loaded, max(each.read for each in shape.values()))
+    situation = replace(situation, batch_overhead_tokens=_READING_OVER_GENERATING)
     return "the model's file and the machine; `baseline` measures better", situation, shape

@@ -136,10 +136,10 @@ class Judge:
             raise
 
     def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
+        gains = {name: each["request_seconds"].gain for name, each in comparison.classes.items()}
         found = [
-            f"{name} requests take "
-            f"{1 / comparison.classes[name]['request_seconds'].gain.estimate - 1:.0%} "
-            f"longer than with {against} (measured)"
+            f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against} "
+            "(measured)"
             for name in comparison.slower_classes
         ]
         cost = self.findings.pass_cost

@@ -13,6 +13,7 @@ from inferenceos.prediction.cost import (
     CostModel,
     Curve,
     Objective,
+    attention_share,
     batch_overhead_tokens,
 )
 from inferenceos.prediction.speculation import PassCost
@@ -112,10 +113,12 @@ def search(bench: Bench, ledger: Ledger, policy: Policy, baseline: Trial) -> Fin
 def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
     shape = figures_by_class(observed, observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
-    overhead = batch_overhead_tokens(
-        Curve(observed.batch_seconds), shape, observed.loaded.micro_batch or 512
+    curve, micro_batch = Curve(observed.batch_seconds), observed.loaded.micro_batch or 512
+    return replace(
+        bench.situation(trial.setup, trial.loaded, longest),
+        batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),
+        attention_share=attention_share(curve, shape),
     )
-    return bench.situation(trial.setup, trial.loaded, longest, overhead)
 
 
 def cost_model(

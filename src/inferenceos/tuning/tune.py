@@ -102,6 +102,7 @@ class _Tune:
         self.bench, self.run, self.ledger = bench, run, ledger
         self._yes, self._fresh = yes, fresh
         self.policy = policy_for(bench.settings.effort, "unknown", bench.settings.time)
+        self.baseline = bench.start
         self.findings: Findings | None = None
         self.verdicts: list[Verdict] = []
         self.saved: Saved | None = None
@@ -111,6 +112,7 @@ class _Tune:
     def work(self) -> None:
         bench, ledger, settings = self.bench, self.ledger, self.bench.settings
         baseline = first_that_loads(bench, ledger)
+        self.baseline = baseline.setup
         state = state_of(bench, self.run, baseline)
         self.policy = policy_for(settings.effort, state, settings.time, baseline.seconds)
         ledger.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
@@ -226,7 +228,7 @@ class _Tune:
             goal=bench.settings.goal,
             state=self.policy.state,
             start=bench.start,
-            setup=winner.setup if winner else bench.start,
+            setup=winner.setup if winner else self.baseline,
             engine_gain=math.prod(filter(None, engine_gains))
             if new_engine and engine_gains
             else None,

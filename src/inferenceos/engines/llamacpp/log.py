@@ -17,7 +17,7 @@ _USES: dict[str, Literal["weights", "cache", "compute"]] = {
 _COMPLAINT = re.compile(
     r"failed to (?:set|mlock).*|\S+ is not supported by .*|speculative decoding not supported.*"
 )
-_ERROR = re.compile(r"error|failed|out of memory|assert|invalid|couldn't|unknown", re.IGNORECASE)
+_ERROR = re.compile(r"\b(error|failed|out of memory|invalid|couldn't)\b|ASSERT", re.IGNORECASE)
 
 
 def parse_load_log(log: str) -> Loaded:

@@ -18,6 +18,9 @@ from inferenceos.machine import host
 
 _POLL_SECONDS = 0.02
 _TOP_TOKENS = 20
+# Builds fail, or report nothing, when the one token is only part of a character. This changes the
+# token, and not the probabilities, which are taken before sampling.
+_WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
 # The engine writes its log from another thread, a moment behind its answers.
 _LOG_CAUGHT_UP = "model loaded"
 
@@ -118,19 +121,22 @@ class LlamaServer:
 
     def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
         with self._failures():
-            answer = self._complete(tokens, 1, n_probs=_TOP_TOKENS)
-            # Older builds report nothing for a token that is only part of a character.
-            steps = answer.get("completion_probabilities") or [{"top_logprobs": []}]
+            answer = {}
+            with contextlib.suppress(Refused):
+                answer = self._complete(tokens, 1, n_probs=_TOP_TOKENS)
+            if not answer.get("completion_probabilities"):
+                answer = self._complete(tokens, 1, n_probs=_TOP_TOKENS, **_WHOLE_CHARACTER)
             top = {
                 entry["id"]: math.exp(entry["logprob"])
-                for entry in steps[0]["top_logprobs"]
+                for entry in answer["completion_probabilities"][0]["top_logprobs"]
                 if entry["logprob"] is not None  # How the engine writes NaN.
             }
             return top, answer.get("stop_type") == "eos"
 
     def read_seconds(self, tokens: Sequence[int]) -> float:
         with self._failures():
-            return float(self._complete(tokens, 1)["timings"]["prompt_ms"]) / 1000
+            timings = self._complete(tokens, 1, **_WHOLE_CHARACTER)["timings"]
+            return float(timings["prompt_ms"]) / 1000
 
     def _complete(self, tokens: Sequence[int], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "cache_prompt": True}
@@ -148,7 +154,7 @@ class LlamaServer:
         except httpx.TimeoutException as error:
             seconds = timeout or self._timeouts.stall_seconds
             raise EngineFailure(
-                f"The engine hung or crawled: no whole answer in {seconds:.1f} s."
+                f"Too slow, or hung: no whole answer in {seconds:.1f} s."
             ) from error
         except (httpx.HTTPError, ValueError, LookupError) as error:
             self.check_alive(1)

@@ -7,7 +7,7 @@ import unicodedata
 _FUNCTION_WORDS = frozenset(
     """a about after all an and are as at be been but by can for from had has have he her his how i
     if in into is it its more not of on one or our she so that the their them there they this to
-    was we were what when which who will with would you your""".split()  # noqa: SIM905
+    was we were what when which who will with would you your""".split()
 )
 # English prose is about 40% function words; a salad of random tokens has almost none.
 _LEAST_FUNCTION_SHARE = 0.08

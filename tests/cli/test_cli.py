@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.harness import cli, cli_json
+
+
+def test_help_loads_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "inferenceos", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "tune" in done.stdout
+    assert not {"pydantic", "numpy", "httpx"} & {
+        line.split()[-1] for line in done.stderr.splitlines()
+    }
+
+
+def test_a_flag_beats_a_variable_which_beats_a_dot_env_line(tiny, monkeypatch):
+    Path(".env").write_bytes(
+        f"\ufeffinferenceos_context=512\r\n\r\nOTHER=1\r\nINFERENCEOS_MODEL={tiny}\r\n".encode()
+    )
+    assert cli_json("model-info")["context"] == 512
+    monkeypatch.setenv("INFERENCEOS_CONTEXT", "1024")
+    assert cli_json("model-info")["context"] == 1024
+    assert cli_json("model-info", "--context", 2048)["context"] == 2048
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("tnue", "tnue"),
+        ("tune --effort heroic", "--effort is 'heroic'"),
+        ("tune --time 99999", "3600"),
+        ("tune --context -5", "--context"),
+        ("tune --skip nonsense", "The cards are"),
+        ("tune --workload nowhere.jsonl", "no file"),
+        ("experiment --set threads", "NAME=VALUE"),
+        ("experiment --set context=512", "no card named"),
+        ("model-info --model tiny.gguf --kv-type q3", "not a cache type"),
+    ],
+)
+def test_bad_input_is_exit_2_with_one_json_document(tiny, arguments, cause):
+    done = cli(*arguments.split(), "--json", status=2)
+    assert cause in done.stderr
+    assert cause in json.loads(done.stdout)["error"]
+
+
+def test_profile_measures_the_machine_and_asks_the_engine(engine):
+    result = cli_json("profile", "--engine", engine.program)
+    assert 1e8 < result["memory_bandwidth_bytes_per_second"] < 5e12
+    assert result["engines"][0]["cpu_features"]
+    assert json.loads(Path(result["report"]).read_text()) == result
+    assert "GB/s (measured)" in cli("profile").stdout
+
+
+def test_candidates_load_nothing_and_put_the_largest_gain_first(standin):
+    options = standin()
+    given = ["--engine", options["engine"][0], "--model", options["model"], "--", "-t", "500"]
+    result = cli_json("candidates", *given)
+    assert result["candidates"][0]["card"] == "threads"
+    assert result["skipped"]["ngram"] == "this build has no --spec-type"
+    assert not Path(options["engine"][0]).with_suffix(".requests").exists()
+    assert "Passed over" in cli("candidates", *given).stdout
+
+
+def test_each_result_can_be_shown(standin):
+    options = standin({"when": "--threads 1", "token_ms": 0.2})
+    given = ["--engine", options["engine"][0], "--model", options["model"], "--workload", "chat"]
+    assert "chat-warm" in cli("baseline", *given).stdout
+    assert "Improved" in cli("experiment", "--set", "threads=1", *given).stdout
+    assert "Hard cap" in cli("optimization-policy", "--effort", "quick").stdout

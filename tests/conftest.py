@@ -1,0 +1,83 @@
+"""Real engines and a real model, fetched once into .cache/; and a home for each test."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+from support import synthetic
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines.installed import engines_dir, install_engine, known_programs, open_build
+from inferenceos.machine import describe_machine
+from inferenceos.models.find import find_model
+from inferenceos.models.hub import STARTER
+from inferenceos.settings import Settings
+
+TESTS = Path(__file__).parent
+DOWNLOADS = Settings(home=TESTS.parent / ".cache")
+CONDA_VERSIONS = ("6999", "8646", "9222")
+# The tests compile nothing, but take in an engine that was compiled before.
+OWN_ENGINE = os.environ.get("INFERENCEOS_TEST_ENGINE")
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("INFERENCEOS_", "LLAMA_"))]:
+        monkeypatch.delenv(name)
+    for name in ("OLLAMA_MODELS", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("INFERENCEOS_HOME", str(tmp_path / "home"))
+    # Whatever else runs on a test machine must not decide a test; validity has its own tests.
+    monkeypatch.setenv("INFERENCEOS_FOREIGN_LOAD_SHARE", "1")
+    monkeypatch.setattr("inferenceos.measure.experiment._ENOUGH_BLOCK_SECONDS", 0)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+def conda_engine(version):
+    if f"conda-{version}" not in known_programs(DOWNLOADS):
+        install_engine(DOWNLOADS, describe_machine(), Dialogue(), version)
+    return open_build(str(engines_dir(DOWNLOADS) / f"conda-{version}"), DOWNLOADS)
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return open_build(OWN_ENGINE, DOWNLOADS) if OWN_ENGINE else conda_engine(CONDA_VERSIONS[-1])
+
+
+@pytest.fixture(scope="session", params=[*CONDA_VERSIONS, *(["own"] if OWN_ENGINE else [])])
+def each_engine(request, engine):
+    return engine if request.param == "own" else conda_engine(request.param)
+
+
+@pytest.fixture(scope="session")
+def starter():
+    return find_model(STARTER, DOWNLOADS.cache_dir, Dialogue())
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return synthetic.write_model(tmp_path / "tiny.gguf", *synthetic.llama())
+
+
+@pytest.fixture
+def standin(tmp_path, tiny):
+    """Makes a scripted engine, and gives the options that run it."""
+
+    def make(*rules, name="llama-server"):
+        program = tmp_path / "standin" / name
+        program.parent.mkdir(exist_ok=True)
+        source = (TESTS / "support/standin.py").read_text()
+        program.write_text(f"#!{sys.executable} -S\n# {name}\n{source}")
+        program.chmod(0o755)
+        program.with_suffix(".json").write_text(json.dumps(rules))
+        return {"engine": [str(program)], "model": str(tiny), "workload": "chat"}
+
+    return make

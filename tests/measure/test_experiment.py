@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.harness import User, laboratory
+
+from inferenceos.engines import Reply
+from inferenceos.errors import BadInput, EngineFailure
+from inferenceos.measure.experiment import Experiment
+from inferenceos.measure.trial import figures
+from inferenceos.settings import load_settings
+from inferenceos.tuning.steps import experiment
+
+
+def compare(options, **changes):
+    with laboratory(**options) as (bench, lab):
+        return Experiment(lab, bench.workload, "speed", 9, 0).run(
+            bench.start, bench.start.changed(changes)
+        )
+
+
+def test_blocks_reload_both_swap_their_order_and_never_repeat_a_prompt(standin):
+    options = standin({"when": "--threads 1", "token_ms": 0.3})
+    result = compare(options, threads=1)
+    assert result.outcome == "improved"
+    log = Path(options["engine"][0]).with_suffix(".requests").read_text().splitlines()
+    timed = [
+        (pid, "--threads 1" in flags, body)
+        for pid, flags, body in map(json.loads, log)
+        if body["max_tokens"] > 3
+    ]
+    loads = list(dict.fromkeys((pid, new) for pid, new, _ in timed))
+    assert [new for _, new in loads][:8] == [False, True, True, False] * 2
+    assert len({(pid, str(body["messages"])) for pid, _, body in timed}) == len(timed)
+
+
+def test_a_shorter_answer_is_no_gain():
+    full = Reply(prompt_tokens=50, tokens=101, first_token_seconds=1, seconds=11)
+    short = Reply(prompt_tokens=50, tokens=11, first_token_seconds=1, seconds=2)
+    mute = Reply(prompt_tokens=50, tokens=1, first_token_seconds=1, seconds=1)
+    assert [figures([each], [full]).seconds for each in (full, short, mute)] == pytest.approx(
+        [11] * 3
+    )
+
+
+def test_reading_less_of_the_prompt_is_no_gain(standin):
+    options = {
+        **standin({"token_ms": 0}, {"when": "--threads 1", "fault": "cuts prompts"}),
+        "workload": "long",
+    }
+    with pytest.raises(EngineFailure, match="of a prompt's"):
+        compare(options, threads=1)
+
+
+def test_quality_is_judged_even_when_the_change_is_slower(standin):
+    options = standin({"token_ms": 0.2}, {"when": "q4_0", "token_ms": 0.6, "fault": "unsure"})
+    result = experiment(load_settings(**options), [], User(), {"kv_type": "q4_0"})
+    assert result.outcome == "quality_regression"
+    assert result.speedup.estimate < 1
+
+
+def test_a_setting_that_the_build_lacks_is_refused_with_the_reason(standin):
+    with pytest.raises(BadInput, match="no --spec-type"):
+        experiment(load_settings(**standin()), [], User(), {"ngram": "simple"})

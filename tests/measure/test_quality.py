@@ -1,0 +1,114 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.harness import laboratory
+
+from inferenceos.measure.quality import Gate
+from inferenceos.measure.quality.gate import MAX_DIVERGENCE
+from inferenceos.measure.quality.probes import divergence
+from inferenceos.measure.quality.text import contains, flaw
+from inferenceos.measure.workload import Pace
+
+PACE = Pace(reading=500, generating=50, characters_per_token=4.5)
+
+
+def failures(quality):
+    return {check.name for check in quality.checks if check.result == "failed"}
+
+
+def test_the_gate_tells_harm_from_rounding_on_a_real_model(engine, starter):
+    with laboratory(engine=[engine.program], model=starter.path, context=1024) as (bench, lab):
+        gate = Gate(lab, bench.start, PACE, "test")
+        harmless = gate.judge(bench.start.changed({"micro_batch": 64, "ngram": "simple:3:7"}))
+        assert harmless.passed, harmless.summary
+        assert not harmless.baseline_broken
+        assert "divergence" in failures(gate.judge(bench.start.changed({"kv_type": "q4_0"})))
+        wrong_base = bench.start.model_copy(update={"flags": ("--rope-freq-base", "10000")})
+        assert "divergence" in failures(gate.judge(wrong_base))
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ("unsure", "divergence"),
+        ("junk", "sound text"),
+        ("empty", "sound text"),
+        ("loop", "sound text"),
+        ("short", "length"),
+        ("forgets", "recall"),
+        ("crash", "survives"),
+    ],
+)
+def test_a_fault_fails_its_check(standin, fault, check):
+    with laboratory(**standin({"token_ms": 0}, {"when": "--threads 1", "fault": fault})) as (
+        bench,
+        lab,
+    ):
+        assert check in failures(
+            Gate(lab, bench.start, PACE, "test").judge(bench.start.changed({"threads": 1}))
+        )
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ("bad drafts", "fact: capital"),
+        ("late salad", "long answer"),
+        ("stale cache", "cached turns"),
+        ("leak", "concurrent slots"),
+    ],
+)
+def test_passing_divergence_excuses_no_task_check(standin, fault, check):
+    with laboratory(**standin({"token_ms": 0}, {"when": "--threads 1", "fault": fault})) as (
+        bench,
+        lab,
+    ):
+        quality = Gate(lab, bench.start, PACE, "test").judge(bench.start.changed({"threads": 1}))
+    assert quality.divergence < 1e-6
+    assert check in failures(quality)
+
+
+def test_the_fix_for_a_broken_baseline_is_judged_by_known_answers(standin):
+    rules = (
+        {"token_ms": 0, "fault": "junk"},
+        {"when": "--threads 1", "fault": None},
+        {"when": "--threads 3", "fault": "loop"},
+    )
+    with laboratory(**standin(*rules)) as (bench, lab):
+        gate = Gate(lab, bench.start, PACE, "test")
+        mended = gate.judge(bench.start.changed({"threads": 1}))
+        assert mended.baseline_broken
+        assert mended.passed
+        assert mended.divergence > MAX_DIVERGENCE
+        assert not gate.judge(bench.start.changed({"threads": 3})).passed
+
+
+def test_the_baseline_answers_once_and_recall_spans_the_micro_batches(standin):
+    with laboratory(**standin({"token_ms": 0})) as (bench, lab):
+        gate = Gate(lab, bench.start, PACE.model_copy(update={"characters_per_token": 6}), "test")
+        assert gate.judge(bench.start.changed({"threads": 1})).passed
+        assert gate.judge(bench.start.changed({"threads": 3})).passed
+        assert lab.loads == 3
+        assert gate.judge(bench.start.changed({"micro_batch": 1024})).recall_depth > 2048
+
+
+distributions = st.dictionaries(
+    st.integers(0, 30), st.floats(0.01, 1), min_size=1, max_size=20
+).map(lambda weights: {token: 0.98 * w / sum(weights.values()) for token, w in weights.items()})
+
+
+@given(distributions)
+def test_divergence_is_nothing_from_itself_and_large_from_a_stranger(likely):
+    assert divergence(likely, likely) == pytest.approx(0, abs=1e-9)
+    assert divergence(likely, {100: 0.97, 101: 0.001}) > 1
+    assert divergence(likely, {}) > 1
+
+
+def test_known_answers_ignore_case_and_spacing_but_not_digits():
+    assert contains('{ "City" : "Lima" }', ('"city":',))
+    assert not contains("It is 425.", ("42",))
+
+
+def test_ordinary_text_has_no_flaw():
+    assert flaw("It’s a café — and the sea is near it, so we walk there.", prose=True) is None  # noqa: RUF001
+    assert flaw("A table follows.\n" + "-" * 40 + "\nIt has one row in it.") is None

@@ -1,0 +1,83 @@
+"""Running the product as its users do, and as its own layers do."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.settings import load_settings
+from inferenceos.tuning.bench import open_bench
+
+COMMAND = [sys.executable, "-m", "inferenceos"]
+
+
+def cli(*arguments, status=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        encoding="utf-8",
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(command, *arguments, **options):
+    return json.loads(cli(*command.split(), "--json", *arguments, **options).stdout)
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], encoding="utf-8", **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class User(Dialogue):
+    """Says yes to the questions that contain one of the given words."""
+
+    def __init__(self, *agrees_to):
+        self.agrees_to, self.heard, self.asked = agrees_to, [], []
+
+    def say(self, text):
+        self.heard.append(text)
+
+    def ask(self, question):
+        self.asked.append(question)
+        return any(word in question for word in self.agrees_to)
+
+    def was_told(self, words):
+        return any(words in text for text in self.heard)
+
+
+@contextlib.contextmanager
+def laboratory(flags=(), **options):
+    with (
+        open_bench(load_settings(**options), flags, User()) as bench,
+        bench.measuring("test") as (lab, _),
+    ):
+        yield bench, lab

@@ -1,0 +1,216 @@
+"""Timing scenarios and faults, on the scripted engine."""
+
+import json
+import signal
+import sqlite3
+from pathlib import Path
+
+import psutil
+import pytest
+from support.harness import User, cli, cli_json, eventually, is_gone, running
+
+from inferenceos.errors import EngineFailure
+from inferenceos.measure.validity import Referee
+from inferenceos.settings import load_settings
+from inferenceos.store import open_store
+from inferenceos.tuning.scout import pace_of
+from inferenceos.tuning.search import Findings
+from inferenceos.tuning.tune import tune
+
+# Changes that the race always finds on offer, whatever machine the tests run on.
+SLOW = {"token_ms": 1.5}
+NO_FLASH = {"when": "--flash-attn off", "token_ms": 0.5}
+OTHERS = ("threads", "prompt_threads", "micro_batch", "kv_type")
+
+
+def run(options, user=None, flags=(), yes=True, **more):
+    settings = load_settings(**{**options, "skip": OTHERS, **more})
+    return tune(settings, flags, user or User(), yes=yes)
+
+
+def saved(home):
+    with open_store(home) as store:
+        return store.saved(None, None, None, "mains")
+
+
+def arguments(options):
+    return ["--engine", options["engine"][0], "--model", options["model"], "--workload", "chat"]
+
+
+def test_a_gain_is_saved_with_what_it_replaced_and_a_repeat_is_quick(standin, home):
+    options = standin(SLOW, NO_FLASH)
+    result = run(options, flags=["--lora", "style.gguf"])
+    assert (result.outcome, result.saved) == ("improved", True)
+    assert 1 < result.speedup.low < result.speedup.estimate < result.speedup.high
+    assert saved(home).setup.settings == (("flash_attention", False),)
+    assert saved(home).prior == result.start
+    assert json.loads(Path(result.report).read_text())["outcome"] == "improved"
+    requests = Path(options["engine"][0]).with_suffix(".requests").read_text().splitlines()
+    assert all("--lora style.gguf" in line for line in requests)
+
+    again = run(options)
+    assert (again.outcome, again.loads, again.start) == ("retained", 1, result.setup)
+
+
+def test_nothing_is_saved_unasked_and_a_later_yes_skips_the_search(standin, home):
+    options = standin(SLOW, NO_FLASH)
+    first = run(options, yes=False)
+    assert (first.outcome, first.saved, saved(home)) == ("improved", False, None)
+    second = run(options)
+    assert second.saved
+    assert second.accounts.trials == 2
+
+
+def test_a_partly_accepted_winner_is_confirmed_again(standin, home):
+    old = standin({"token_ms": 2}, {**NO_FLASH, "token_ms": 1.2}, name="old")
+    new = standin({"token_ms": 0.8}, {**NO_FLASH, "token_ms": 0.3})
+    user = User("flash_attention")
+    result = run(new, user, yes=False, engine=[*old["engine"], *new["engine"]])
+    assert len(user.asked) == 2
+    assert [each.setup.engine for each in result.verdicts] == [*new["engine"], *old["engine"]]
+    assert saved(home).setup == result.start.changed({"flash_attention": False})
+
+
+def test_a_faster_setup_that_fails_the_gate_is_never_kept(standin, home):
+    result = run(standin(SLOW, {**NO_FLASH, "fault": "late salad"}))
+    assert (result.outcome, result.speedup, saved(home)) == ("retained", None, None)
+    assert "quality gate" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("crash", "status 134"),
+        ("hang", "no whole answer"),
+        ("no load", "failed to load"),
+        ("ignores", "did not take effect"),
+    ],
+)
+def test_a_failing_candidate_is_recorded_and_the_search_goes_on(standin, fault, words):
+    options = standin(
+        SLOW,
+        {"when": "--flash-attn off", "fault": fault},
+        {"when": "--ubatch-size", "token_ms": 1.5},
+    )
+    result = run(
+        options,
+        flags=["-b", "64"],
+        workload="edit",
+        skip=("threads", "prompt_threads"),
+        effort="thorough",
+    )
+    verdicts = {next(iter(step.changes)): step.verdict for step in result.steps}
+    assert words in verdicts["flash_attention"]
+    assert list(verdicts)[-1] != "flash_attention"
+
+
+def test_if_the_start_does_not_load_the_first_setup_that_does_is_the_baseline(standin, home):
+    result = run(
+        standin({"when": "--ubatch-size 4000", "fault": "no load"}),
+        flags=["-ub", "4000"],
+        skip=(*OTHERS, "flash_attention"),
+    )
+    assert "The baseline is: micro_batch=default" in result.notes[0]
+    assert result.setup.settings == ()
+
+
+def test_an_engine_that_never_gets_ready_is_not_waited_for_for_ever(standin):
+    with pytest.raises(EngineFailure, match="not ready"):
+        run(standin({"fault": "never ready"}), load_timeout_seconds=0.3)
+
+
+def test_the_defaults_are_a_candidate_and_a_crawling_start_gets_short_requests(standin):
+    result = run(
+        standin({"token_ms": 0.5}, {"when": "--flash-attn off", "token_ms": 40}),
+        flags=["-fa", "off"],
+        time=6,
+    )
+    assert (result.outcome, result.setup.settings) == ("improved", ())
+    assert result.verdicts[-1].comparison.blocks[0].before.replies["chat"][0].tokens < 40
+
+
+def test_the_engines_gain_is_shown_apart_from_the_settings(standin):
+    slow = standin({"token_ms": 3, "features": "SSE3"}, name="old")
+    fast = standin({"token_ms": 1}, {**NO_FLASH, "token_ms": 0.4})
+    result = run(fast, engine=[*slow["engine"], *fast["engine"]])
+    assert result.setup.engine == fast["engine"][0]
+    assert result.engine_gain > 1.4
+    assert 1.2 < result.settings_speedup.estimate < result.speedup.estimate
+
+
+def test_a_poor_engine_is_named_first_and_never_compiled_unasked(standin, home):
+    user = User()
+    run(standin({"features": "SSE3"}), user, time=0.01)
+    assert "does not use this CPU's" in user.heard[0]
+    assert "Compile" in user.asked[0]
+    assert not (home / "cache/engines").exists()
+
+
+@pytest.mark.parametrize("takes_it", [False, True])
+def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
+    standin, home, takes_it, monkeypatch
+):
+    options = standin(
+        {"token_ms": 1, "prompt_ms": 0}, {**NO_FLASH, "token_ms": 1.3, "edits": {"token_ms": 0.05}}
+    )
+    Path("w.jsonl").write_text(
+        "\n".join(
+            json.dumps({"prompt": f"{p} {n}", "class": p[:4], "max_tokens": 60})
+            for p in ("talk", "return the whole")
+            for n in range(4)
+        )
+    )
+    # The race would drop this change by itself, so it is handed straight to confirmation.
+    monkeypatch.setattr(
+        "inferenceos.tuning.tune.search",
+        lambda bench, _, __, pilot: Findings(
+            [bench.start.changed({"flash_attention": False})], pace_of(pilot)
+        ),
+    )
+    user = User("Take it") if takes_it else User()
+    result = run(options, user, workload="w.jsonl")
+    assert "talk requests take" in user.asked[0]
+    assert (result.saved, saved(home) is not None) == (takes_it, takes_it)
+
+
+def test_a_machine_that_will_not_hold_still_is_inconclusive(standin, home, monkeypatch):
+    monkeypatch.setattr(Referee, "objection", lambda *_: "the power source changed")
+    result = run(standin(SLOW, NO_FLASH))
+    assert (result.outcome, result.accounts.retries, saved(home)) == ("inconclusive", 3, None)
+
+
+def test_a_degraded_setup_widens_the_budget(standin):
+    options = standin({"token_ms": 2})
+    assert cli_json("baseline", *arguments(options))["state"] == "unknown"
+    standin({"token_ms": 6})
+    policy = run(options, effort="quick", skip=(*OTHERS, "flash_attention")).accounts.policy
+    assert (policy.state, policy.limit_seconds, policy.worthwhile_gain) == (
+        "severely degraded",
+        120,
+        1.04,
+    )
+    assert cli_json("optimization-policy")["state"] == "severely degraded"
+
+
+def test_ctrl_c_changes_nothing_and_the_next_tune_resumes(standin, home):
+    options = standin({"token_ms": 5}, {**NO_FLASH, "token_ms": 2})
+    command = ["tune", "--yes", *arguments(options), *(f"--skip={card}" for card in OTHERS)]
+    with running(*command) as process:
+        next(line for line in process.stderr if "Checking the answers" in line)
+        children = eventually(psutil.Process(process.pid).children)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == 130
+    assert all(map(is_gone, children))
+    assert saved(home) is None
+    with sqlite3.connect(home / "store.sqlite3") as database:
+        assert database.execute("SELECT count(*) FROM trials").fetchone()[0] >= 4
+    standin({"token_ms": 5}, {**NO_FLASH, "token_ms": 2})
+    result = json.loads(cli(*command, "--json").stdout)
+    assert result["saved"]
+    assert result["accounts"]["resumed_trials"] >= 2
+
+
+def test_no_prompt_of_the_users_is_stored(standin, home):
+    Path("w.txt").write_text("\n".join(f"My code is xyzzy{n}" for n in range(4)))
+    run(standin(SLOW, NO_FLASH), workload="w.txt")
+    assert not any(b"xyzzy" in path.read_bytes() for path in home.rglob("*") if path.is_file())
