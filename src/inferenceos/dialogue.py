@@ -12,6 +12,8 @@ Advance = Callable[[float, float | None], None]
 class Dialogue:
     """Says nothing and agrees to nothing. The command line overrides every method."""
 
+    can_ask = False
+
     def say(self, text: str) -> None:
         """Tells the user something worth keeping on the screen."""
 

@@ -110,7 +110,7 @@ class Ngram(Card):
         # A long match earns a long draft; failing that, a short match earns a short one.
         pairs = itertools.product(
             [each for each in simple if each.match >= 6 and each.length in (15, 31, 47, 63)],
-            [m for m in maps if m.method == "map-k" and m.match <= 4 and m.length in (3, 7, 15)],
+            [Lookup("mod", *size) for size in itertools.product((2, 3, 4), (3, 7, 11, 15))],
         )
         singles = [*simple, *maps, *mods, *lookups("mod"), Lookup("cache")]
         for value in [*map(str, singles), *(f"{long}+{short}" for long, short in pairs)]:

@@ -19,14 +19,11 @@ class Terminal(Dialogue):
     def __init__(self, results_to_stderr: bool) -> None:
         self._messages = Console(stderr=True, highlight=False)
         self._results = self._messages if results_to_stderr else Console(highlight=False)
+        self.can_ask = bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
         self._live: Live | None = None
         self._status = ""
         self._due: float | None = None
         self._shown: BaseModel | None = None
-
-    @property
-    def _interactive(self) -> bool:
-        return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
     def say(self, text: str) -> None:
         # Left to the terminal to wrap, so that a path can be copied whole.
@@ -82,14 +79,14 @@ class Terminal(Dialogue):
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
     def ask(self, question: str) -> bool:
-        while self._interactive:
+        while self.can_ask:
             answer = self._answer(f"{question} [y/n] ")
             if answer is None or answer in ("y", "yes", "n", "no"):
                 return answer in ("y", "yes")
         return False
 
     def choose(self, question: str, options: Sequence[str]) -> int | None:
-        if not self._interactive:
+        if not self.can_ask:
             return None
         for number, option in enumerate(options, 1):
             self.say(f"{number:3}. {option}")

@@ -13,9 +13,11 @@ Tokens = tuple[int, ...]
 class Text:
     """A prompt and its answer, indexed once for every setting that is replayed over them."""
 
-    def __init__(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], answer: Sequence[int], last_prompt: int = 0) -> None:
         self.tokens: Tokens = (*prompt, *answer)
         self.prompt_length = len(prompt)
+        self.last_prompt = last_prompt
+        """The length of the prompt that the engine served before this one."""
         self.starts = cache(self._starts)
 
     def _starts(self, size: int) -> dict[Tokens, list[int]]:
@@ -67,10 +69,13 @@ class _Map(Drafter):
         self._needs_majority = lookup.method == "map-k4v"
         self._allowed: dict[Tokens, int] = {}
         self._key: Tokens = ()
+        # The engine takes each prompt to continue the last, and does not index that much again.
+        longer = text.last_prompt > text.prompt_length
+        self._blind = text.prompt_length - self.match - self.length if longer else text.last_prompt
 
     def draft(self, known: int) -> Tokens:
         self._key, span = self._last_words(known), self.match + self.length
-        starts = self.text.earlier(self._key, known - 2 - span)
+        starts = [at for at in self.text.earlier(self._key, known - 2 - span) if at >= self._blind]
         if not starts:
             return ()
         # The prompt is indexed from its end backwards, and the answer as it grows.

@@ -138,8 +138,7 @@ class Judge:
     def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
         gains = {name: each["request_seconds"].gain for name, each in comparison.classes.items()}
         found = [
-            f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against} "
-            "(measured)"
+            f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against}"
             for name in comparison.slower_classes
         ]
         cost = self.findings.pass_cost
@@ -180,7 +179,7 @@ class Judge:
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [setup.defaults()]
             elif verdict.comparison:
-                # Trying another finalist after a fair "no" would be a second chance at a false "yes".
+                # Another finalist after a fair "no" would be a second chance at a false "yes".
                 queue = []
             verdicts.append(verdict)
             if verdict.outcome != "improved":

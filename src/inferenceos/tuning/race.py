@@ -47,6 +47,8 @@ class Race:
     leaders: list[Trial] = field(default_factory=list)
     """Trials of the best setup so far."""
     gain: float = 1.0
+    trade_offs: dict[Setup, float] = field(default_factory=dict)
+    """Setups that were faster overall but slowed a class, with their whole gain."""
     _tried: dict[str, float] = field(default_factory=dict)
     _near_misses: list[Changes] = field(default_factory=list)
 
@@ -147,6 +149,8 @@ class Race:
             )
         )
         self._tried[changes_text(changes)] = gain or 0.0
+        if gain and verdict.startswith("slows"):
+            self.trade_offs[entry.setup] = self.gain * gain
         if verdict != "kept":
             self._near_misses += [changes] if (gain or 0) >= _NEARLY else []
             return False

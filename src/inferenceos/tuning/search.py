@@ -17,13 +17,14 @@ from inferenceos.prediction.cost import (
     batch_overhead_tokens,
 )
 from inferenceos.prediction.speculation import PassCost
-from inferenceos.setup import Setup
+from inferenceos.setup import Setup, changes_text
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import without_speculation
 from inferenceos.tuning.policy import Policy
 from inferenceos.tuning.race import Race
 from inferenceos.tuning.scout import pace_of, pilot_seconds, rescue
+from inferenceos.tuning.shootout import Choice, Shootout
 from inferenceos.tuning.speculate import Speculator, pass_cost
 
 _MOST_ROUNDS = 3
@@ -31,6 +32,7 @@ _RACE_TOKENS, _RACE_SECONDS = 24, 0.35
 _RACE_CURVE = (1, 4, 8, 16, 32, 64)
 # Confirmation needs 5%; a finalist that the search puts well under that is not worth its time.
 _WORTH_CONFIRMING = 1.035
+_WORTH_A_TRADE = 1.15
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,22 @@ def search(bench: Bench, ledger: Ledger, policy: Policy, baseline: Trial) -> Fin
         plain = _must_run(
             ledger, best, replace(check, batch_sizes=CURVE_SIZES), "Timing the leader"
         )
-    choices = speculator.choose(plain, check, pilot.setup) if has_speculation else [(best, 1.0)]
+    choices = [Choice(best, 1.0)]
+    if has_speculation:
+        choices = Shootout(speculator, plain, check).choices(pilot.setup)
     finalists = [
         setup
         for setup, more in choices
         if setup != baseline.setup and gain * race.gain * more >= _WORTH_CONFIRMING
     ]
+    for setup, traded in race.trade_offs.items():
+        if traded >= _WORTH_A_TRADE * race.gain * choices[0].gain:
+            changes = changes_text(setup.changes_from(observed.setup))
+            ledger.note(f"{changes} looks {traded:.2f} times as fast overall, but slows a class.")
+            if bench.dialogue.can_ask:
+                finalists.insert(0, setup)
+            else:
+                ledger.note("Only a person at a terminal can take such a trade-off.")
     share = cost_model(
         bench, objective, situation, figures_by_class(observed, observed)
     ).bandwidth_share

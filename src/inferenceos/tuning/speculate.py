@@ -1,22 +1,19 @@
-"""Chooses speculation by simulation, and spends loads only on the best few settings."""
+"""Simulates every speculation setting on the baseline's own answers."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import fmean, geometric_mean
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from inferenceos.cards import ChosenBy, Situation
 from inferenceos.cards.draft import Drafting, method_of
 from inferenceos.cards.ngram import combines_methods
-from inferenceos.errors import EngineFailure, Unsupported
-from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.errors import EngineFailure
 from inferenceos.measure.lab import batch_curve
-from inferenceos.measure.plan import Plan
 from inferenceos.measure.quality.probes import force
+from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
-from inferenceos.prediction.cost import CURVE_SIZES, Curve, Objective, Shape, worst_class
+from inferenceos.prediction.cost import CURVE_SIZES, Curve, Objective, Shape
 from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, imagined_run, sibling_of
 from inferenceos.prediction.speculation import (
     DraftRun,
@@ -27,25 +24,17 @@ from inferenceos.prediction.speculation import (
     Speculation,
     rank,
 )
-from inferenceos.setup import Setup, Value, changes_text
-from inferenceos.store import Step
+from inferenceos.setup import Value
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.options import applied, options, without_speculation
+from inferenceos.tuning.options import options
 from inferenceos.tuning.policy import Policy
-from inferenceos.tuning.scout import load_limit
 
 _TOLERATED_LOSS = 0.985  # A class predicted to lose more would be shown slower, and veto.
-_CAUTIOUS_LOSS = 0.998
 _PAIRED_LOOKUPS = 10
 _DRAFTERS_CANDIDATES = 10  # The engine's drafter weighs its best token against this many.
 _SHORTLIST = 40
 _WORTH_A_DOWNLOAD = 1.1
-
-
-class Choice(NamedTuple):
-    setup: Setup
-    gain: float
 
 
 def pass_cost(trial: Trial, situation: Situation) -> PassCost:
@@ -65,7 +54,7 @@ class Speculator:
     situation: Situation
     replays: list[Speculation] = field(default_factory=list)
     shortlist: list[Speculation] = field(default_factory=list)
-    _untold: list[Mapping[str, Value]] = field(default_factory=list)
+    untold: list[Mapping[str, Value]] = field(default_factory=list)
     """Settings that no replay can judge: heads that read the model's hidden state."""
 
     def __post_init__(self) -> None:
@@ -73,7 +62,7 @@ class Speculator:
 
     @property
     def has_trials(self) -> bool:
-        return bool(self.shortlist or self._untold)
+        return bool(self.shortlist or self.untold)
 
     def simulate(self) -> None:
         found = list(
@@ -88,16 +77,16 @@ class Speculator:
                 self._force(draft)
         self.ledger.lab.dialogue.status("Simulating speculation", self.ledger.seconds_left)
         for card, offer, _ in found:
-            changes = {
-                card.id: str(offer.value) if card.id != "draft_heads" else int(offer.value or 0)
-            }
+            assert offer.value is not None
+            changes = {card.id: offer.value}
             if self._can_replay(changes):
                 self.replays.append(self._simulator.replay(changes))
             elif card.id != "draft" or Drafting.of(changes["draft"]).length is None:
-                self._untold.append(changes)
+                self.untold.append(changes)
         self.replays += self._pairs([each.changes for each in self.replays if each.draft])
         best = self._admissible(self.observed)
-        if best and (best[0].gain >= self.policy.worthwhile_gain or self.policy.tries_everything):
+        # A replay is an estimate, not a hope like a card's, so less of it is needed.
+        if best and best[0].gain >= min(self.policy.worthwhile_gain, MINIMUM_GAIN):
             self.shortlist = [each.speculation for each in best[:_SHORTLIST]]
         for card_id in {option.card.id for option in found}:
             most = max(
@@ -174,123 +163,20 @@ class Speculator:
         best = self._admissible(trial, self.shortlist) if self.shortlist else []
         return best[0].shape if best else figures_by_class(trial, self.observed)
 
-    def choose(self, plain: Trial, plan: Plan, current: Setup) -> list[Choice]:
-        """Speculation for the setup of `plain`: the best, then a more cautious one, then none."""
-        situation = replace(
-            self.situation, setup=plain.setup, build=self.ledger.lab.build_of(plain.setup)
-        )
-        forecasts = self._admissible(plain) if self.shortlist else []
-        present = {k: v for k, v in current.changes_from(without_speculation(current)).items() if v}
-        lookup = {
-            k: v
-            for each in forecasts[:1]
-            for k, v in each.speculation.changes.items()
-            if k == "ngram"
-        }
-        contenders: list[tuple[Mapping[str, Value], float | None]] = [
-            *((each.speculation.changes, each.gain) for each in _unlike(forecasts, self.policy)),
-            *(
-                ({**lookup, **each}, None)
-                for each in self._untold[: self.policy.speculation_trials]
-            ),
-            *([(present, None)] if present else []),
-        ]
-        gains: dict[Setup, float] = {}
-        for changes, predicted in contenders:
-            with contextlib.suppress(Unsupported):
-                if (setup := applied(situation, changes)) not in gains:
-                    gains[setup] = self._verify(setup, changes, predicted, plain, plan)
-        if present and (own := plain.setup.changed(present)) in gains:
-            # What the user has now is the thing to beat, and wins a tie.
-            now = max(gains[own], 1e-3)
-            gains = {setup: gain / now for setup, gain in gains.items()} | {plain.setup: 1 / now}
-        best = max(gains, key=gains.__getitem__, default=plain.setup)
-        floor = gains.setdefault(plain.setup, 1.0)
-        choices = [Choice(best, gains[best])] if gains[best] > floor else []
-        for each in forecasts:
-            if each.worst >= _CAUTIOUS_LOSS and not present:
-                with contextlib.suppress(Unsupported):
-                    if (setup := applied(situation, each.speculation.changes)) not in gains:
-                        choices.append(Choice(setup, each.gain))
-                break
-        return [*choices, Choice(plain.setup, floor)]
+    def forecasts(self, plain: Trial) -> list[Forecast]:
+        """For the setup of `plain`, the best first."""
+        return self._admissible(plain) if self.shortlist else []
 
-    def _verify(
-        self,
-        setup: Setup,
-        changes: Mapping[str, Value],
-        predicted: float | None,
-        plain: Trial,
-        plan: Plan,
-    ) -> float:
-        """The gain to expect; 0 if the setting is not to be used."""
-        if not self.ledger.affords(plain.load_seconds or 0) or not self.ledger.affords(
-            self._seconds(plan)
-        ):
-            return predicted or 0.0  # Confirmation will judge it.
-        plan = replace(
-            plan, load_limit=load_limit(plain), limits=dict.fromkeys(plan.rounds, 3 * plain.seconds)
-        )
-        trial = self.ledger.trial(setup, plan, f"Trying {changes_text(changes)}")
-        step = Step(
-            changes=changes,
-            why="the simulation's choice" if predicted else "it cannot be simulated",
-            verdict=trial.failure or "",
-            predicted=predicted,
-        )
-        if trial.failure:
-            self.ledger.record(step)
-            return 0.0
-        counts = {
-            name: plain.replies[name][: len(replies)] for name, replies in trial.replies.items()
-        }
-        same = plain.model_copy(update={"replies": counts})
-        before, after = figures_by_class(same, same), figures_by_class(trial, same)
-        gain = self.objective.seconds(before) / self.objective.seconds(after)
-        worst, name = worst_class(before, after)
-        # One request a class is noisy, so only a plain loss counts here.
-        loses = worst < CLASS_LOSS**3
-        replies = [reply for each in trial.replies.values() for reply in each]
-        drafted = sum(reply.drafted for reply in replies)
-        outcome = {
-            "verdict": f"slows {name}" if loses else "faster" if gain > 1 else "no gain",
-            "measured": gain,
-            "measured_acceptance": sum(reply.accepted for reply in replies) / drafted
-            if drafted
-            else None,
-            "predicted_acceptance": self._simulator.replay(changes, self._sent(trial)).acceptance
-            if predicted
-            else None,
-        }
-        self.ledger.record(step.model_copy(update=outcome))
-        # The simulation saw more prompts than this trial did, so both have a say.
-        return 0.0 if loses else geometric_mean([gain, predicted or gain])
-
-    def _seconds(self, plan: Plan) -> float:
-        replies = self.observed.replies
-        return (self.observed.load_seconds or 0) + sum(
-            reply.seconds
-            for name, rounds in plan.rounds.items()
-            for reply in replies[name][: len(rounds) * len(rounds[0][0])]
-        )
-
-    def _sent(self, trial: Trial) -> Iterator[int]:
-        """The places of the transcripts whose prompts this trial sent too."""
-        left = {name: len(replies) for name, replies in trial.replies.items()}
-        for index, transcript in enumerate(self.observed.transcripts):
+    def forecast_for(self, changes: Mapping[str, Value], plain: Trial) -> Forecast:
+        """On just the prompts that `plain` holds."""
+        left = {name: len(replies) for name, replies in plain.replies.items()}
+        places = []
+        for place, transcript in enumerate(self.observed.transcripts):
             left[transcript.class_name] -= 1
-            if left[transcript.class_name] >= 0:
-                yield index
+            places += [place] if left[transcript.class_name] >= 0 else []
+        return self._ranked([self._simulator.replay(changes, places)], plain)[0]
 
 
 def _guess(likely: Mapping[int, float], token: int) -> Guess:
     top = sorted(likely.values(), reverse=True)[:_DRAFTERS_CANDIDATES]
     return Guess(likely.get(token) == top[0], top[0] / sum(top)) if top else Guess(False, 0.0)
-
-
-def _unlike(forecasts: Sequence[Forecast], policy: Policy) -> list[Forecast]:
-    """The best of each mix of methods: a second load is wasted on a near twin."""
-    best: dict[object, Forecast] = {}
-    for each in forecasts:
-        best.setdefault((each.speculation.methods, each.speculation.draft is None), each)
-    return list(best.values())[: policy.speculation_trials]

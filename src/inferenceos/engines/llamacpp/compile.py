@@ -21,7 +21,14 @@ _PACKAGE_INDEX = "https://pypi.org/simple/llama-cpp-python/"
 _PACKAGE = "llama_cpp_python-0.3.36"
 _PACKAGE_SHA256 = "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 
-_TARGETS = ("llama-server", "llama-fit-params", "llama-quantize", "ggml-rpc-server", "rpc-server")
+_TARGETS = (
+    "llama-server",
+    "llama-fit-params",
+    "llama-quantize",
+    "llama-bench",
+    "ggml-rpc-server",
+    "rpc-server",
+)
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",

@@ -1,0 +1,139 @@
+"""Checks the simulation's favourites on the real engine, which has the last word."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from inferenceos.errors import Unsupported
+from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.trial import Trial, figures_by_class
+from inferenceos.prediction.cost import worst_class
+from inferenceos.prediction.speculation import Forecast
+from inferenceos.setup import Setup, Value, changes_text
+from inferenceos.store import Step
+from inferenceos.tuning.options import applied, without_speculation
+from inferenceos.tuning.scout import load_limit
+from inferenceos.tuning.speculate import Speculator
+
+_CAUTIOUS = 0.998
+_PLAIN_LOSS = CLASS_LOSS**3  # A request or two of a class are noisy.
+_TIE = 1.02
+_SECOND_CHANCES = 2
+
+
+class Choice(NamedTuple):
+    setup: Setup
+    gain: float
+
+
+@dataclass(frozen=True)
+class Shootout:
+    speculator: Speculator
+    plain: Trial
+    """The best setup with no speculation, on the prompts of `plan` or more."""
+    plan: Plan
+
+    def choices(self, current: Setup) -> list[Choice]:
+        """The best, a more cautious one, and none; with gains over `current`'s speculation."""
+        policy, plain = self.speculator.policy, self.plain.setup
+        forecasts = list(self._runnable())
+        gains: dict[Setup, float] = {}
+        for setup, forecast in _unlike(forecasts)[: policy.speculation_trials + _SECOND_CHANCES]:
+            # The next is worth a load only if it promises more than those before have delivered.
+            if policy.tries_everything or forecast.gain > _TIE * max(gains.values(), default=0):
+                gains[setup] = self._gain(setup, forecast)
+        lookup = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
+        for changes in self.speculator.untold[: policy.speculation_trials]:
+            if untold := self._with({**lookup, **changes}):
+                gains[untold] = self._gain(untold)
+        present = {
+            key: value
+            for key, value in current.settings
+            if without_speculation(current).get(key) is None
+        }
+        own = self._with(present) or plain
+        if own not in gains:
+            gains[own] = 1.0 if own == plain else self._gain(own)
+        best_setup = max(gains, key=lambda setup: gains[setup] * (_TIE if setup == own else 1))
+        cautious = [
+            (setup, each.gain)
+            for setup, each in forecasts
+            if each.worst >= _CAUTIOUS and setup not in gains
+        ]
+        ranked = [(best_setup, gains[best_setup])] if gains[best_setup] > 1 else []
+        ranked += cautious[:1] if ranked and own == plain else []
+        now = gains[own] or _PLAIN_LOSS
+        return [Choice(setup, gain / now) for setup, gain in (*ranked, (plain, 1.0))]
+
+    def _with(self, changes: Mapping[str, Value]) -> Setup | None:
+        with contextlib.suppress(Unsupported):
+            return applied(replace(self.speculator.situation, setup=self.plain.setup), changes)
+        return None
+
+    def _runnable(self) -> Iterator[tuple[Setup, Forecast]]:
+        for forecast in self.speculator.forecasts(self.plain):
+            if setup := self._with(forecast.speculation.changes):
+                yield setup, forecast
+
+    def _gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
+        """The gain to expect over no speculation; 0 if the setting is not to be used."""
+        ledger, objective = self.speculator.ledger, self.speculator.objective
+        sent = {
+            name: self.plain.replies[name][: sum(len(task) for tasks in rounds for task in tasks)]
+            for name, rounds in self.plan.rounds.items()
+        }
+        plain = self.plain.model_copy(update={"replies": sent})
+        seconds = sum(reply.seconds for replies in sent.values() for reply in replies)
+        if not ledger.affords(seconds + (plain.load_seconds or 0)):
+            return forecast.gain if forecast else 0.0  # Confirmation will judge it.
+        changes = setup.changes_from(plain.setup)
+        limits = dict.fromkeys(sent, 3 * plain.seconds)
+        plan = replace(self.plan, limits=limits, load_limit=load_limit(plain))
+        trial = ledger.trial(setup, plan, f"Trying {changes_text(changes)}")
+        why = "the simulation's choice" if forecast else "only a trial can judge it"
+        if trial.failure:
+            ledger.record(
+                Step(
+                    changes=changes,
+                    why=why,
+                    verdict=trial.failure,
+                    predicted=forecast.gain if forecast else None,
+                )
+            )
+            return 0.0
+        before, after = figures_by_class(plain, plain), figures_by_class(trial, plain)
+        gain = objective.seconds(before) / objective.seconds(after)
+        worst, name = worst_class(before, after)
+        here = (
+            self.speculator.forecast_for(forecast.speculation.changes, plain) if forecast else None
+        )
+        replies = [reply for each in trial.replies.values() for reply in each]
+        drafted = sum(reply.drafted for reply in replies)
+        ledger.record(
+            Step(
+                changes=changes,
+                why=why,
+                verdict=f"slows {name}"
+                if worst < _PLAIN_LOSS
+                else "faster"
+                if gain > 1
+                else "no gain",
+                predicted=here.gain if here else None,
+                measured=gain,
+                predicted_acceptance=here.speculation.acceptance if here else None,
+                measured_acceptance=sum(r.accepted for r in replies) / drafted if drafted else None,
+            )
+        )
+        # The simulation saw more prompts; the trial shows how far off it was on these.
+        expected = forecast.gain * gain / here.gain if forecast and here else gain
+        return 0.0 if worst < _PLAIN_LOSS else expected
+
+
+def _unlike(forecasts: list[tuple[Setup, Forecast]]) -> list[tuple[Setup, Forecast]]:
+    """The best of each mix of methods: a second load is wasted on a near twin."""
+    best: dict[object, tuple[Setup, Forecast]] = {}
+    for setup, each in forecasts:
+        best.setdefault((each.speculation.methods, each.speculation.draft is None), (setup, each))
+    return list(best.values())
