@@ -48,8 +48,13 @@ def conda_engine(version):
 
 
 @pytest.fixture(scope="session")
-def engine():
-    return open_build(OWN_ENGINE, DOWNLOADS) if OWN_ENGINE else conda_engine(CONDA_VERSIONS[-1])
+def conda():
+    return conda_engine(CONDA_VERSIONS[-1])
+
+
+@pytest.fixture(scope="session")
+def engine(conda):
+    return open_build(OWN_ENGINE, DOWNLOADS) if OWN_ENGINE else conda
 
 
 @pytest.fixture(scope="session", params=[*CONDA_VERSIONS, *(["own"] if OWN_ENGINE else [])])

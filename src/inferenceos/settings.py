@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from inferenceos.errors import BadInput
 
 Effort = Literal["quick", "balanced", "thorough"]
-Goal = Literal["speed", "latency", "memory"]
+Goal = Literal["speed", "latency", "memory", "energy"]
 
 HARD_CAP_SECONDS = 3600
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     effort: Effort = "balanced"
     time: float | None = Field(None, gt=0, le=HARD_CAP_SECONDS)
     goal: Goal = "speed"
+    gpu: int | None = Field(None, ge=0)
+    rpc: str | None = Field(None, pattern=r"^\w[\w.-]*:\d{1,5}(,\w[\w.-]*:\d{1,5})*$")
+    reserve_vram: int = Field(512, ge=0, le=1 << 20)
+    """MiB."""
     port: int = Field(8080, ge=0, le=65535)
     api_key_file: Path | None = None
 

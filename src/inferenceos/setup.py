@@ -46,7 +46,10 @@ class Setup(Record):
         return self.model_copy(update={"engine": engine, "settings": tuple(sorted(values.items()))})
 
     def defaults(self) -> Self:
-        return self.model_copy(update={"settings": ()})
+        """Which GPU to use is the user's decision, not a setting to try."""
+        return self.model_copy(
+            update={"settings": tuple(s for s in self.settings if s[0] == "gpu")}
+        )
 
     def changes_from(self, other: "Setup") -> dict[str, Value | None]:
         ids = {**self.values, **other.values}

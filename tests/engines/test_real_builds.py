@@ -54,7 +54,7 @@ def test_settings_are_spelled_for_the_build_and_read_back(each_engine, starter):
         {} if each_engine.help_for("--spec-type") else {"ngram": "this build has no --spec-type"}
     )
     with serve(each_engine, starter, setup) as server:
-        check_effect(setup, server.loaded)
+        check_effect(setup, starter, server.loaded)
         unconfirmed = {
             key
             for key, value in setup.settings
@@ -79,7 +79,7 @@ def test_a_setting_that_the_engine_caps_is_not_a_result(each_engine, tiny):
         serve(each_engine, open_model(tiny), setup) as server,
         pytest.raises(EngineFailure, match="micro_batch=256 did not take effect"),
     ):
-        check_effect(setup, server.loaded)
+        check_effect(setup, open_model(tiny), server.loaded)
 
 
 def test_inherited_variables_never_reach_the_engine(each_engine, tiny, monkeypatch):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from inferenceos.machine import describe_machine
-from inferenceos.machine.platform import Limits
+from inferenceos.machine.platform import GpuReading, Limits
 from inferenceos.units import GIB
 
 if sys.platform != "linux":
@@ -86,6 +86,24 @@ def test_a_mouse_on_battery_is_not_a_laptop_on_battery(system):
 
     assert system(battery("mouse", scope="Device")).power_source() == "mains"
     assert system(battery("BAT0")).power_source() == "battery"
+
+
+def test_amd_telemetry_and_rapl_packages(system):
+    card, zone = "sys/class/drm/card1/device", "sys/class/powercap/intel-rapl"
+    linux = system(
+        {
+            f"{card}/mem_info_vram_total": 8 * GIB,
+            f"{card}/mem_info_vram_used": 3 * GIB,
+            f"{card}/hwmon/hwmon2/power1_average": 120_000_000,
+            f"{zone}:0/name": "package-0",
+            f"{zone}:0/energy_uj": 2_500_000,
+            f"{zone}:0/max_energy_range_uj": 9_000_000,
+            f"{zone}:0:0/name": "core",
+            f"{zone}:0:0/energy_uj": 1_000_000,
+        }
+    )
+    assert linux.gpu_readings() == [GpuReading(free_bytes=5 * GIB, busy=None, watts=120)]
+    assert linux.energy_counters() == [(2.5, 9)]
 
 
 def test_a_quota_is_rounded_down_to_threads():

@@ -4,41 +4,14 @@ import shutil
 import signal
 import socket
 import stat
-from datetime import UTC, datetime
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
-from support.harness import User, cli, eventually, is_gone, laboratory, running
+from support.harness import cli, eventually, is_gone, running, save, served
 
 import inferenceos
-from inferenceos.measure.statistics import Interval
-from inferenceos.record import Report
-from inferenceos.serving.serve import serve
-from inferenceos.settings import load_settings
-from inferenceos.store import Saved
-
-
-def save(options, values, **subject):
-    """Stages a finished tune."""
-    with laboratory(**options) as (bench, _):
-        on = bench.subject.model_copy(update=subject)
-        saved = Saved(
-            subject=on,
-            setup=bench.start.changed(values),
-            prior=bench.start,
-            engine_digest=bench.builds[0].digest,
-            speedup=Interval(estimate=2, low=1.5, high=2.5),
-            saved_at=datetime.now(UTC),
-        )
-        bench.store.begin("tune", on, "", "", "").finish(Report(), saved)
-
-
-def served(options, flags=(), **more):
-    user = User()
-    with serve(load_settings(engine=options["engine"], port=0, **more), flags, user) as service:
-        return service.ready, user
 
 
 def test_the_openai_client_streams_with_the_key_and_is_refused_without(engine, starter):

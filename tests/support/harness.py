@@ -5,11 +5,16 @@ import json
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 
 import psutil
 
 from inferenceos.dialogue import Dialogue
+from inferenceos.measure.statistics import Interval
+from inferenceos.record import Report
+from inferenceos.serving.serve import serve
 from inferenceos.settings import load_settings
+from inferenceos.store import Saved
 from inferenceos.tuning.bench import open_bench
 
 COMMAND = [sys.executable, "-m", "inferenceos"]
@@ -81,3 +86,25 @@ def laboratory(flags=(), **options):
         bench.measuring("test") as (lab, _),
     ):
         yield bench, lab
+
+
+def save(options, values, device_bytes=0, **subject):
+    """Stages a finished tune."""
+    with laboratory(**options) as (bench, _):
+        on = bench.subject.model_copy(update=subject)
+        saved = Saved(
+            subject=on,
+            setup=bench.start.changed(values),
+            prior=bench.start,
+            engine_digest=bench.builds[0].digest,
+            speedup=Interval(estimate=2, low=1.5, high=2.5),
+            device_bytes=device_bytes,
+            saved_at=datetime.now(UTC),
+        )
+        bench.store.begin("tune", on, "", "", "").finish(Report(), saved)
+
+
+def served(options, flags=(), **more):
+    user = User()
+    with serve(load_settings(engine=options["engine"], port=0, **more), flags, user) as service:
+        return service.ready, user

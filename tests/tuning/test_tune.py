@@ -163,7 +163,7 @@ def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
     # The race would drop this change by itself, so it is handed straight to confirmation.
     monkeypatch.setattr(
         "inferenceos.tuning.tune.search",
-        lambda bench, _, __, pilot: Findings(
+        lambda bench, _, __, pilot, ___: Findings(
             [bench.start.changed({"flash_attention": False})], pace_of(pilot)
         ),
     )

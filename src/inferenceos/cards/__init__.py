@@ -3,15 +3,19 @@
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._flags import UserFlags, read_flags
+from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.cards._situation import Demand, Situation
 from inferenceos.cards._spelling import Option, Spelling, Toggle, Variable, Words
 
 __all__ = [
+    "ALL_LAYERS",
+    "PLACING_CARDS",
     "Acts",
     "Card",
     "ChosenBy",
     "Demand",
+    "Layout",
     "Offer",
     "Option",
     "Risk",
@@ -24,6 +28,7 @@ __all__ = [
     "all_cards",
     "card_named",
     "check_effect",
+    "is_placed",
     "launch_for",
     "read_flags",
     "supported_part",

@@ -1,5 +1,6 @@
 """From a setup to an engine's own words, and from the engine's report back to the setup."""
 
+from inferenceos.cards._layout import misplacement
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.engines import Build, Launch, Loaded
 from inferenceos.errors import BadInput, EngineFailure, InferenceOSError, Unsupported
@@ -19,7 +20,7 @@ def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch
     environment: dict[str, str | None] = {
         name: None
         for card in all_cards().values()
-        if build.kind in card.spellings
+        if build.kind in card.spellings and not card.spelling_for(build).inherits
         for name in card.spelling_for(build).variables
     }
     for card_id, value in setup.settings:
@@ -49,10 +50,12 @@ def supported_part(setup: Setup, build: Build) -> tuple[Setup, dict[str, str]]:
     return setup.changed({"engine": build.program, **dict.fromkeys(lacking)}), lacking
 
 
-def check_effect(setup: Setup, loaded: Loaded, trusted: Setup | None = None) -> None:
+def check_effect(setup: Setup, model: Model, loaded: Loaded, trusted: Setup | None = None) -> None:
     """Raises unless the engine did as it was told. Values in `trusted` are the user's business."""
     if loaded.context is not None and not 0 <= loaded.context - setup.context < CELL_PADDING:
         raise EngineFailure(f"The engine gave a context of {loaded.context}, not {setup.context}.")
+    if setup != trusted and (problem := misplacement(setup, model, loaded)):
+        raise EngineFailure(problem)
     for card_id, value in setup.settings:
         users_own = trusted is not None and trusted.get(card_id) == value
         if not users_own and card_named(card_id).took_effect(value, loaded) is False:

@@ -39,6 +39,7 @@ class Risk(IntEnum):
 class ChosenBy(StrEnum):
     RACE = "race"
     SIMULATION = "simulation"
+    PLACEMENT = "placement"
 
 
 @dataclass(frozen=True)

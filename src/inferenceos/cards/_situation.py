@@ -1,8 +1,9 @@
 """What a card may look at when it decides what to offer."""
 
+import math
 from dataclasses import dataclass
 
-from inferenceos.engines import Build, Loaded
+from inferenceos.engines import Build, Device, Loaded
 from inferenceos.machine import Machine
 from inferenceos.models import Model
 from inferenceos.settings import Goal
@@ -17,6 +18,7 @@ class Demand:
     reuses_prompts: bool = False
     concurrency: int = 1
     goal: Goal = "speed"
+    reserve_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,27 @@ class Situation:
     """What each micro-batch costs on top of its tokens, in tokens' worth of time."""
     attention_share: float = 0.0
     """The part of generation's time that grows with the prompt's depth."""
+    cpu_alone_gain: float = 1.0
+    """What generation would gain with no GPU, going by the host's bandwidth."""
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.loaded.devices
+
+    @property
+    def free_device_bytes(self) -> list[int]:
+        """Before the load. With unified memory, the host's programs draw on the same pool."""
+        pool = self.free_memory_bytes if self.machine.unified_memory else math.inf
+        return [int(min(device.free_bytes, pool)) for device in self.devices]
+
+    def uses_backend(self, name: str) -> bool:
+        return any(device.id.startswith(name) for device in self.devices)
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether a GPU is there, and some weights or cache are nonetheless off it."""
+        cache_off = self.loaded.size_of("cache", on_host=True) > 0
+        return bool(self.devices) and (self.computes_on_cpu or cache_off)
 
     @property
     def uses_gpu(self) -> bool:

@@ -21,6 +21,8 @@ class Spelling:
     flags: tuple[str, ...] = ()
     """Every flag that it may write or read, in all builds."""
     variables: tuple[str, ...] = ()
+    inherits = False
+    """Whether the user's own values of those variables stand while the card has none."""
 
     def write(self, value: Value, build: Build) -> Words:
         """Raises Unsupported if the build cannot say it."""
@@ -77,16 +79,14 @@ class Toggle(Spelling):
 
 
 class Variable(Spelling):
-    """An environment variable that only some builds read."""
+    """A switch in the environment, which only some builds read."""
 
-    def __init__(self, name: str, when_on: str = "1") -> None:
+    def __init__(self, name: str, means: bool = True) -> None:
         self.variables = (name,)
-        self._when_on = when_on
+        self._means = means
 
     def write(self, value: Value, build: Build) -> Words:
         (name,) = self.variables
         if not build.reads_variable(name):
             raise Unsupported(f"this build does not read {name}")
-        if isinstance(value, bool):
-            return Words(environment={name: self._when_on} if value else {})
-        return Words(environment={name: str(value)})
+        return Words(environment={name: str(int(value))} if value == self._means else {})

@@ -37,4 +37,6 @@ class HugePages(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         why = "a mapped file cannot have huge pages, but a copy can"
-        yield Offer(True, why, reading=1.02, generating=1.08, together={"load_mode": "none"})
+        # Beside a GPU the copy is pinned, and the driver picks its pages.
+        gain = 1.0 if situation.uses_gpu else 1.08
+        yield Offer(True, why, generating=gain, together={"load_mode": "none"})

@@ -47,7 +47,7 @@ class LoadMode(Card):
     automatic = ("default", "auto")
 
     def applies(self, situation: Situation) -> bool:
-        needed = situation.loaded.size_of("weights", on_host=True)
+        needed = situation.model.weight_bytes - situation.loaded.size_of("weights", on_host=False)
         return situation.computes_on_cpu and needed < 0.8 * situation.free_memory_bytes
 
     def offers(self, situation: Situation) -> Iterable[Offer]:

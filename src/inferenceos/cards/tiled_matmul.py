@@ -7,13 +7,13 @@ from inferenceos.cards._spelling import Variable
 
 class TiledMatmul(Card):
     id = "tiled_matmul"
-    setting = "the build's tiled CPU kernels for small batches too"
+    setting = "the build's tiled CPU kernels for batches"
     acts_on = Acts.CPU
     value_type = bool
-    spellings = {"llamacpp": Variable("GGML_CPU_TILED_MM_FORCE")}
+    spellings = {"llamacpp": Variable("GGML_CPU_TILED_MM", means=False)}
     requires = "K-quantised weights on the CPU"
-    gains = "cheaper checks of drafts, on weights that are not repacked"
-    losses = "single tokens may be far slower"
+    gains = "off: small batches can be cheaper, which suits short drafts"
+    losses = "off: prompts are read more slowly"
     quality_risk = Risk.ROUNDING
     recheck_after = ("repack",)
 
@@ -21,4 +21,4 @@ class TiledMatmul(Card):
         return situation.computes_on_cpu and situation.model.main_type.endswith("_k")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "the build's own threshold may not suit this CPU")
+        yield Offer(False, "the tiles may not suit this CPU")

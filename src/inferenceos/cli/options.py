@@ -39,6 +39,10 @@ class SetupOptions(ModelOptions):
     """A llama-server, or an installed engine's name. Repeat it to compare several."""
     workload: str | None = None
     """mixed (the default), chat, edit, long, agent, or a file of your own requests."""
+    gpu: int | None = None
+    """Use only this NVIDIA GPU, by its number in nvidia-smi."""
+    rpc: Annotated[str | None, Parameter(metavar="HOST:PORT,...")] = None
+    """llama.cpp RPC workers that you run, to use as devices. RPC has no authentication."""
 
 
 @Parameter(name="*")
@@ -47,7 +51,7 @@ class MeasureOptions(SetupOptions):
     effort: str | None = None
     """quick, balanced (the default) or thorough."""
     goal: str | None = None
-    """speed (the default), latency or memory."""
+    """speed (the default), latency, memory or energy."""
     concurrency: int | None = None
     """Requests in flight at once. Default: 1."""
 
@@ -59,6 +63,8 @@ class SearchOptions(MeasureOptions):
     """A small model with the same tokenizer, to draft tokens. Default: one found here."""
     skip: Annotated[list[str] | None, Parameter(metavar="CARD")] = None
     """A card not to try. May be repeated."""
+    reserve_vram: Annotated[int | None, Parameter(metavar="MIB")] = None
+    """GPU memory to leave free, with the context full. Default: 512."""
 
 
 @Parameter(name="*")

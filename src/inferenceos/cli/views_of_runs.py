@@ -24,6 +24,7 @@ _METRICS: dict[str, tuple[str, Callable[[float], float]]] = {
     "generation_tokens_per_second": ("Generation, tokens/s", float),
     "first_token_seconds": ("First token, ms", lambda seconds: seconds * 1000),
     "request_seconds": ("Request, ms", lambda seconds: seconds * 1000),
+    "joules": ("Energy, J", float),
     "peak_memory_bytes": ("Peak memory, MiB", lambda size: size / (1 << 20)),
 }
 
@@ -88,6 +89,12 @@ def verdict(result: Verdict) -> View:
         yield from _comparison(result.comparison)
     if result.against_defaults:
         yield plain(f"Against this engine's defaults: {_times(result.against_defaults.speedup)}")
+    if stress := result.stress:
+        basis = "measured" if stress.measured else "predicted"
+        yield plain(
+            f"With {stress.tokens} tokens of context full and every slot busy, the GPU has "
+            f"{size_text(stress.free_bytes)} free ({basis})."
+        )
     if result.sustained_gain:
         yield plain(f"On a warm machine: {_factor(result.sustained_gain)}")
     if result.quality:

@@ -5,6 +5,7 @@ from inferenceos.engines.protocol import (
     Build,
     Chat,
     Device,
+    Estimate,
     Launch,
     Loaded,
     Message,
@@ -12,4 +13,15 @@ from inferenceos.engines.protocol import (
     Server,
 )
 
-__all__ = ["Buffer", "Build", "Chat", "Device", "Launch", "Loaded", "Message", "Reply", "Server"]
+__all__ = [
+    "Buffer",
+    "Build",
+    "Chat",
+    "Device",
+    "Estimate",
+    "Launch",
+    "Loaded",
+    "Message",
+    "Reply",
+    "Server",
+]

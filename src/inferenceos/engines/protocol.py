@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import psutil
 from pydantic import Field
@@ -46,8 +46,14 @@ class Reply(Record):
 class Device(Record):
     id: str
     name: str
-    total_bytes: int
     free_bytes: int
+
+
+class Estimate(NamedTuple):
+    """The engine's own reckoning for each device, before it loads any weights."""
+
+    free_bytes: tuple[int, ...]
+    needed_bytes: tuple[int, ...]
 
 
 class Buffer(Record):
@@ -81,6 +87,8 @@ class Loaded(Record):
     speculating: bool | None = None
     drafters: tuple[str, ...] | None = None
     has_draft_model: bool = False
+    devices: tuple[Device, ...] = ()
+    """Those in use, with what was free on each before the load."""
     buffers: tuple[Buffer, ...] = ()
     complaints: tuple[str, ...] = ()
     """The engine's own words about settings that it dropped."""
@@ -164,7 +172,10 @@ class Build(Protocol):
 
     def reads_variable(self, name: str) -> bool: ...
 
-    def devices(self) -> list[Device]: ...
+    def devices(self, launch: Launch | None = None) -> list[Device]:
+        """As they are now; those that the launch would see, if one is given."""
+
+    def estimate(self, launch: Launch) -> Estimate | None: ...
 
     def serve(
         self, launch: Launch, timeouts: "Timeouts", port: int = 0, key: str | None = None

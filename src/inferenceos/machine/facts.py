@@ -60,6 +60,11 @@ class Machine(Record):
     def working_threads(self) -> int:
         return min(len(self.fast_cores), self.usable_threads)
 
+    @property
+    def unified_memory(self) -> bool:
+        """Whether the GPUs have only the host's memory, so that there is one pool."""
+        return bool(self.gpus) and all(gpu.unified_memory for gpu in self.gpus)
+
     def traits(self) -> dict[str, str]:
         """What a measured speed depends on, in words, so that a change can be named."""
         return {

@@ -29,7 +29,7 @@ class Gpu(Record):
 
 def find_gpus() -> list[Gpu]:
     """One entry for each runtime that can reach each device."""
-    gpus = _nvidia() + _rocm() + _vulkan()
+    gpus = nvidia_gpus() + _rocm() + _vulkan()
     if host.name == "darwin" and platform.machine() == "arm64":
         gpus.append(Gpu(name=host.cpu_name(), runtime="metal", unified_memory=True))
     return gpus
@@ -47,7 +47,7 @@ def nvml() -> Any:
     return pynvml
 
 
-def _nvidia() -> list[Gpu]:
+def nvidia_gpus() -> list[Gpu]:
     if not (library := nvml()):
         return []
     gpus = []

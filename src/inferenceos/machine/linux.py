@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from inferenceos.machine.cgroups import Cgroups, read_counters, read_text
-from inferenceos.machine.platform import Core, Limits, PowerSource
+from inferenceos.machine.platform import Core, EnergyCounter, GpuReading, Limits, PowerSource
 from inferenceos.machine.posix import Posix
 from inferenceos.units import KIB
 
@@ -19,6 +19,10 @@ def _cpu_list(text: str) -> list[int]:
     """Expands the kernel's "0-3,8"."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return [cpu for low, high in spans for cpu in range(int(low), int(high or low) + 1)]
+
+
+def _number(path: Path) -> int | None:
+    return int(text) if (text := read_text(path)).isdigit() else None
 
 
 class Linux(Posix):
@@ -100,6 +104,31 @@ class Linux(Posix):
     def peak_memory_bytes(self, pid: int) -> int | None:
         peak_kib = read_counters(self._root / f"proc/{pid}/status").get("VmHWM")
         return peak_kib and peak_kib * KIB
+
+    def gpu_readings(self) -> list[GpuReading]:
+        readings = []
+        for total in sorted(self._root.glob("sys/class/drm/card*/device/mem_info_vram_total")):
+            size, used = _number(total), _number(total.with_name("mem_info_vram_used"))
+            busy = _number(total.with_name("gpu_busy_percent"))
+            microwatts = next(map(_number, total.parent.glob("hwmon/*/power1_[ai][vn]*")), None)
+            readings.append(
+                GpuReading(
+                    free_bytes=None if size is None or used is None else size - used,
+                    busy=None if busy is None else busy / 100,
+                    watts=None if microwatts is None else microwatts / 1e6,
+                )
+            )
+        return readings
+
+    def energy_counters(self) -> list[EnergyCounter]:
+        # Other zones are parts of a package, or contain it. Most kernels let only root read these.
+        zones = sorted(self._root.glob("sys/class/powercap/intel-rapl:*"))
+        return [
+            EnergyCounter(spent / 1e6, (_number(zone / "max_energy_range_uj") or 0) / 1e6)
+            for zone in zones
+            if read_text(zone / "name").startswith("package")
+            and (spent := _number(zone / "energy_uj")) is not None
+        ]
 
     def huge_page_environment(self) -> dict[str, str]:
         mode = read_text(self._root / "sys/kernel/mm/transparent_hugepage/enabled")

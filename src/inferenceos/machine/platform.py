@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import psutil
 
@@ -27,6 +27,17 @@ class Limits(Record):
 
     cpu_quota: float | None = None
     memory_bytes: int | None = None
+
+
+class GpuReading(Record):
+    free_bytes: int | None = None
+    busy: float | None = None
+    watts: float | None = None
+
+
+class EnergyCounter(NamedTuple):
+    joules: float
+    wraps_at: float = 0.0
 
 
 class Platform(ABC):
@@ -98,6 +109,14 @@ class Platform(ABC):
     def peak_memory_bytes(self, pid: int) -> int | None:
         """The system's own record of a process's highest resident memory."""
         return None
+
+    def gpu_readings(self) -> list[GpuReading]:
+        """Of the GPUs that NVIDIA's library does not cover."""
+        return []
+
+    def energy_counters(self) -> list[EnergyCounter]:
+        """One for each CPU package."""
+        return []
 
     def huge_page_environment(self) -> dict[str, str]:
         """Variables that give a program huge pages, where it would not have them anyway."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import psutil
 
+from inferenceos.machine.gpu_readings import read_gpus
 from inferenceos.machine.host import host
-from inferenceos.machine.platform import PowerSource
+from inferenceos.machine.platform import GpuReading, PowerSource
 from inferenceos.record import Record
 
 INTERVAL_SECONDS = 0.5
@@ -23,6 +24,7 @@ class Reading(Record):
     foreign_load: float | None = None
     steal: float | None = None
     throttled: float | None = None
+    gpus: tuple[GpuReading, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Meter:
             foreign_load=share(before.busy - before.ours, now.busy - now.ours, len(self._cpus)),
             steal=share(before.stolen, now.stolen, len(self._cpus)),
             throttled=share(before.throttled, now.throttled, 1),
+            gpus=tuple(read_gpus()),
         )
 
     def _counters(self) -> _Counters:

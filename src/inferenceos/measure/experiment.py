@@ -120,7 +120,7 @@ class Experiment:
             return False
         if not on_devices:
             return True
-        devices = self.lab.build_of(block.after.setup).devices()
+        devices = [device for trial in block for device in trial.loaded.devices]
         # An RPC worker serves one engine at a time.
         free = [0 if device.id.startswith("RPC") else device.free_bytes for device in devices]
         return on_devices + _SPARE_BYTES <= min(free, default=0)
@@ -153,6 +153,11 @@ def conclude(
     peaks = [[trial.memory_bytes or 0 for trial in block] for block in blocks]
     if all(map(all, peaks)):
         metrics["peak_memory_bytes"] = _contrast(peaks, more_is_better=False)
+    if all(trial.watts for block in blocks for trial in block):
+        joules = [
+            [cost(t, figures_by_class(t, b.before), weights, "energy") for t in b] for b in blocks
+        ]
+        metrics["joules"] = _contrast(joules, more_is_better=False)
     return Comparison(
         before=blocks[0].before.setup,
         after=blocks[0].after.setup,

@@ -3,31 +3,30 @@
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import psutil
 
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Build, Reply, Server
+from inferenceos.engines import Build, Estimate, Reply, Server
 from inferenceos.engines.protocol import Timeouts
 from inferenceos.errors import BadInput, EngineFailure
+from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
 from inferenceos.measure.documents import document
+from inferenceos.measure.parallel import at_once
 from inferenceos.measure.plan import Plan
+from inferenceos.measure.stress import free_on_gpus, stress
 from inferenceos.measure.trial import Transcript, Trial, check_cache
 from inferenceos.measure.validity import Referee, Spoiled, is_impossible
 from inferenceos.measure.workload import Task, ask
 from inferenceos.models import Model
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _SETTLE_SECONDS, _SETTLE_TRIES = 0.025, 16
 _CURVE_DEPTH = 128
@@ -72,8 +71,14 @@ class Lab:
         )
         self.loads += 1
         with build.serve(launch, Timeouts(load_seconds, settings.stall_timeout_seconds)) as server:
-            check_effect(setup, server.loaded, trusted=self.start)
+            check_effect(setup, launch.model, server.loaded, trusted=self.start)
             yield server
+
+    def estimate(self, setup: Setup) -> Estimate | None:
+        build = self.build_of(setup)
+        estimate = build.estimate(launch_for(setup, build, self.model, self.context))
+        self.journal.add_trial(Trial(setup=setup, purpose="estimate", estimate=estimate))
+        return estimate
 
     def trial(self, setup: Setup, plan: Plan) -> Trial:
         """A crash or a hang is a recorded failure, not an error."""
@@ -105,7 +110,7 @@ class Lab:
         raise Spoiled(f"{self.settings.max_retries + 1} runs in a row were spoiled: {objection}.")
 
     def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        started = time.monotonic()
+        started, free, meters = time.monotonic(), free_on_gpus(), [PowerMeter() for _ in setups]
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
             for server in servers:
@@ -113,10 +118,13 @@ class Lab:
             if plan.transcribe:
                 self._check_fit(servers[0], plan)
             with sampling([each for server in servers for each in _family(server)]) as readings:
-                replies = self._take_turns(servers, plan)
+                replies = self._take_turns(servers, meters, plan)
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
             spoiled = self.referee.objection(readings)
             sample = document("sample", 4000)
+            stressed = (
+                stress(servers[0], free) if plan.stress and servers[0].loaded.device_bytes else None
+            )
             return [
                 Trial(
                     setup=setup,
@@ -131,21 +139,27 @@ class Lab:
                     batch_seconds=curve,
                     peak_memory_bytes=server.peak_memory_bytes(),
                     readings=tuple(readings),
+                    watts=meter.watts,
+                    stress=stressed,
                     characters_per_token=len(sample) / len(server.tokenize(sample)),
                     transcripts=tuple(_transcripts(server, plan, got)) if plan.transcribe else (),
                 )
-                for setup, server, got, curve in zip(setups, servers, replies, curves, strict=True)
+                for setup, server, got, curve, meter in zip(
+                    setups, servers, replies, curves, meters, strict=True
+                )
             ]
 
-    def _take_turns(self, servers: Sequence[Server], plan: Plan) -> list[dict[str, list[Reply]]]:
+    def _take_turns(
+        self, servers: Sequence[Server], meters: Sequence[PowerMeter], plan: Plan
+    ) -> list[dict[str, list[Reply]]]:
         replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
-        order = list(zip(servers, replies, strict=True))
+        order = list(zip(servers, replies, meters, strict=True))
         for name, rounds in plan.rounds.items():
             for tasks in rounds:
-                for server, got in order:
-                    got.setdefault(name, []).extend(
-                        self._send(server, tasks, plan.limits.get(name))
-                    )
+                for server, got, meter in order:
+                    with meter.watching():
+                        sent = self._send(server, tasks, plan.limits.get(name))
+                    got.setdefault(name, []).extend(sent)
                     if len(servers) > 1:
                         _settle(server.process)
                 order.reverse()
@@ -168,16 +182,6 @@ class Lab:
                     f"A prompt of the class {name!r} has {longest} tokens, and the context is "
                     f"{self.context}. Pass the --context that you use, or take that prompt out."
                 )
-
-
-def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    if len(items) == 1:
-        return [work(items[0])]
-    pool = ThreadPoolExecutor(len(items))
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(wait=False)  # After Ctrl+C, the requests end when their engine does.
 
 
 def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:

@@ -20,10 +20,12 @@ class Plan:
     load_limit: float | None = None
     warm_seconds: float = 0.0
     """How long to keep the engine busy before anything is timed."""
+    stress: bool = False
+    """Whether to end by filling the context in every slot, if the setup uses a GPU."""
 
     @property
     def digest(self) -> str:
-        return text_digest(self.rounds, self.batch_sizes, self.warm_seconds)
+        return text_digest(self.rounds, self.batch_sizes, self.warm_seconds, self.stress)
 
     def shortened(self, tokens: int) -> "Plan":
         """The first round of each class, with answers cut to that length."""

@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from inferenceos.engines import Loaded, Reply
+from inferenceos.engines import Estimate, Loaded, Reply
+from inferenceos.errors import EngineFailure
 from inferenceos.machine.readings import Reading
 from inferenceos.measure.statistics import weighted_mean
+from inferenceos.measure.stress import Stress
 from inferenceos.models import Model
 from inferenceos.models.memory import CacheShape, cache_bytes
 from inferenceos.record import Record
@@ -50,6 +52,9 @@ class Trial(Record):
     """The time for one pass over that many tokens."""
     peak_memory_bytes: int | None = None
     readings: tuple[Reading, ...] = ()
+    watts: float | None = None
+    stress: Stress | None = None
+    estimate: Estimate | None = None
     characters_per_token: float | None = None
     transcripts: tuple[Transcript, ...] = Field((), exclude=True)
     """Never stored: they hold the user's prompts."""
@@ -68,6 +73,8 @@ class Figures(NamedTuple):
     read: float
     written: float
     """Tokens after the first."""
+    depth: float = 0.0
+    """The whole prompt, with what was cached."""
 
     @property
     def seconds(self) -> float:
@@ -87,6 +94,7 @@ def figures(replies: Sequence[Reply], counts: Sequence[Reply]) -> Figures:
         token_seconds=writing / written if written > 0 else 0.0,
         read=fmean(count.prompt_tokens - count.cached_tokens for _, count in pairs),
         written=max(written, 0.0),
+        depth=fmean(count.prompt_tokens for _, count in pairs),
     )
 
 
@@ -94,20 +102,22 @@ def figures_by_class(trial: Trial, counts: Trial) -> dict[str, Figures]:
     return {name: figures(replies, counts.replies[name]) for name, replies in trial.replies.items()}
 
 
+def mean_seconds(
+    by_class: Mapping[str, Figures], weights: Mapping[str, float], goal: Goal
+) -> float:
+    first = goal == "latency"
+    times = {n: each.first_token_seconds if first else each.seconds for n, each in by_class.items()}
+    return weighted_mean(times, weights)
+
+
 def cost(
     trial: Trial, by_class: Mapping[str, Figures], weights: Mapping[str, float], goal: Goal
 ) -> float:
-    """What the goal wants less of."""
-    if goal == "memory":
-        return float(trial.memory_bytes or 1)
-    first = goal == "latency"
-    return weighted_mean(
-        {
-            name: each.first_token_seconds if first else each.seconds
-            for name, each in by_class.items()
-        },
-        weights,
-    )
+    """What the goal wants less of: bytes, joules or seconds."""
+    factor = {"memory": trial.memory_bytes, "energy": trial.watts}.get(goal, 1)
+    if not factor:
+        raise EngineFailure(f"The {goal} that the engine used could not be read.")
+    return factor if goal == "memory" else factor * mean_seconds(by_class, weights, goal)
 
 
 def check_cache(model: Model, loaded: Loaded) -> CacheCheck:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from inferenceos.cards import Card, Offer
-from inferenceos.measure.statistics import weighted_mean
-from inferenceos.measure.trial import Figures
+from inferenceos.measure.trial import Figures, mean_seconds
 from inferenceos.settings import Goal
 
 Shape = Mapping[str, Figures]
@@ -42,11 +41,7 @@ class Objective:
     goal: Goal
 
     def seconds(self, shape: Shape) -> float:
-        first = self.goal == "latency"
-        times = {
-            n: each.first_token_seconds if first else each.seconds for n, each in shape.items()
-        }
-        return weighted_mean(times, self.weights)
+        return mean_seconds(shape, self.weights, self.goal)
 
 
 def worst_class(before: Shape, after: Shape) -> tuple[float, str]:

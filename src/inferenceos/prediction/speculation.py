@@ -17,6 +17,7 @@ from inferenceos.setup import Setup, Value
 
 # Each extra part has to earn its place: the simpler setup wins a tie.
 _PART_COST, _DRAFT_COST = 1.01, 1.03
+_CURVE_DEPTH = 300  # The mean depth at which the curve is measured.
 
 
 class Guess(NamedTuple):
@@ -154,12 +155,14 @@ class PassCost:
         if not tally.tokens:
             return plain
         one = self.curve(1)
-        # Attention over a deep prompt, and sampling. A CPU pays these again for each token checked.
-        depth = max(0.0, plain.token_seconds - one)
+        # Attention over a prompt deeper than the curve's, which a CPU pays for each token checked.
+        # At a like depth the difference is noise, and must not be multiplied.
+        beyond = max(0.0, 1 - _CURVE_DEPTH / max(plain.depth, 1)) if self.on_cpu else 0.0
+        deeper = beyond * max(0.0, plain.token_seconds - one)
 
         def check(size: int) -> float:
             more = max(0.0, self.curve(size) - one) / (1 - self.output_share)
-            return one + more + depth * (size if self.on_cpu else 1)
+            return plain.token_seconds + more + deeper * (size - 1)
 
         seconds = sum(count * check(size) for size, count in tally.passes.items())
         reading = 0.0
@@ -170,7 +173,7 @@ class PassCost:
             reading = plain.read * draft.prompt_token_seconds
         return plain._replace(
             first_token_seconds=plain.first_token_seconds + reading,
-            token_seconds=plain.token_seconds * seconds / (tally.tokens * check(1)),
+            token_seconds=seconds / tally.tokens,
         )
 
 

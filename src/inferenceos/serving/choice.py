@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferenceos.cards import PLACING_CARDS, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build
 from inferenceos.errors import BadInput
@@ -17,6 +18,17 @@ from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import Saved, Store, Subject
 from inferenceos.tuning.target import read_options, restore, weights_digest
+from inferenceos.units import size_text
+
+_PROVEN_ONLY_WITH_ROOM = (
+    *PLACING_CARDS,
+    "device",
+    "tensor_split",
+    "fit_margin",
+    "micro_batch",
+    "batch",
+    "draft",
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,24 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     setup, builds = restore(setup, saved, given.builds, settings, dialogue)
     passed_on = given.flags.others or (last.start.flags if last else ())
     setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
+    if saved and saved.device_bytes:
+        setup = _within_free_memory(setup, saved.device_bytes, builds[0], model, dialogue)
     return Choice(model, builds[0], setup, saved)
+
+
+def _within_free_memory(
+    setup: Setup, needed: int, build: Build, model: Model, dialogue: Dialogue
+) -> Setup:
+    devices = build.devices(launch_for(setup, build, model, setup.context))
+    chosen = str(setup.get("device") or "").split(",")
+    free = sum(device.free_bytes for device in devices if chosen == [""] or device.id in chosen)
+    if needed <= free:
+        return setup
+    dialogue.say(
+        f"The saved setup needs {size_text(needed)} of GPU memory, and {size_text(free)} is free. "
+        "Serving with the engine's own fitting instead; the saved setup is unchanged."
+    )
+    return setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
 
 
 def _find_again(last: Subject, settings: Settings, dialogue: Dialogue) -> Model:

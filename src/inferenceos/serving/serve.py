@@ -52,7 +52,7 @@ def serve(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Itera
         timeouts = Timeouts(settings.load_timeout_seconds, settings.stall_timeout_seconds)
         dialogue.status(f"Loading {choice.model.path.name}")
         with build.serve(launch, timeouts, port, key) as server:
-            check_effect(setup, server.loaded, trusted=setup)
+            check_effect(setup, choice.model, server.loaded, trusted=setup)
             ready = Ready(
                 url=server.url,
                 key_file=str(path),

@@ -40,6 +40,8 @@ class Saved(Record):
     engine_digest: str
     draft_digest: str | None = None
     speedup: Interval
+    device_bytes: int = 0
+    """GPU memory that it took with its context full."""
     saved_at: datetime
 
 

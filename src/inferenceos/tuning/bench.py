@@ -16,6 +16,7 @@ from inferenceos.engines.installed import build_engine, distinct, missing_featur
 from inferenceos.errors import BadInput
 from inferenceos.machine import Machine, describe_machine, host
 from inferenceos.machine.bandwidth import measure_bandwidth
+from inferenceos.machine.gpu_readings import energy_counters
 from inferenceos.machine.readings import read_idle
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.validity import Referee
@@ -28,9 +29,11 @@ from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import Run, Saved, Store, Subject, open_store
 from inferenceos.tuning.target import read_options, restore, weights_digest
+from inferenceos.units import MIB
 
 _BUSY_SHARE = 0.2
 _DRAFTS_TRIED = 2
+_CPU_SLACK = 1.5  # How much longer than its bandwidth allows a CPU usually takes over a token.
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,13 @@ class Bench:
     def identity(self) -> str:
         return text_digest(self.subject.model_digest, self.subject.machine)
 
-    def situation(self, setup: Setup, loaded: Loaded, longest_prompt: float) -> Situation:
+    def situation(
+        self,
+        setup: Setup,
+        loaded: Loaded,
+        longest_prompt: float,
+        token_seconds: float | None = None,
+    ) -> Situation:
         settings = self.settings
         return Situation(
             machine=self.machine,
@@ -74,10 +83,16 @@ class Bench:
                 self.workload.reuses_prompts,
                 settings.concurrency,
                 settings.goal,
+                settings.reserve_vram * MIB,
             ),
             free_memory_bytes=host.available_memory_bytes(),
             builds=tuple(self.builds),
             drafts=tuple(self.drafts),
+            cpu_alone_gain=token_seconds
+            * self.bandwidth
+            / (_CPU_SLACK * self.model.bytes_per_token)
+            if token_seconds and loaded.device_bytes
+            else 1.0,
         )
 
     @contextlib.contextmanager
@@ -113,7 +128,15 @@ class Bench:
         on, settings = self.subject, self.settings
         study = text_digest(
             self.identity,
-            (on.context, on.workload, self.workload.identity, on.power_source, on.start.flags),
+            (
+                on.context,
+                on.workload,
+                on.start.get("gpu"),
+                settings.reserve_vram,
+                self.workload.identity,
+                on.power_source,
+                on.start.flags,
+            ),
             sorted(build.digest for build in self.builds),
             [weights_digest(draft, settings) for draft in self.drafts],
             settings.concurrency,
@@ -139,6 +162,11 @@ def open_bench(
     skipped = frozenset(card_named(name).id for name in settings.skip)
     workload = load_workload(settings.workload or "mixed")
     draft = find_model(settings.draft, settings.cache_dir, dialogue) if settings.draft else None
+    if settings.goal == "energy" and not energy_counters():
+        raise BadInput(
+            "--goal energy needs an energy counter, and neither NVML's nor RAPL's can be read "
+            "here. Use --goal speed: the same work done sooner usually takes less energy."
+        )
     machine = describe_machine()
     given = read_options(settings, flags, machine, dialogue)
     builds = given.builds
@@ -153,7 +181,10 @@ def open_bench(
     with open_store(settings.data_dir) as store:
         saved = store.saved(digest, context, workload.name, power)
         if saved and (tuning or not flags):
-            stored = saved.setup.model_copy(update={"flags": own.flags} if flags else {})
+            stored = saved.setup.model_copy(
+                update={"flags": own.flags} if flags or settings.rpc else {}
+            )
+            stored = stored.changed({"gpu": own.get("gpu")} if settings.gpu is not None else {})
             start, builds = restore(stored, saved, builds, settings, dialogue)
             own = own.model_copy(update={"flags": start.flags})
             dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
@@ -197,13 +228,17 @@ def _drafts(model: Model, named: Model | None, settings: Settings) -> list[Model
 def _with_better_engine(
     builds: list[Build], machine: Machine, settings: Settings, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
-    if not all(missing_features(build, machine) for build in builds):
+    nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
+    if all(missing_features(build, machine) for build in builds):
+        unused = f"this CPU's {', '.join(missing_features(builds[0], machine)[:5])}"
+    elif nvidia and not any(build.devices() for build in builds):
+        unused = f"the {nvidia[0]}"
+    else:
         if wanted:
-            dialogue.say("An engine here already uses this CPU's instructions; none is compiled.")
+            dialogue.say("An engine here already uses this machine fully; none is compiled.")
         return builds
     dialogue.say(
-        f"The engine {builds[0].name} does not use this CPU's "
-        f"{', '.join(missing_features(builds[0], machine)[:5])}. One compiled for this machine is "
+        f"The engine {builds[0].name} does not use {unused}. One compiled for this machine is "
         "usually several times as fast, which no setting can match."
     )
     if wanted or dialogue.ask("Compile one now? It takes a few minutes."):

@@ -1,7 +1,7 @@
 """Decides whether a finalist may be saved: quality, then speed, then trade-offs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from inferenceos.cards import Risk, card_named, supported_part
@@ -10,18 +10,21 @@ from inferenceos.measure.experiment import CLASS_LOSS, Comparison, Experiment
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.statistics import LOOKS
+from inferenceos.measure.stress import Stress
 from inferenceos.measure.trial import Trial, figures
 from inferenceos.measure.workload import Pace
 from inferenceos.prediction.speculation import tally_of_counters
 from inferenceos.record import Record
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.tuning.bench import Bench
+from inferenceos.tuning.placer import Placer
 from inferenceos.tuning.policy import Policy
-from inferenceos.tuning.scout import PILOT, pace_of
+from inferenceos.tuning.scout import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, sized
-from inferenceos.units import duration_text
+from inferenceos.units import MIB, duration_text, size_text
 
 _ATTEMPTS = 4
+_SHORTFALL_OF_A_CRASH = 512 * MIB
 
 
 class Verdict(Record):
@@ -34,6 +37,10 @@ class Verdict(Record):
     against_defaults: Comparison | None = None
     sustained_gain: float | None = None
     trade_offs: tuple[str, ...] = ()
+    stress: Stress | None = None
+    shortfall_bytes: int = 0
+    """Of GPU memory, with the context full."""
+    pilot_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Judge:
     baseline: Trial
     """The pilot trial of the setup that the user has now."""
     findings: Findings
+    placer: Placer
 
     def experiment(self, against: Pace) -> Experiment:
         """Requests are sized for the slower side, so that a crawling one gets short ones."""
@@ -83,48 +91,63 @@ class Judge:
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
+        verdict = self._on_memory(setup)
+        if verdict.outcome != "improved":
+            return verdict
         quality = self.quality(setup)
+        verdict = verdict.model_copy(update={"quality": quality})
         if not quality.passed:
-            return Verdict(
-                setup=setup, outcome="quality_regression", reason=quality.summary, quality=quality
-            )
+            return _ruled(verdict, "quality_regression", quality.summary)
         try:
-            return self._on_speed(setup).model_copy(update={"quality": quality})
+            return self._on_speed(verdict)
         except EngineFailure as error:
-            return Verdict(setup=setup, outcome="inconclusive", reason=str(error), quality=quality)
+            return _ruled(verdict, "inconclusive", str(error))
 
-    def _on_speed(self, setup: Setup) -> Verdict:
-        experiment = self.experiment(pace_of(self.baseline))
-        comparison = experiment.run(self.baseline.setup, setup)
+    def _on_memory(self, setup: Setup) -> Verdict:
+        self.lab.dialogue.status("Loading the finalist, and filling its context if it uses a GPU")
+        trial = self.lab.trial(setup, replace(PILOT, purpose="stress", stress=True))
+        if trial.failure:
+            return Verdict(
+                setup=setup,
+                outcome="retained",
+                reason=trial.failure,
+                shortfall_bytes=_SHORTFALL_OF_A_CRASH,
+            )
         verdict = Verdict(
             setup=setup,
-            outcome=comparison.outcome,
-            reason=REASONS[comparison.outcome],
-            comparison=comparison,
+            outcome="improved",
+            reason="",
+            stress=trial.stress,
+            pilot_seconds=pilot_seconds(trial),
+        )
+        if trial.stress and trial.stress.free_bytes < self.placer.reserve_bytes:
+            reason = f"a full context leaves only {size_text(trial.stress.free_bytes)} on the GPU"
+            shortfall = self.placer.reserve_bytes - trial.stress.free_bytes
+            return _ruled(verdict, "retained", reason, shortfall_bytes=shortfall)
+        return verdict
+
+    def _on_speed(self, verdict: Verdict) -> Verdict:
+        before, setup = self.baseline.setup, verdict.setup
+        experiment = self.experiment(pace_of(self.baseline))
+        comparison = experiment.run(before, setup)
+        verdict = _ruled(
+            verdict, comparison.outcome, REASONS[comparison.outcome], comparison=comparison
         )
         if comparison.outcome != "improved":
             return verdict
-        found: dict[str, object] = {}
         trade_offs = self._trade_offs(comparison, "your setup")
         if self._defaults_differ(setup) and (defaults := self._against_defaults(setup)):
-            found["against_defaults"] = defaults
-            trade_offs += self._trade_offs(defaults, "the defaults")
+            verdict = verdict.model_copy(update={"against_defaults": defaults})
             if defaults.outcome != "improved":
-                found |= {"outcome": "retained", "reason": "it did not beat the engine's defaults"}
-        if self.policy.sustained_seconds and "outcome" not in found:
-            self.lab.dialogue.status(
-                "Timing both on a warm machine", 2 * self.policy.sustained_seconds
-            )
-            gain = experiment.sustained_gain(
-                self.baseline.setup, setup, self.policy.sustained_seconds
-            )
-            found["sustained_gain"] = gain
+                return _ruled(verdict, "retained", "it did not beat the engine's defaults")
+            trade_offs += self._trade_offs(defaults, "the defaults")
+        if seconds := self.policy.sustained_seconds:
+            self.lab.dialogue.status("Timing both on a warm machine", 2 * seconds)
+            gain = experiment.sustained_gain(before, setup, seconds)
+            verdict = verdict.model_copy(update={"sustained_gain": gain})
             if gain <= 1:
-                found |= {
-                    "outcome": "retained",
-                    "reason": "the gain did not last on a warm machine",
-                }
-        return verdict.model_copy(update={**found, "trade_offs": trade_offs})
+                return _ruled(verdict, "retained", "the gain did not last on a warm machine")
+        return verdict.model_copy(update={"trade_offs": trade_offs})
 
     def _against_defaults(self, setup: Setup) -> Comparison | None:
         """None if the defaults cannot run this model."""
@@ -169,13 +192,11 @@ class Judge:
                 continue
             verdict = self.verdict(setup)
             if verdict.outcome == "improved" and verdict.trade_offs and not self._takes(verdict):
-                update = {
-                    "outcome": "retained",
-                    "reason": "vetoed: " + "; ".join(verdict.trade_offs),
-                }
-                verdict = verdict.model_copy(update=update)
+                verdict = _ruled(verdict, "retained", "vetoed: " + "; ".join(verdict.trade_offs))
+            elif verdict.shortfall_bytes:
+                queue.insert(0, self.placer.fitted(setup, verdict.shortfall_bytes))
             elif verdict.outcome == "quality_regression":
-                queue.insert(0, self._safer(setup))
+                queue.insert(0, self.placer.fitted(self._safer(setup)))
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [setup.defaults()]
             elif verdict.comparison:
@@ -199,6 +220,10 @@ class Judge:
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
         return supported_part(safer, self.lab.build_of(safer))[0]
+
+
+def _ruled(verdict: Verdict, outcome: str, reason: str, **more: object) -> Verdict:
+    return verdict.model_copy(update={"outcome": outcome, "reason": reason, **more})
 
 
 REASONS = {

@@ -9,13 +9,14 @@ from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
 from inferenceos.measure.experiment import CLASS_LOSS
 from inferenceos.measure.plan import Plan
-from inferenceos.measure.trial import Trial
+from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import CostModel, Shape
 from inferenceos.setup import Changes, Setup, changes_text
 from inferenceos.store import Step
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import applied, options, without_speculation
+from inferenceos.tuning.placer import Placer
 from inferenceos.tuning.policy import Policy
 from inferenceos.tuning.scout import load_limit
 
@@ -40,6 +41,7 @@ class Race:
     policy: Policy
     plan: Plan
     costs: CostModel
+    placer: Placer
     situation_of: Callable[[Trial], Situation]
     outlook: Callable[[Trial], Shape]
     """A trial's speeds at full length, with the speculation that would suit it best."""
@@ -49,7 +51,7 @@ class Race:
     gain: float = 1.0
     trade_offs: dict[Setup, float] = field(default_factory=dict)
     """Setups that were faster overall but slowed a class, with their whole gain."""
-    _tried: dict[str, float] = field(default_factory=dict)
+    _tried: set[str] = field(default_factory=set)
     _near_misses: list[Changes] = field(default_factory=list)
 
     @property
@@ -58,17 +60,26 @@ class Race:
 
     def run(self, first: Trial) -> Setup:
         self.leaders = [first]
-        # `first` sent other requests, so it only says whether there is anything to race.
-        if not self._next() or not self._affords(2, first.seconds / 3):
+        placements = self.placer.candidates(
+            self.situation_of(first),
+            figures_by_class(first, first),
+            self.costs.objective,
+            self.ledger.skip,
+        )
+        # `first` may have sent other requests, but it says whether there is anything to race.
+        if not (placements or self._next()) or not self._affords(2, first.seconds / 3):
             self._skip_the_rest()
             return first.setup
-        self.leaders = [self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")]
+        if self.plan.batch_sizes or not _sent_the_same(first, self.plan):
+            self.leaders = [self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")]
         if failure := self.leaders[0].failure:
             raise EngineFailure(failure)
+        needed = max(_LEAST_GAIN, self.policy.worthwhile_gain**0.5)
+        self._place(placements, needed)
         kept: list[Changes] = []
         while self._affords(1) and (entry := self._next()):
             before = self.best
-            if self._challenge(entry, max(_LEAST_GAIN, self.policy.worthwhile_gain**0.5)):
+            if self._challenge(entry, needed):
                 kept.append(before.changes_from(self.best))
         self._skip_the_rest()
         # A later change may have taken over an earlier one's work.
@@ -78,6 +89,15 @@ class Race:
                     _Entry(self.best.changed(undo), "does it pull its weight?", 1.0), _NEARLY
                 )
         return self.best
+
+    def _place(self, placements: list[tuple[Setup, float]], needed: float) -> None:
+        """A runner-up gets a load only if it was predicted to beat what is leading by then."""
+        expected = 1.0
+        for setup, predicted in placements:
+            worthwhile = predicted / expected >= self.policy.worthwhile_gain
+            if (worthwhile or self.policy.tries_everything) and self._affords(1):
+                entry = _Entry(setup, "the cost model's placement", predicted / expected)
+                expected = predicted if self._challenge(entry, needed) else expected
 
     def _affords(self, trials: int, each: float | None = None) -> bool:
         seconds = trials * (each or self.leaders[-1].seconds)
@@ -111,7 +131,7 @@ class Race:
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
         """The defaults, and the user's own flags, are candidates like any other."""
-        if not self._tried:
+        if self.gain == 1:
             yield _Entry(self.best.defaults(), "the engine's defaults")
         if self.bench.users_own.settings and self.bench.users_own != self.bench.start:
             yield _Entry(without_speculation(self.bench.users_own), "your own flags")
@@ -129,7 +149,10 @@ class Race:
                     continue
 
     def _challenge(self, entry: _Entry, needed: float) -> bool:
-        changes = entry.setup.changes_from(self.best)
+        self._tried.add(changes_text(entry.setup.changes_from(self.best)))
+        entry = replace(entry, setup=self.placer.fitted(entry.setup))
+        if not (changes := entry.setup.changes_from(self.best)):
+            return False
         title, plan = f"Trying {changes_text(changes)}", self._plan_against(self.leaders[0])
         trials = [self.ledger.trial(entry.setup, plan, title)]
         gain, verdict = self._judge(trials, needed)
@@ -148,13 +171,14 @@ class Race:
                 measured=gain,
             )
         )
-        self._tried[changes_text(changes)] = gain or 0.0
         if gain and verdict.startswith("slows"):
             self.trade_offs[entry.setup] = self.gain * gain
         if verdict != "kept":
             self._near_misses += [changes] if (gain or 0) >= _NEARLY else []
             return False
+        self._tried.add(changes_text(self.best.changes_from(entry.setup)))  # Its undoing.
         self.leaders, self.gain = trials, self.gain * (gain or 1.0)
+        self.costs = replace(self.costs, shape=self.outlook(trials[0]))
         self._reopen(changes)
         return True
 
@@ -169,20 +193,18 @@ class Race:
                 and inputs & changes.keys()
                 and step is not self.ledger.steps[-1]
             ):
-                self._tried.pop(changes_text(step.changes), None)
+                self._tried.discard(changes_text(step.changes))
 
     def _judge(self, trials: list[Trial], needed: float) -> tuple[float | None, str]:
         if failure := next((trial.failure for trial in trials if trial.failure), None):
             return None, failure
         old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
-        if self.costs.objective.goal == "memory":
-            gain = fmean(t.memory_bytes or 1 for t in self.leaders) / fmean(
-                t.memory_bytes or 1 for t in trials
-            )
-        else:
-            gain = fmean(map(self.costs.objective.seconds, old)) / fmean(
-                map(self.costs.objective.seconds, new)
-            )
+        weights, goal = self.costs.objective.weights, self.costs.objective.goal
+        before, after = (
+            fmean(cost(trial, shape, weights, goal) for trial, shape in zip(*side, strict=True))
+            for side in ((self.leaders, old), (trials, new))
+        )
+        gain = before / after
         worst, name = min(
             (
                 fmean(each[name].seconds for each in old)
@@ -210,3 +232,12 @@ class Race:
             for card_id in entry.setup.changes_from(self.best):
                 self.ledger.skipped.pop(card_id, None)
                 self.ledger.skip(card_id, "no time was left")
+
+
+def _sent_the_same(trial: Trial, plan: Plan) -> bool:
+    """Whether the plan's answers are no shorter than those that the trial began with."""
+    return all(
+        reply.tokens <= turn.max_tokens
+        for name, rounds in plan.rounds.items()
+        for reply, turn in zip(trial.replies[name], itertools.chain(*rounds[0]), strict=False)
+    )

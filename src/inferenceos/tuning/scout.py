@@ -57,7 +57,7 @@ def _fallbacks(bench: Bench) -> Iterator[Setup]:
     yield bench.start
     defaults = bench.start.defaults()
     yield defaults
-    for values in ({}, _LEAN):
+    for values in ({}, _LEAN, {"device": "none"}):
         for build in bench.builds:
             yield supported_part(defaults.changed(values), build)[0]
 
@@ -77,7 +77,10 @@ def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
     """The pilot trial of the best setup that is plainly faster, or the baseline's own."""
     best, tried = baseline, {baseline.setup}
     while ledger.affords(best.seconds):
-        situation = bench.situation(best.setup, best.loaded, best.replies["pilot"][0].prompt_tokens)
+        (reply,) = best.replies["pilot"]
+        situation = bench.situation(
+            best.setup, best.loaded, reply.prompt_tokens, reply.token_seconds
+        )
         promising = {
             option.setup: option.offer.why
             for option in options(situation, bench.skipped, ChosenBy.RACE, lambda *_: None)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from inferenceos.cards import Situation
+from inferenceos.cards import ChosenBy, Situation
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.plan import Plan, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
@@ -20,11 +20,12 @@ from inferenceos.prediction.speculation import PassCost
 from inferenceos.setup import Setup, changes_text
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.options import without_speculation
+from inferenceos.tuning.options import options, without_speculation
+from inferenceos.tuning.placer import Placer
 from inferenceos.tuning.policy import Policy
 from inferenceos.tuning.race import Race
 from inferenceos.tuning.scout import pace_of, pilot_seconds, rescue
-from inferenceos.tuning.shootout import Choice, Shootout
+from inferenceos.tuning.shootout import Choice, Shootout, plan_seconds
 from inferenceos.tuning.speculate import Speculator, pass_cost
 
 _MOST_ROUNDS = 3
@@ -64,62 +65,82 @@ def search_plan(bench: Bench, workload: Workload, pace: Pace, seconds: float) ->
     return plan_for(workload, "search", concurrency, rounds)
 
 
-def search(bench: Bench, ledger: Ledger, policy: Policy, baseline: Trial) -> Findings:
+def search(
+    bench: Bench, ledger: Ledger, policy: Policy, baseline: Trial, placer: Placer
+) -> Findings:
     pilot = rescue(bench, ledger, baseline)
-    gain, pace = pilot_seconds(baseline) / pilot_seconds(pilot), pace_of(pilot)
+    pace = pace_of(pilot)
     workload = sized(bench, pace, policy)
     if not ledger.affords(pilot.seconds + workload.pass_seconds(pace)):
         ledger.note("The time limit left no room for more than a first look.")
         return Findings([pilot.setup] if pilot is not baseline else [], pace)
-    plan = search_plan(bench, workload, pace, 2 * policy.pass_seconds)
-    plan = replace(plan, purpose="observe", batch_sizes=CURVE_SIZES, transcribe=True)
-    observed = _must_run(ledger, without_speculation(pilot.setup), plan, "Observing real requests")
+    observed = _observe(bench, ledger, policy, workload, pilot)
     objective = Objective(workload.weights, bench.settings.goal)
     situation = situation_of(bench, observed, observed)
     speculator = Speculator(bench, ledger, policy, objective, observed, situation)
     speculator.simulate()
 
     check = search_plan(bench, workload, pace, policy.pass_seconds)
-    costs = cost_model(bench, objective, situation, speculator.outlook(observed))
+    costs = cost_model(bench, objective, situation, figures_by_class(observed, observed))
     race = Race(
         bench,
         ledger,
         policy,
-        _race_plan(check, observed, with_curve=bool(speculator.shortlist)),
-        costs,
+        _race_plan(check, observed, with_curve=speculator.pays),
+        replace(costs, shape=speculator.outlook(observed)),
+        placer,
         lambda trial: situation_of(bench, trial, observed),
         speculator.outlook,
-        reserve_seconds=speculator.has_trials
-        * (1 + policy.speculation_trials)
-        * observed.seconds
-        / 3,
+        reserve_seconds=speculator.has_trials * 2 * plan_seconds(check, observed),
     )
-    best, plain = race.run(observed), observed
-    has_speculation = speculator.has_trials or pilot.setup != observed.setup
-    if best != observed.setup and has_speculation:
-        plain = _must_run(
-            ledger, best, replace(check, batch_sizes=CURVE_SIZES), "Timing the leader"
-        )
+    best, plain = race.run(observed), race.leaders[0]
     choices = [Choice(best, 1.0)]
-    if has_speculation:
-        choices = Shootout(speculator, plain, check).choices(pilot.setup)
-    finalists = [
-        setup
-        for setup, more in choices
-        if setup != baseline.setup and gain * race.gain * more >= _WORTH_CONFIRMING
-    ]
-    for setup, traded in race.trade_offs.items():
-        if traded >= _WORTH_A_TRADE * race.gain * choices[0].gain:
-            changes = changes_text(setup.changes_from(observed.setup))
-            ledger.note(f"{changes} looks {traded:.2f} times as fast overall, but slows a class.")
-            if bench.dialogue.can_ask:
-                finalists.insert(0, setup)
-            else:
-                ledger.note("Only a person at a terminal can take such a trade-off.")
-    share = cost_model(
-        bench, objective, situation, figures_by_class(observed, observed)
-    ).bandwidth_share
-    return Findings(finalists, pace_of(plain), pass_cost(plain, situation), share, gain * race.gain)
+    if speculator.has_trials or pilot.setup != observed.setup:
+        plan = replace(check, batch_sizes=CURVE_SIZES)
+        plain = (
+            observed
+            if best == observed.setup
+            else _must_run(ledger, best, plan, "Timing the leader")
+        )
+        choices = Shootout(speculator, plain, check, placer).choices(pilot.setup)
+    gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
+    finalists = [setup for setup, more in choices if gain * more >= _WORTH_CONFIRMING]
+    traded = _trade_off(race, choices[0], ledger)
+    measured = plain if plain.batch_seconds else observed
+    return Findings(
+        traded + finalists,
+        pace_of(plain),
+        pass_cost(measured, situation),
+        costs.bandwidth_share,
+        gain,
+    )
+
+
+def _observe(
+    bench: Bench, ledger: Ledger, policy: Policy, workload: Workload, pilot: Trial
+) -> Trial:
+    """Simulation needs more text than timing does."""
+    situation = bench.situation(pilot.setup, pilot.loaded, 0)
+    simulates = any(options(situation, bench.skipped, ChosenBy.SIMULATION, ledger.skip))
+    plan = search_plan(
+        bench, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
+    )
+    sizes = CURVE_SIZES if simulates else (1, max(CURVE_SIZES))
+    plan = replace(plan, purpose="observe", batch_sizes=sizes, transcribe=True)
+    return _must_run(ledger, without_speculation(pilot.setup), plan, "Observing real requests")
+
+
+def _trade_off(race: Race, winner: Choice, ledger: Ledger) -> list[Setup]:
+    """A setup that slows a class but is well ahead overall, if anyone is there to take it."""
+    setup = max(race.trade_offs, key=race.trade_offs.__getitem__, default=None)
+    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE * race.gain * winner.gain:
+        return []
+    can_ask = ledger.lab.dialogue.can_ask
+    ledger.note(
+        f"{changes_text(dict(setup.settings))} looks {race.trade_offs[setup]:.2f} times as fast "
+        f"overall, but slows a class.{'' if can_ask else ' Run in a terminal to be offered it.'}"
+    )
+    return [setup] if can_ask else []
 
 
 def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
@@ -127,7 +148,7 @@ def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve, micro_batch = Curve(observed.batch_seconds), observed.loaded.micro_batch or 512
     return replace(
-        bench.situation(trial.setup, trial.loaded, longest),
+        bench.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
         batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),
         attention_share=attention_share(curve, shape),
     )

@@ -14,6 +14,7 @@ from inferenceos.prediction.speculation import Forecast
 from inferenceos.setup import Setup, Value, changes_text
 from inferenceos.store import Step
 from inferenceos.tuning.options import applied, without_speculation
+from inferenceos.tuning.placer import Placer
 from inferenceos.tuning.scout import load_limit
 from inferenceos.tuning.speculate import Speculator
 
@@ -34,6 +35,7 @@ class Shootout:
     plain: Trial
     """The best setup with no speculation, on the prompts of `plan` or more."""
     plan: Plan
+    placer: Placer
 
     def choices(self, current: Setup) -> list[Choice]:
         """The best, a more cautious one, and none; with gains over `current`'s speculation."""
@@ -65,7 +67,12 @@ class Shootout:
         ranked = [(best_setup, gains[best_setup])] if gains[best_setup] > 1 else []
         ranked += cautious[:1] if ranked and own == plain else []
         now = gains[own] or _PLAIN_LOSS
-        return [Choice(setup, gain / now) for setup, gain in (*ranked, (plain, 1.0))]
+        # A draft model takes GPU memory from the weights.
+        fitted = [
+            (setup if setup == current else self.placer.fitted(setup), gain)
+            for setup, gain in ranked
+        ]
+        return [Choice(setup, gain / now) for setup, gain in (*fitted, (plain, 1.0))]
 
     def _with(self, changes: Mapping[str, Value]) -> Setup | None:
         with contextlib.suppress(Unsupported):
@@ -80,18 +87,13 @@ class Shootout:
     def _gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
         """The gain to expect over no speculation; 0 if the setting is not to be used."""
         ledger, objective = self.speculator.ledger, self.speculator.objective
-        sent = {
-            name: self.plain.replies[name][: sum(len(task) for tasks in rounds for task in tasks)]
-            for name, rounds in self.plan.rounds.items()
-        }
-        plain = self.plain.model_copy(update={"replies": sent})
-        seconds = sum(reply.seconds for replies in sent.values() for reply in replies)
-        if not ledger.affords(seconds + (plain.load_seconds or 0)):
+        plain = _part_for(self.plan, self.plain)
+        if not ledger.affords(plan_seconds(self.plan, plain)):
             return forecast.gain if forecast else 0.0  # Confirmation will judge it.
         changes = setup.changes_from(plain.setup)
-        limits = dict.fromkeys(sent, 3 * plain.seconds)
+        limits = dict.fromkeys(plain.replies, 3 * plain.seconds)
         plan = replace(self.plan, limits=limits, load_limit=load_limit(plain))
-        trial = ledger.trial(setup, plan, f"Trying {changes_text(changes)}")
+        trial = ledger.trial(self.placer.fitted(setup), plan, f"Trying {changes_text(changes)}")
         why = "the simulation's choice" if forecast else "only a trial can judge it"
         if trial.failure:
             ledger.record(
@@ -129,6 +131,20 @@ class Shootout:
         # The simulation saw more prompts; the trial shows how far off it was on these.
         expected = forecast.gain * gain / here.gain if forecast and here else gain
         return 0.0 if worst < _PLAIN_LOSS else expected
+
+
+def _part_for(plan: Plan, trial: Trial) -> Trial:
+    """A trial that began with the plan's requests, cut down to those."""
+    replies = {
+        name: trial.replies[name][: sum(len(task) for tasks in rounds for task in tasks)]
+        for name, rounds in plan.rounds.items()
+    }
+    return trial.model_copy(update={"replies": replies})
+
+
+def plan_seconds(plan: Plan, like: Trial) -> float:
+    replies = _part_for(plan, like).replies.values()
+    return (like.load_seconds or 0) + sum(reply.seconds for each in replies for reply in each)
 
 
 def _unlike(forecasts: list[tuple[Setup, Forecast]]) -> list[tuple[Setup, Forecast]]:

@@ -33,7 +33,6 @@ from inferenceos.tuning.policy import Policy
 _TOLERATED_LOSS = 0.985  # A class predicted to lose more would be shown slower, and veto.
 _PAIRED_LOOKUPS = 10
 _DRAFTERS_CANDIDATES = 10  # The engine's drafter weighs its best token against this many.
-_SHORTLIST = 40
 _WORTH_A_DOWNLOAD = 1.1
 
 
@@ -53,7 +52,7 @@ class Speculator:
     """The plain setup on the search prompts, with its transcripts and batch-cost curve."""
     situation: Situation
     replays: list[Speculation] = field(default_factory=list)
-    shortlist: list[Speculation] = field(default_factory=list)
+    pays: bool = False
     untold: list[Mapping[str, Value]] = field(default_factory=list)
     """Settings that no replay can judge: heads that read the model's hidden state."""
 
@@ -62,13 +61,13 @@ class Speculator:
 
     @property
     def has_trials(self) -> bool:
-        return bool(self.shortlist or self.untold)
+        return self.pays or bool(self.untold)
 
     def simulate(self) -> None:
         found = list(
             options(self.situation, self.bench.skipped, ChosenBy.SIMULATION, self.ledger.skip)
         )
-        if self.objective.goal != "speed":
+        if self.objective.goal in ("latency", "memory"):
             for option in found:
                 self.ledger.skip(option.card.id, f"it cannot help the goal, {self.objective.goal}")
             return
@@ -86,8 +85,7 @@ class Speculator:
         self.replays += self._pairs([each.changes for each in self.replays if each.draft])
         best = self._admissible(self.observed)
         # A replay is an estimate, not a hope like a card's, so less of it is needed.
-        if best and best[0].gain >= min(self.policy.worthwhile_gain, MINIMUM_GAIN):
-            self.shortlist = [each.speculation for each in best[:_SHORTLIST]]
+        self.pays = bool(best) and best[0].gain >= min(self.policy.worthwhile_gain, MINIMUM_GAIN)
         for card_id in {option.card.id for option in found}:
             most = max(
                 (each.gain for each in best if card_id in each.speculation.changes), default=1
@@ -155,17 +153,17 @@ class Speculator:
         plain = figures_by_class(trial, self.observed)
         return rank(replays, plain, pass_cost(trial, self.situation), self.objective)
 
-    def _admissible(self, trial: Trial, among: Sequence[Speculation] = ()) -> list[Forecast]:
-        ranked = self._ranked(among or self.replays, trial) if trial.batch_seconds else []
+    def _admissible(self, trial: Trial) -> list[Forecast]:
+        ranked = self._ranked(self.replays, trial) if trial.batch_seconds else []
         return [each for each in ranked if each.worst >= _TOLERATED_LOSS and each.gain > 1]
 
     def outlook(self, trial: Trial) -> Shape:
-        best = self._admissible(trial, self.shortlist) if self.shortlist else []
+        best = self.forecasts(trial)
         return best[0].shape if best else figures_by_class(trial, self.observed)
 
     def forecasts(self, plain: Trial) -> list[Forecast]:
         """For the setup of `plain`, the best first."""
-        return self._admissible(plain) if self.shortlist else []
+        return self._admissible(plain) if self.pays else []
 
     def forecast_for(self, changes: Mapping[str, Value], plain: Trial) -> Forecast:
         """On just the prompts that `plain` holds."""

@@ -23,6 +23,7 @@ from inferenceos.store import write_report
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.confirm import REASONS, Judge
 from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.policy import State, policy_for
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, search_plan, sized
@@ -119,7 +120,14 @@ def experiment(
             try:
                 before, after = (lab.trials([each], PILOT)[0] for each in (bench.start, setup))
                 policy = policy_for(settings.effort, "unknown")
-                judge = Judge(bench, lab, policy, before, Findings([setup], pace_of(after)))
+                judge = Judge(
+                    bench,
+                    lab,
+                    policy,
+                    before,
+                    Findings([setup], pace_of(after)),
+                    placer_for(bench, lab),
+                )
                 quality = judge.quality(setup)
                 comparison = judge.experiment(pace_of(before)).run(bench.start, setup)
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]

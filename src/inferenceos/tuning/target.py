@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferenceos.cards import UserFlags, read_flags, supported_part
+from inferenceos.cards import UserFlags, card_named, read_flags, supported_part
 from inferenceos.cards.draft import Drafting
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import files_digest
@@ -49,7 +49,10 @@ def read_options(
     # The model comes first, so that a bad file is refused before any engine is installed.
     model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
     builds = usable_builds(settings, machine, dialogue)
-    read = read_flags(flags, builds[0])
+    read = read_flags([*flags, *(["--rpc", settings.rpc] if settings.rpc else [])], builds[0])
+    if settings.gpu is not None:
+        card_named("gpu").spelling_for(builds[0]).write(settings.gpu, builds[0])  # It must exist.
+        read.values["gpu"] = settings.gpu
     if read.model:
         in_flags = find_model(read.model, settings.cache_dir, dialogue)
         if model and model.path.resolve() != in_flags.path.resolve():

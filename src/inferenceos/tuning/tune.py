@@ -1,6 +1,5 @@
 """The main job: find a faster setup, prove it, ask, and save it."""
 
-import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from inferenceos.store import Run, Saved, Step, write_report
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import Judge, Verdict
 from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.policy import Policy, State, performance_state, policy_for
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, search
@@ -118,12 +118,13 @@ class _Tune:
         ledger.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
             ledger.note(f"Against its stored baseline, this setup's speed is {state}.")
+        placer = placer_for(bench, ledger.lab)
         self.findings = self._without_searching(baseline) or search(
-            bench, ledger, self.policy, baseline
+            bench, ledger, self.policy, baseline, placer
         )
         self.search_seconds = ledger.elapsed
         finalists = self.findings.finalists
-        judge = Judge(bench, ledger.lab, self.policy, baseline, self.findings)
+        judge = Judge(bench, ledger.lab, self.policy, baseline, self.findings, placer)
         self.estimated_seconds += judge.seconds(finalists[0]) if finalists else 0
         self.verdicts = judge.best_of(finalists)
         while (winner := self._winner) and (accepted := self._approved(winner, baseline.setup)):
@@ -182,10 +183,7 @@ class _Tune:
 
     def _save(self, winner: Verdict) -> None:
         assert winner.comparison
-        with contextlib.suppress(Spoiled):
-            pilot = self.ledger.lab.trial(winner.setup, PILOT)
-            if not pilot.failure:
-                self.run.remember(baseline_key(self.bench, winner.setup), str(pilot_seconds(pilot)))
+        self.run.remember(baseline_key(self.bench, winner.setup), str(winner.pilot_seconds))
         self.saved = Saved(
             subject=self.bench.subject,
             setup=winner.setup,
@@ -193,6 +191,7 @@ class _Tune:
             engine_digest=self.ledger.lab.build_of(winner.setup).digest,
             draft_digest=draft_digest(winner.setup, self.bench.settings),
             speedup=winner.comparison.speedup,
+            device_bytes=winner.stress.needed_bytes if winner.stress else 0,
             saved_at=datetime.now(UTC),
         )
 

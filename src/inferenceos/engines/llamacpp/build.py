@@ -5,6 +5,8 @@ import mmap
 import os
 import re
 import secrets
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from inferenceos.digests import files_digest, text_digest
 from inferenceos.engines.llamacpp import log
 from inferenceos.engines.llamacpp.usage import Flag, parse_usage
 from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervised
-from inferenceos.engines.protocol import Device, Launch, Server, Timeouts
+from inferenceos.engines.protocol import Device, Estimate, Launch, Server, Timeouts
 from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine import host
 from inferenceos.record import Record
@@ -21,6 +23,7 @@ from inferenceos.units import MIB
 
 _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
 _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
+_ESTIMATE_SECONDS = 60
 _TRACE = ("-lv", "4")
 
 
@@ -39,6 +42,16 @@ def inherited_options() -> list[str]:
 def clean_environment() -> dict[str, str]:
     inherited = inherited_options()
     return {name: value for name, value in os.environ.items() if name not in inherited}
+
+
+def _environment(launch: Launch | None, key: str | None = None) -> dict[str, str]:
+    # Other users can read a command line, but not an environment.
+    variables = {
+        **clean_environment(),
+        **(launch.environment if launch else {}),
+        "LLAMA_API_KEY": key,
+    }
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 class _Abilities(Record):
@@ -114,23 +127,49 @@ class LlamaBuild:
                     return True
         return False
 
-    def devices(self) -> list[Device]:
+    def devices(self, launch: Launch | None = None) -> list[Device]:
         if not self.help_for("--list-devices"):
             return []
+        flags = list(launch.flags) if launch else []
+        workers = flags[flags.index("--rpc") :][:2] if "--rpc" in flags else []
+        listing = output_of([self.program, *workers, "--list-devices"], _environment(launch))
         return [
-            Device(id=id_, name=name, total_bytes=int(total) * MIB, free_bytes=int(free) * MIB)
-            for id_, name, total, free in _DEVICE.findall(self._ask("--list-devices"))
+            Device(id=id_, name=name, free_bytes=int(free) * MIB)
+            for id_, name, total, free in _DEVICE.findall(listing)
             if int(total)  # BLAS is listed too, with no memory.
         ]
+
+    def estimate(self, launch: Launch) -> Estimate | None:
+        """The server reckons before it loads, draft and projector included; it is stopped there."""
+        if not self.help_for("--fit-target"):
+            return None
+        reckoned = threading.Event()
+
+        def listen(line: str) -> None:
+            if "projected to use" in line:
+                reckoned.set()
+
+        command = [*self._command(launch, port=0), "--fit", "on"]
+        with supervised(command, _environment(launch, secrets.token_urlsafe(32)), listen) as child:
+            deadline = time.monotonic() + _ESTIMATE_SECONDS
+            while not reckoned.wait(0.02) and child.wait(0) is None and time.monotonic() < deadline:
+                pass
+            return log.parse_estimate(child.output)
 
     def arguments(self, launch: Launch) -> list[str]:
         # Given a slot count, the engine divides the context among the slots unless told to share.
         shared = {"-kvu", "--kv-unified"} & set(launch.flags)
         slots = 1 if shared else int(launch.options.get("--parallel") or 1)
         arguments = ["--model", str(launch.model.path), "--ctx-size", str(launch.context * slots)]
+        # The user's come first: --rpc makes devices that ours may name, and the first pattern wins.
+        arguments += launch.flags
         for flag, value in launch.options.items():
             arguments += [flag] if value is None else [flag, value]
-        return [*arguments, *launch.flags]
+        return arguments
+
+    def _command(self, launch: Launch, port: int) -> list[str]:
+        address = ("--host", LOOPBACK, "--port", str(port))
+        return [self.program, *self.arguments(launch), *self._abilities.log_flags, *address]
 
     @contextlib.contextmanager
     def serve(
@@ -139,13 +178,8 @@ class LlamaBuild:
         from inferenceos.engines.llamacpp.server import LlamaServer
 
         port, key = free_port(port), key or secrets.token_urlsafe(32)
-        command = [self.program, *self.arguments(launch), *self._abilities.log_flags]
-        command += ["--host", LOOPBACK, "--port", str(port)]
-        # Other users can read a command line, but not an environment.
-        variables = {**clean_environment(), **launch.environment, "LLAMA_API_KEY": key}
-        environment = {name: value for name, value in variables.items() if value is not None}
         with (
-            supervised(command, environment) as child,
+            supervised(self._command(launch, port), _environment(launch, key)) as child,
             contextlib.closing(LlamaServer(child, port, key, timeouts)) as server,
         ):
             server.wait_until_ready()

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from inferenceos.engines.protocol import Buffer, Loaded
+from inferenceos.engines.protocol import Buffer, Device, Estimate, Loaded
 from inferenceos.units import MIB
 
 _LOAD_START = "loading model tensors"
@@ -14,6 +14,7 @@ _USES: dict[str, Literal["weights", "cache", "compute"]] = {
     "RS": "cache",
     "compute": "compute",
 }
+_USING_DEVICE = re.compile(r"using device (\S+) \((.*?)\)(?: \([^()]*\))? - (\d+) MiB free")
 _COMPLAINT = re.compile(
     r"failed to (?:set|mlock).*|\S+ is not supported by .*|speculative decoding not supported.*"
 )
@@ -33,7 +34,12 @@ def parse_load_log(log: str) -> Loaded:
     mapped = _word(r"(?:mmap|load_mode) = ([\w+]+)", main)
     unified = _word(r"kv_unified += (\w+)", main)
     drafters = re.findall(r"adding speculative implementation '([\w-]+)'", log)
+    devices = {
+        id_: Device(id=id_, name=name, free_bytes=int(free) * MIB)
+        for id_, name, free in _USING_DEVICE.findall(before_draft)
+    }
     return Loaded(
+        devices=tuple(devices.values()),
         unified_cache=None if unified is None else unified == "true",
         threads=_number(r"system_info: n_threads = (\d+)", log),
         prompt_threads=_number(r"n_threads_batch = (\d+)", log),
@@ -51,6 +57,18 @@ def parse_load_log(log: str) -> Loaded:
         complaints=tuple(dict.fromkeys(_COMPLAINT.findall(log))),
         config_files=tuple(re.findall(r"using config file: (.+)", log)),
     )
+
+
+def parse_estimate(log: str) -> Estimate | None:
+    """From the fitting's first reckoning, which is of the settings as they were given."""
+    total = re.search(r"projected to use (\d+) MiB of device memory vs\. (\d+) MiB", log)
+    if not total:
+        return None
+    each = re.findall(r"(-?\d+) used, +(-?\d+) free vs", log[: total.start()])
+    pairs = [(int(used) + int(left), int(used)) for used, left in each] or [
+        (int(total[2]), int(total[1]))
+    ]
+    return Estimate(*(tuple(mib * MIB for mib in column) for column in zip(*pairs, strict=True)))
 
 
 def cpu_features(log: str) -> tuple[str, ...] | None:

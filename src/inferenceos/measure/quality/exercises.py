@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inferenceos.engines import Chat, Message, Server
 from inferenceos.errors import Refused
 from inferenceos.measure.documents import document
-from inferenceos.measure.lab import at_once
+from inferenceos.measure.parallel import at_once
 from inferenceos.measure.quality.probes import plainly
 from inferenceos.measure.quality.text import contains, flaw
 

@@ -33,6 +33,7 @@ _NEAR_TIE = 0.4
 _BAND = 0.6  # Of the likeness between the baseline's own greedy and sampled answers.
 _CRAWLING_TOKENS_PER_SECOND = 3
 _RECALL_MARGIN = 128
+_LEAKS = "concurrent slots"
 
 
 class Check(Record):
@@ -94,11 +95,14 @@ class Gate:
         try:
             with self.lab.load(candidate) as server:
                 answers = {name: _answer(server, each) for name, each in reference.traces.items()}
-                problems = {name: _attempt(name, server) for name in exercises.EXERCISES}
+                quality = compare_answers(asked, reference, answers)
+                # The others tell nothing more about a setup that has failed, or is as broken.
+                as_broken = quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
+                names = [_LEAKS] if as_broken or not quality.passed else list(exercises.EXERCISES)
+                problems = {name: _attempt(name, server) for name in names}
                 lost_tools = exercises.tool_call(server) if reference.calls_tools else None
         except EngineFailure as error:
             return Quality(checks=(Check(name="survives", result="failed", detail=str(error)),))
-        quality = compare_answers(asked, reference, answers)
         tools = _check("tool call", lost_tools) if reference.calls_tools else _unjudged("tool call")
         return quality.model_copy(
             update={"checks": (*quality.checks, tools, *self._excuse(problems))}
@@ -129,7 +133,7 @@ class Gate:
     def _excuse(self, problems: Mapping[str, str | None]) -> Iterator[Check]:
         """The baseline runs an exercise only if the candidate failed it. No leak is excused."""
         for name, problem in problems.items():
-            if problem and name != "concurrent slots" and self._baseline_fails(name):
+            if problem and name != _LEAKS and self._baseline_fails(name):
                 yield _unjudged(name)
             else:
                 yield _check(name, problem)
@@ -173,7 +177,7 @@ def compare_answers(
     known = {probe.name: probe.expected for probe in asked if probe.expected}
     right = [name for name, expected in known.items() if contains(traces[name].text, expected)]
     broken = (
-        not right or sum(bool(flaw(traces[name].text)) for name in passages) > len(passages) / 2
+        not right or sum(bool(flaw(traces[name].text, prose=True)) for name in passages) > len(passages) / 2
     )
     # Each group is held to the limit by itself, so that harm in one is not averaged away.
     groups = (passages, list(known.keys() - {"recall"}), ["recall"])
@@ -191,7 +195,7 @@ def compare_answers(
         mended = [
             name for name, expected in known.items() if contains(answers[name].text, expected)
         ]
-        sound = not any(flaw(answers[name].text) for name in passages)
+        sound = not any(flaw(answers[name].text, prose=True) for name in passages)
         if sound and len(mended) > max(len(right), 1):
             checks = [_unjudged("divergence"), *(_check(name, None) for name in mended)]
     return Quality(

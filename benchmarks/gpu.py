@@ -1,0 +1,113 @@
+"""Placement against the engine's own fitting, on an NVIDIA GPU with most of its memory held.
+
+python benchmarks/gpu.py [--free GIB] [--record FOLDER] SHAPE ...
+"""
+
+import argparse
+import contextlib
+import ctypes
+import gzip
+import json
+import sqlite3
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from interleave import interleave, print_gains
+from shapes import SHAPES, write_requests, write_shape
+
+from inferenceos.cli.terminal import Terminal
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines.installed import open_build
+from inferenceos.settings import Settings, load_settings
+from inferenceos.tuning.bench import open_bench
+from inferenceos.tuning.tune import tune
+from inferenceos.units import GIB
+
+TARGETS = {"moe": "request 3x", "dense": "request 2.2x"}
+
+
+def hold_all_but(free_bytes):
+    """Plain device memory, held by this process for as long as it lives."""
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    free, total, pointer = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
+    statuses = [
+        cuda.cuInit(0),
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
+        cuda.cuCtxSetCurrent(context),
+        cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)),
+    ]
+    if free.value > free_bytes:
+        held = ctypes.c_size_t(free.value - free_bytes)
+        statuses.append(cuda.cuMemAlloc_v2(ctypes.byref(pointer), held))
+    if any(statuses):
+        raise SystemExit(f"CUDA refused: {statuses}")
+
+
+def record(bench, target):
+    """What a replay of the search needs: the machine, the model's header, and every trial."""
+    with contextlib.closing(sqlite3.connect(bench.settings.data_dir / "store.sqlite3")) as store:
+        rows = store.execute("SELECT body FROM trials WHERE run = 1 ORDER BY id")
+        trials = [{**json.loads(body), "readings": []} for (body,) in rows]
+    facts = {
+        "machine": bench.machine.model_dump(mode="json"),
+        "bandwidth": bench.bandwidth,
+        "metadata": {
+            key: value for key, value in bench.model.metadata.items() if "tokenizer" not in key
+        },
+        "tensors": bench.model.tensors,
+        "trials": trials,
+    }
+    target.write_bytes(
+        gzip.compress(json.dumps(facts).replace(bench.start.engine, "llama-server").encode())
+    )
+
+
+def run(name, given):
+    build, folder = open_build(given.engine, Settings()), Settings().cache_dir / "benchmark" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    model = folder / f"{name}.gguf"
+    options = {
+        "model": model if model.exists() else write_shape(SHAPES[name], model),
+        "workload": write_requests(folder / "requests.jsonl", given.prompt, 128),
+        "context": 4 * given.prompt,
+        "engine": [build.program],
+        "effort": given.effort,
+        # Random weights loop, which would flatter speculation.
+        "skip": ["ngram", "draft", "draft_heads"],
+    }
+    print(f"{name}, {given.free} GiB free (target: {TARGETS.get(name, 'never slower')})")
+    with tempfile.TemporaryDirectory() as home:
+        settings, terminal = load_settings(**options, home=home), Terminal(results_to_stderr=False)
+        result = tune(settings, [], terminal)
+        terminal.show(result)
+        with (
+            open_bench(settings, [], Dialogue()) as bench,
+            bench.measuring("benchmark") as (lab, _),
+        ):
+            if given.record:
+                record(bench, given.record / f"{name}-{given.free:g}.json.gz")
+            if given.blocks:
+                setups = {"defaults": bench.start, "tuned": result.setup}
+                loaders = {key: partial(lab.load, setup) for key, setup in setups.items()}
+                print_gains(
+                    interleave(loaders, bench.workload, given.blocks),
+                    ["defaults"],
+                    {name: ["requests"]},
+                )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--engine", default="source-cuda")
+    parser.add_argument("--free", type=float, default=8, help="GiB; 0 holds nothing")
+    parser.add_argument("--prompt", type=int, default=4096)
+    parser.add_argument("--effort", default="balanced")
+    parser.add_argument("--blocks", type=int, default=0, help="of a further interleaved run")
+    parser.add_argument("--record", type=Path, help="a folder for the trials, as test fixtures")
+    arguments = parser.parse_args()
+    if arguments.free:
+        hold_all_but(round(arguments.free * GIB))
+    for each in arguments.shapes:
+        run(each, arguments)

@@ -1,0 +1,37 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._layout import ALL_LAYERS
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Given, take
+from inferenceos.cards._tensors import FirstLayers
+
+
+class _Spelling(FirstLayers):
+    def read(self, given: Given) -> str | None:
+        return super().read(given) if take(given, "--cpu-moe", "-cmoe") is None else str(ALL_LAYERS)
+
+
+class CpuExperts(Card):
+    id = "cpu_experts"
+    setting = "the first layers whose experts stay on the CPU"
+    acts_on = Acts.GPU
+    value_type = Annotated[int, Field(ge=0, le=4096)]
+    spellings = {"llamacpp": _Spelling(r"ffn_\w+_(ch|)exps", "--n-cpu-moe", "-ncmoe")}
+    requires = "a model with experts, too large for the GPU"
+    gains = "a token reads only a few experts, so they are the cheapest bytes to leave behind"
+    losses = "they travel to the GPU for each micro-batch of a prompt"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.PLACEMENT
+    combines_with = ("micro_batch", "load_mode", "kv_type")
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.splits_model and situation.model.number("expert_count") > 1
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        for count in range(1, situation.model.layer_count + 1):
+            why = "attention on the GPU, experts on the CPU"
+            yield Offer(count, why, reading=3, together={"gpu_layers": ALL_LAYERS})

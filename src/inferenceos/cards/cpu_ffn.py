@@ -1,0 +1,31 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._layout import ALL_LAYERS, DENSE_FFN
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._tensors import FirstLayers
+
+
+class CpuFfn(Card):
+    id = "cpu_ffn"
+    setting = "the first layers whose dense feed-forward tensors stay on the CPU"
+    acts_on = Acts.GPU
+    value_type = Annotated[int, Field(ge=0, le=4096)]
+    spellings = {"llamacpp": FirstLayers(DENSE_FFN, "--n-cpu-ffn", "-ncffn")}
+    requires = "a dense model, too large for the GPU"
+    gains = "all attention and its cache stay on the GPU, and the CPU does only plain products"
+    losses = "two crossings between CPU and GPU for each such layer"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.PLACEMENT
+    combines_with = ("cpu_output", "micro_batch", "load_mode", "kv_type")
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.splits_model and situation.model.number("expert_count") <= 1
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        for count in range(1, situation.model.layer_count + 1):
+            why = "attention on the GPU, feed-forward on the CPU"
+            yield Offer(count, why, 2, 1.3, together={"gpu_layers": ALL_LAYERS})

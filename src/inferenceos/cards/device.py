@@ -1,0 +1,46 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._layout import PLACING_CARDS
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+class Device(Card):
+    id = "device"
+    setting = "which of the engine's devices are used; none means the CPU alone"
+    acts_on = Acts.GPU
+    value_type = Annotated[str, Field(pattern=r"^[\w.:\[\]-]+(,[\w.:\[\]-]+)*$")]
+    spellings = {"llamacpp": Option("--device", "-dev")}
+    requires = "a GPU"
+    gains = "a weak GPU can lose to the CPU, and a slow one holds up a fast one"
+    losses = "fewer devices hold less of the model"
+    quality_risk = Risk.ROUNDING
+    reads_less = True
+
+    def applies(self, situation: Situation) -> bool:
+        return bool(situation.devices or situation.setup.get(self.id))
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        unplaced = dict.fromkeys((*PLACING_CARDS, "tensor_split"))
+        if situation.setup.get(self.id):
+            yield Offer(None, "every device", reading=1.5, generating=1.5)
+        if situation.uses_gpu:
+            gain = situation.cpu_alone_gain
+            yield Offer("none", "the CPU's own bandwidth", gain, gain, together=unplaced)
+        for device in situation.devices if len(situation.devices) > 1 else ():
+            gain = 1.2 if device.free_bytes > situation.loaded.device_bytes else 0.8
+            yield Offer(device.id, f"{device.name} alone", gain, gain, together=unplaced)
+
+    def normalise(self, text: str) -> str:
+        return "none" if text.strip().lower() == "none" else text.strip()
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        if not loaded.buffers:
+            return None
+        return {device.id for device in loaded.devices} == set(str(value).split(",")) - {"none"}

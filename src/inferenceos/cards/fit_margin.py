@@ -1,0 +1,34 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._layout import is_placed
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+from inferenceos.units import MIB
+
+_DEFAULT_MIB = 1024
+
+
+class FitMargin(Card):
+    id = "fit_margin"
+    setting = "MiB that the engine's own fitting leaves free on each GPU"
+    acts_on = Acts.GPU
+    value_type = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
+    spellings = {"llamacpp": Option("--fit-target", "-fitt")}
+    requires = "a model too large for the GPU, which the engine is left to fit"
+    gains = "a smaller margin holds more layers"
+    losses = "buffers that grow after loading may find no room"
+    quality_risk = Risk.ROUNDING
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.splits_model and not is_placed(situation.setup)
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        margin = situation.demand.reserve_bytes // MIB + 256
+        left_out = situation.model.weight_bytes - situation.loaded.size_of("weights", on_host=False)
+        if margin < _DEFAULT_MIB:
+            gain = 1 + min(1.0, (_DEFAULT_MIB - margin) * MIB / max(left_out, 1)) / 2
+            yield Offer(str(margin), "the reserve is less than the engine's margin", gain, gain)

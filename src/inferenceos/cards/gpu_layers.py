@@ -1,0 +1,34 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._layout import ALL_LAYERS
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Option
+
+
+class GpuLayers(Card):
+    id = "gpu_layers"
+    setting = "how many layers the GPU holds, counting the output layer"
+    acts_on = Acts.GPU
+    value_type = Annotated[int, Field(ge=0, le=100_000)]
+    spellings = {"llamacpp": Option("--gpu-layers", "-ngl", "--n-gpu-layers")}
+    requires = "a GPU that does not already hold the whole model"
+    gains = "each layer that moves to the GPU is read at the GPU's bandwidth"
+    losses = "it turns the engine's fitting off; too many layers run out of memory"
+    quality_risk = Risk.ROUNDING
+    chosen_by = ChosenBy.PLACEMENT
+    combines_with = ("cpu_output", "micro_batch", "kv_type")
+    automatic = ("default", "auto", "-1")
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.splits_model
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        for count in range(situation.model.layer_count + 1, 0, -1):
+            yield Offer(count, "whole layers", generating=1.1)
+
+    def normalise(self, text: str) -> str:
+        return str(ALL_LAYERS) if text.lower() == "all" else text

@@ -1,0 +1,35 @@
+from collections.abc import Iterable
+
+from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._situation import Situation
+from inferenceos.cards._spelling import Toggle
+from inferenceos.engines import Loaded
+from inferenceos.setup import Value
+
+
+class PinnedMemory(Card):
+    id = "pinned_memory"
+    setting = "holding copied host weights in memory that the GPU can read directly"
+    acts_on = Acts.MEMORY
+    value_type = bool
+    spellings = {"llamacpp": Toggle("--no-host", means=False)}
+    requires = "weights on both the GPU and the host"
+    gains = (
+        "on: prompts reach the GPU sooner. off: the CPU can repack its weights, and generate faster"
+    )
+    losses = "off: repacked weights cannot travel, so the CPU reads its part of each prompt"
+    quality_risk = Risk.ROUNDING
+    combines_with = ("load_mode",)
+
+    def applies(self, situation: Situation) -> bool:
+        return situation.uses_gpu and situation.computes_on_cpu
+
+    def offers(self, situation: Situation) -> Iterable[Offer]:
+        if situation.setup.get(self.id) is False:
+            yield Offer(None, "pinned weights travel faster", reading=3, generating=0.9)
+        else:
+            yield Offer(False, "repacked weights generate faster", reading=0.3, generating=1.15)
+
+    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
+        pinned = any(b.use == "weights" and b.place.endswith("_Host") for b in loaded.buffers)
+        return None if value or not loaded.buffers else not pinned

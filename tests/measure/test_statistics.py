@@ -1,0 +1,56 @@
+"""The published error rates, from replays of noise recorded by benchmarks/errors.py."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferenceos.measure.statistics import LOOKS, decide, interval, weighted_mean
+
+NOISE = json.loads((Path(__file__).parents[1] / "fixtures/noise.json").read_text())
+
+
+def times_improved(draw, replays):
+    count = 0
+    for _ in range(replays):
+        ratios = [draw()]
+        while not (verdict := decide(ratios)):
+            ratios.append(draw())
+        count += verdict[0] == "improved"
+    return count
+
+
+def test_a_setup_against_itself_is_saved_in_at_most_20_of_1000_replays():
+    rng = random.Random(1)
+    assert times_improved(lambda: rng.choice(NOISE), 1000) <= 20
+
+
+def test_a_true_gain_of_a_fifth_is_found_in_90_of_100_replays():
+    rng = random.Random(2)
+    assert times_improved(lambda: 1.2 * rng.choice(NOISE), 100) >= 90
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.25, 1.0])
+def test_repeated_looks_keep_the_error_near_1_percent_however_loud_the_noise(spread):
+    rng = random.Random(3)
+    assert times_improved(lambda: math.exp(rng.gauss(0, spread)), 3000) <= 42
+
+
+def test_a_sure_gain_under_5_percent_is_not_kept_and_a_loud_one_is_inconclusive():
+    assert decide([1.03, 1.031, 1.029, 1.03])[0] == "retained"
+    assert decide([0.8, 1.6] * 5)[0] == "inconclusive"
+    assert decide([3.0] * 3) is None
+
+
+@given(st.lists(st.floats(0.1, 10), min_size=max(LOOKS), max_size=max(LOOKS)))
+def test_the_last_look_always_decides_and_swapping_sides_inverts_the_interval(ratios):
+    assert decide(ratios)
+    assert interval(ratios).low == pytest.approx(1 / interval([1 / each for each in ratios]).high)
+
+
+def test_classes_are_averaged_geometrically_by_weight():
+    assert weighted_mean({"a": 8, "b": 1}, {"a": 1, "b": 2}) == pytest.approx(2)
