@@ -21,6 +21,13 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
 from inferenceos.settings import Settings, load_settings
 from inferenceos.tuning.bench import open_bench
+from inferenceos.setup import changes_text
+from inferenceos.tuning.confirm import Judge
+from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.placer import placer_for
+from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.scout import first_that_loads
+from inferenceos.tuning.search import search
 from inferenceos.tuning.tune import tune
 from inferenceos.units import GIB
 
@@ -63,6 +70,27 @@ def record(bench, target):
     )
 
 
+def search_and_stress(settings, terminal, fixture):
+    """The part of a tune that decides whether a setup is safe, without the long confirmation."""
+    with open_bench(settings, [], terminal) as bench, bench.measuring("benchmark") as (lab, entry):
+        ledger, placer = Ledger(lab, entry), placer_for(bench, lab)
+        pilot = first_that_loads(bench, ledger)
+        policy = policy_for(settings.effort, "unknown", None, pilot.seconds)
+        ledger.limit_seconds = policy.limit_seconds
+        findings = search(bench, ledger, policy, pilot, placer)
+        judge = Judge(bench, lab, policy, pilot, findings, placer)
+        for setup in findings.finalists[:1]:
+            for _ in range(3):
+                verdict = judge.on_memory(setup)
+                print(f"  {changes_text(dict(setup.settings))}: {verdict.stress or verdict.reason}")
+                if not verdict.shortfall_bytes:
+                    break
+                setup = placer.fitted(setup, verdict.shortfall_bytes)
+        print(f"  {findings.race_gain:.2f}x in the search")
+        if fixture:
+            record(bench, fixture)
+
+
 def run(name, given):
     build, folder = open_build(given.engine, Settings()), Settings().cache_dir / "benchmark" / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -77,8 +105,11 @@ def run(name, given):
         "skip": ["ngram", "draft", "draft_heads"],
     }
     print(f"{name}, {given.free} GiB free (target: {TARGETS.get(name, 'never slower')})")
+    fixture = f"{name}-{given.free:g}.json.gz"
     with tempfile.TemporaryDirectory() as home:
         settings, terminal = load_settings(**options, home=home), Terminal(results_to_stderr=False)
+        if given.stress_only:
+            return search_and_stress(settings, terminal, given.record and given.record / fixture)
         result = tune(settings, [], terminal)
         terminal.show(result)
         with (
@@ -86,7 +117,7 @@ def run(name, given):
             bench.measuring("benchmark") as (lab, _),
         ):
             if given.record:
-                record(bench, given.record / f"{name}-{given.free:g}.json.gz")
+                record(bench, given.record / fixture)
             if given.blocks:
                 setups = {"defaults": bench.start, "tuned": result.setup}
                 loaders = {key: partial(lab.load, setup) for key, setup in setups.items()}
@@ -106,6 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("--effort", default="balanced")
     parser.add_argument("--blocks", type=int, default=0, help="of a further interleaved run")
     parser.add_argument("--record", type=Path, help="a folder for the trials, as test fixtures")
+    parser.add_argument("--stress-only", action="store_true", help="stop before confirmation")
     arguments = parser.parse_args()
     if arguments.free:
         hold_all_but(round(arguments.free * GIB))

@@ -63,7 +63,7 @@ class Machine(Record):
     @property
     def unified_memory(self) -> bool:
         """Whether the GPUs have only the host's memory, so that there is one pool."""
-        return bool(self.gpus) and all(gpu.unified_memory for gpu in self.gpus)
+        return {gpu.unified_memory for gpu in self.gpus if not gpu.emulated} == {True}
 
     def traits(self) -> dict[str, str]:
         """What a measured speed depends on, in words, so that a change can be named."""

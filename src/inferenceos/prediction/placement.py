@@ -16,7 +16,9 @@ from inferenceos.units import MIB
 # These stand in for what one load cannot measure. They rank candidates; trials then judge them.
 _DEVICE_OVER_HOST = 10.0  # Memory bandwidth.
 _PINNED_OVER_PAGED = 3.0  # Speed of the journey to the GPU.
-_CPU_ATTENTION_COST = 4.0  # For a byte of cache, against a byte of weights.
+# A byte of host cache against a byte of host weights, from runs beside an H100: in a layer that
+# is on the CPU anyway, and in one that is on the GPU.
+_CPU_ATTENTION_COST, _STRANDED_CACHE_COST = 4.0, 10.0
 _QUANTISED_READING_COST = 1.03
 _USUAL_LINK = 10e9  # Bytes a second.
 
@@ -39,9 +41,12 @@ def micro_batch_of(setup: Setup) -> int:
 
 
 def growth_bytes(model: Model, setup: Setup) -> int:
-    """Scratch memory that the backend takes on the first large batch, and that no log shows."""
+    """Scratch memory that the backend takes on the first large batch, and that no log shows.
+
+    The constant is from an H100. It only has to be close: the stress measures the truth.
+    """
     used = model.number("expert_used_count") * model.number("embedding_length")
-    return 96 * MIB + 2 * micro_batch_of(setup) * max(used, model.number("feed_forward_length"))
+    return 144 * MIB + 2 * micro_batch_of(setup) * max(used, model.number("feed_forward_length"))
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,8 @@ class SpeedModel:
         predicted = {}
         for name, each in self.shape.items():
             depth = min(1.0, (each.read + each.written / 2) / setup.context)
-            before = self._token_work(then[0], caches[0] * depth, lost_cache)
-            after = self._token_work(soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1))
+            before = self._token_work(now, then[0], caches[0] * depth, lost_cache)
+            after = self._token_work(setup, soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1))
             journey = self._journey_seconds * _passes(each.read, loaded.micro_batch or 512)
             computing = max(each.first_token_seconds - journey, 0.05 * each.first_token_seconds)
             computing *= _QUANTISED_READING_COST ** (quantised[1] - quantised[0])
@@ -126,8 +131,9 @@ class SpeedModel:
         read = left - experts * (1 - self.memory.model.active_expert_share)
         return read, left - (whole.output - placed.output)
 
-    def _token_work(self, host_weights: float, cache: float, host_share: float) -> float:
-        on_host = host_weights + _CPU_ATTENTION_COST * cache * host_share
+    def _token_work(self, setup: Setup, host_weights: float, cache: float, host_share: float) -> float:
+        cost = _STRANDED_CACHE_COST if setup.get("cache_on_gpu") is False else _CPU_ATTENTION_COST
+        on_host = host_weights + cost * cache * host_share
         on_device = self.memory.model.bytes_per_token - host_weights + cache * (1 - host_share)
         return on_host + on_device / _DEVICE_OVER_HOST
 

@@ -65,6 +65,12 @@ class Speculation:
         return sum(tally.accepted for tally in self.tallies.values()) / drafted if drafted else None
 
     @property
+    def unseen_misses(self) -> dict[int, float]:
+        """By batch size, for each class: one false match of three tokens, half of one of four."""
+        found = lookups(self.changes["ngram"]) if "ngram" in self.changes else []
+        return {each.length + 1: min(1.0, 0.5 ** (each.match - 3)) for each in found}
+
+    @property
     def handicap(self) -> float:
         return _PART_COST ** len(self.methods) * (_DRAFT_COST if self.draft else 1.0)
 
@@ -145,26 +151,37 @@ class PassCost:
     """Of the weights. The curve scores one token a pass, and a check scores them all."""
     on_cpu: bool
 
-    def shape(self, plain: Shape, speculation: Speculation) -> Shape:
+    def shape(self, plain: Shape, speculation: Speculation, wary: bool = False) -> Shape:
+        """`wary` adds the wrong drafts that so few answers may not have shown."""
+        shallow = min(filter(None, (self.curve(1), *(each.token_seconds for each in plain.values()))))
+        unseen = speculation.unseen_misses if wary else {}
         return {
-            name: self.figures(each, speculation.tallies.get(name, Tally()), speculation.draft)
+            name: self.figures(each, speculation.tallies.get(name, Tally()), speculation.draft, shallow, unseen)
             for name, each in plain.items()
         }
 
-    def figures(self, plain: Figures, tally: Tally, draft: DraftRun | None = None) -> Figures:
+    def figures(
+        self,
+        plain: Figures,
+        tally: Tally,
+        draft: DraftRun | None = None,
+        shallow_seconds: float | None = None,
+        misses: Mapping[int, float] | None = None,
+    ) -> Figures:
         if not tally.tokens:
             return plain
         one = self.curve(1)
         # Attention over a prompt deeper than the curve's, which a CPU pays for each token checked.
         # At a like depth the difference is noise, and must not be multiplied.
-        beyond = max(0.0, 1 - _CURVE_DEPTH / max(plain.depth, 1)) if self.on_cpu else 0.0
-        deeper = beyond * max(0.0, plain.token_seconds - one)
+        beyond = min(1.0, max(0.0, plain.depth / _CURVE_DEPTH - 1)) if self.on_cpu else 0.0
+        deeper = beyond * max(0.0, plain.token_seconds - (shallow_seconds or one))
 
         def check(size: int) -> float:
             more = max(0.0, self.curve(size) - one) / (1 - self.output_share)
             return plain.token_seconds + more + deeper * (size - 1)
 
         seconds = sum(count * check(size) for size, count in tally.passes.items())
+        seconds += sum(count * (check(size) - check(1)) for size, count in (misses or {}).items())
         reading = 0.0
         if draft:
             # The draft model also reads each prompt, and each batch that the main model checks.
@@ -182,7 +199,7 @@ class Forecast(NamedTuple):
     shape: Shape
     gain: float
     worst: float
-    """The gain of the class that fares worst."""
+    """The gain of the class that fares worst, on the wary side."""
 
 
 def rank(
@@ -192,7 +209,7 @@ def rank(
     for each in speculations:
         shape = cost.shape(plain, each)
         gain = objective.seconds(plain) / objective.seconds(shape)
-        forecasts.append(Forecast(each, shape, gain, worst_class(plain, shape)[0]))
+        forecasts.append(Forecast(each, shape, gain, worst_class(plain, cost.shape(plain, each, wary=True))[0]))
     return sorted(forecasts, key=lambda each: each.speculation.handicap / each.gain)
 
 

@@ -91,7 +91,7 @@ class Judge:
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
-        verdict = self._on_memory(setup)
+        verdict = self.on_memory(setup)
         if verdict.outcome != "improved":
             return verdict
         quality = self.quality(setup)
@@ -103,7 +103,7 @@ class Judge:
         except EngineFailure as error:
             return _ruled(verdict, "inconclusive", str(error))
 
-    def _on_memory(self, setup: Setup) -> Verdict:
+    def on_memory(self, setup: Setup) -> Verdict:
         self.lab.dialogue.status("Loading the finalist, and filling its context if it uses a GPU")
         trial = self.lab.trial(setup, replace(PILOT, purpose="stress", stress=True))
         if trial.failure:

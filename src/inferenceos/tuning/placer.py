@@ -30,6 +30,7 @@ from inferenceos.tuning.options import applied, options
 from inferenceos.units import MIB
 
 _LADDERS = ("cpu_experts", "cpu_ffn", "gpu_layers")
+SOLVED_TOO = ("micro_batch", "kv_type", "load_mode")
 _CANDIDATES = 3
 _CORRECTIONS = 3
 
@@ -69,7 +70,8 @@ class Placer:
         # the arithmetic may have got wrong.
         best: dict[object, Setup] = {}
         for setup in sorted(gains, key=lambda each: 1.005 ** len(each.settings) / gains[each]):
-            best.setdefault((micro_batch_of(setup), setup.get("kv_type")), setup)
+            kind = (self._ladder_of(setup), setup.get("kv_type"), setup.get("cache_on_gpu"))
+            best.setdefault(kind, setup)
         for card_id in offered:
             skip(card_id, "another placement is predicted to be faster")
         return [(setup, gains[setup]) for setup in list(best.values())[:_CANDIDATES]]
@@ -85,7 +87,7 @@ class Placer:
         choices: list[list[Changes]] = [
             [{}, {key: offered[key][0]}] for key in ("cpu_output", "cache_on_gpu") if key in offered
         ]
-        for card_id in ("micro_batch", "kv_type", "load_mode"):
+        for card_id in SOLVED_TOO:
             card = card_named(card_id)
             if card_id not in self.skipped and card.applies(situation):
                 found = [

@@ -16,13 +16,15 @@ from inferenceos.store import Step
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import applied, options, without_speculation
-from inferenceos.tuning.placer import Placer
+from inferenceos.tuning.placer import SOLVED_TOO, Placer
 from inferenceos.tuning.policy import Policy
 from inferenceos.tuning.scout import load_limit
 
 _LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
 _PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
 _NEARLY = 0.99
+_SURPRISE = 2.0
+_MODEL_ERROR = 1.1
 # A request is abandoned at this multiple of the leader's time, plus room for a hiccup.
 _LOSER_FACTOR, _HICCUP_SECONDS = 1.8, 0.5
 
@@ -52,6 +54,7 @@ class Race:
     trade_offs: dict[Setup, float] = field(default_factory=dict)
     """Setups that were faster overall but slowed a class, with their whole gain."""
     _tried: set[str] = field(default_factory=set)
+    _placed: bool = False
     _near_misses: list[Changes] = field(default_factory=list)
 
     @property
@@ -91,13 +94,12 @@ class Race:
         return self.best
 
     def _place(self, placements: list[tuple[Setup, float]], needed: float) -> None:
-        """A runner-up gets a load only if it was predicted to beat what is leading by then."""
-        expected = 1.0
+        """A runner-up gets a load only if it could beat what the leader has delivered."""
         for setup, predicted in placements:
-            worthwhile = predicted / expected >= self.policy.worthwhile_gain
+            worthwhile = predicted * _MODEL_ERROR / self.gain >= self.policy.worthwhile_gain
             if (worthwhile or self.policy.tries_everything) and self._affords(1):
-                entry = _Entry(setup, "the cost model's placement", predicted / expected)
-                expected = predicted if self._challenge(entry, needed) else expected
+                entry = _Entry(setup, "the cost model's placement", predicted / self.gain)
+                self._placed |= self._challenge(entry, needed)
 
     def _affords(self, trials: int, each: float | None = None) -> bool:
         seconds = trials * (each or self.leaders[-1].seconds)
@@ -115,8 +117,11 @@ class Race:
         entries = list(self._whole_setups(situation)) + list(self._combinations(situation))
         for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
             predicted = self.costs.gain(option.card, option.offer)
-            if predicted >= self.policy.worthwhile_gain or self.policy.tries_everything:
+            solved = option.card.id in SOLVED_TOO and self._placed
+            if self.policy.tries_everything or (predicted >= self.policy.worthwhile_gain and not solved):
                 entries.append(_Entry(option.setup, option.offer.why, predicted))
+            elif solved:
+                self.ledger.skip(option.card.id, "solved together with the placement")
             else:
                 self.ledger.skip(
                     option.card.id, f"predicted to gain {max(predicted - 1, 0):.0%} at most"
@@ -156,6 +161,10 @@ class Race:
         title, plan = f"Trying {changes_text(changes)}", self._plan_against(self.leaders[0])
         trials = [self.ledger.trial(entry.setup, plan, title)]
         gain, verdict = self._judge(trials, needed)
+        if gain and gain * _SURPRISE < (entry.predicted or 0) and self._affords(1):
+            # So far below the arithmetic, the machine may have stumbled. It gets one more turn.
+            trials = [self.ledger.trial(entry.setup, plan, title)]
+            gain, verdict = self._judge(trials, needed)
         if gain and needed <= gain < _PLAIN_GAIN and self._affords(2):
             # A small lead is often noise, so both run again, the other way round.
             trials.append(self.ledger.trial(entry.setup, plan, title))

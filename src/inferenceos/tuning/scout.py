@@ -19,6 +19,8 @@ _REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=
 PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can settle only a large difference. Smaller ones are left to the race.
 _LARGE_PROMISE, _LARGE_GAIN = 2.0, 1.4
+# On a GPU the pilot's prompt is mostly the fixed cost of a pass, which could have held far more.
+_GPU_PASS_SLACK, _REAL_GPU_PACE = 4, 5
 _LEAN = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
 
@@ -30,9 +32,13 @@ def pace_of(trial: Trial) -> Pace:
     replies = [reply for each in trial.replies.values() for reply in each]
     reading = sum(reply.first_token_seconds for reply in replies)
     writing = sum(reply.seconds for reply in replies) - reading
+    read = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
+    generating = max(1, sum(reply.tokens - 1 for reply in replies)) / max(writing, 1e-6)
+    if trial.loaded.device_bytes and generating > _REAL_GPU_PACE and "pilot" in trial.replies:
+        read *= _GPU_PASS_SLACK
     return Pace(
-        reading=sum(reply.prompt_tokens - reply.cached_tokens for reply in replies) / reading,
-        generating=max(1, sum(reply.tokens - 1 for reply in replies)) / max(writing, 1e-6),
+        reading=read / reading,
+        generating=generating,
         characters_per_token=trial.characters_per_token or 4.0,
     )
 

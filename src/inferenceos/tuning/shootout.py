@@ -18,7 +18,7 @@ from inferenceos.tuning.placer import Placer
 from inferenceos.tuning.scout import load_limit
 from inferenceos.tuning.speculate import Speculator
 
-_CAUTIOUS = 0.998
+_CAUTIOUS = 0.992
 _PLAIN_LOSS = CLASS_LOSS**3  # A request or two of a class are noisy.
 _TIE = 1.02
 _SECOND_CHANCES = 2

@@ -30,7 +30,7 @@ from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import options
 from inferenceos.tuning.policy import Policy
 
-_TOLERATED_LOSS = 0.985  # A class predicted to lose more would be shown slower, and veto.
+_TOLERATED_LOSS = 0.98  # A class predicted to lose more would be shown slower, and veto.
 _PAIRED_LOOKUPS = 10
 _DRAFTERS_CANDIDATES = 10  # The engine's drafter weighs its best token against this many.
 _WORTH_A_DOWNLOAD = 1.1
