@@ -20,14 +20,13 @@ from inferenceos.cli.terminal import Terminal
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
 from inferenceos.settings import Settings, load_settings
-from inferenceos.tuning.bench import open_bench
 from inferenceos.setup import changes_text
+from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.confirm import Judge
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.placer import placer_for
-from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.scout import first_that_loads
-from inferenceos.tuning.search import search
+from inferenceos.tuning.search import policy_after, search
 from inferenceos.tuning.tune import tune
 from inferenceos.units import GIB
 
@@ -75,7 +74,7 @@ def search_and_stress(settings, terminal, fixture):
     with open_bench(settings, [], terminal) as bench, bench.measuring("benchmark") as (lab, entry):
         ledger, placer = Ledger(lab, entry), placer_for(bench, lab)
         pilot = first_that_loads(bench, ledger)
-        policy = policy_for(settings.effort, "unknown", None, pilot.seconds)
+        policy = policy_after(bench, pilot, "unknown")
         ledger.limit_seconds = policy.limit_seconds
         findings = search(bench, ledger, policy, pilot, placer)
         judge = Judge(bench, lab, policy, pilot, findings, placer)
@@ -109,7 +108,8 @@ def run(name, given):
     with tempfile.TemporaryDirectory() as home:
         settings, terminal = load_settings(**options, home=home), Terminal(results_to_stderr=False)
         if given.stress_only:
-            return search_and_stress(settings, terminal, given.record and given.record / fixture)
+            search_and_stress(settings, terminal, given.record and given.record / fixture)
+            return
         result = tune(settings, [], terminal)
         terminal.show(result)
         with (

@@ -32,7 +32,10 @@ if __name__ == "__main__":
     parser.add_argument("--model", help="a GGUF file, in place of a SmolLM2")
     given = parser.parse_args()
     build = open_build(given.engine, Settings())
-    options = {"model": given.model or smollm(given.size, given.quant, build), "engine": [build.program]}
+    options = {
+        "model": given.model or smollm(given.size, given.quant, build),
+        "engine": [build.program],
+    }
     with (
         tempfile.TemporaryDirectory() as home,
         open_bench(load_settings(**options, home=home), [], Dialogue()) as bench,

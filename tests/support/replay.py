@@ -17,8 +17,7 @@ from inferenceos.settings import Settings
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.placer import placer_for
-from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import search
+from inferenceos.tuning.search import policy_after, search
 
 BUILD = SimpleNamespace(
     kind="llamacpp",
@@ -45,7 +44,11 @@ class RecordedLab:
         return next((t.estimate for t in self.recorded if t.estimate and t.setup == setup), None)
 
     def trial(self, setup, plan):
-        matches = [t for t in self.recorded if (t.setup, t.purpose) == (setup, plan.purpose) and not t.spoiled]
+        matches = [
+            t
+            for t in self.recorded
+            if (t.setup, t.purpose) == (setup, plan.purpose) and not t.spoiled
+        ]
         turn = self.asked.count((setup, plan.purpose))
         self.asked.append((setup, plan.purpose))
         if not matches:
@@ -54,7 +57,7 @@ class RecordedLab:
         return matches[turn % len(matches)]
 
 
-def replay(path, effort="balanced", **settings):
+def replay(path, **settings):
     facts = json.loads(gzip.decompress(Path(path).read_bytes()))
     lab = RecordedLab([Trial.model_validate(each) for each in facts["trials"]])
     pilot = lab.recorded[0]
@@ -63,10 +66,14 @@ def replay(path, effort="balanced", **settings):
         dialogue=lab.dialogue,
         store=None,
         machine=Machine.model_validate(facts["machine"]),
-        model=Model((Path("m.gguf"),), facts["metadata"], [Tensor(*each) for each in facts["tensors"]]),
+        model=Model(
+            (Path("m.gguf"),), facts["metadata"], [Tensor(*each) for each in facts["tensors"]]
+        ),
         builds=[BUILD],
         drafts=[],
-        workload=load_workload(str(write_requests(Path("w.jsonl"), pilot.setup.context // 4, 128, 6))),
+        workload=load_workload(
+            str(write_requests(Path("w.jsonl"), pilot.setup.context // 4, 128, 6))
+        ),
         skipped=frozenset({"ngram", "draft", "draft_heads"}),
         subject=SimpleNamespace(start=pilot.setup),
         saved=None,
@@ -74,7 +81,12 @@ def replay(path, effort="balanced", **settings):
     )
     vars(bench)["bandwidth"] = facts["bandwidth"]
     run = SimpleNamespace(earlier_steps=list, add_step=lambda step: None)
-    ledger, policy = Ledger(lab, run, clock=lambda: lab.seconds), policy_for(effort, "unknown", None, pilot.seconds)
+    ledger, policy = (
+        Ledger(lab, run, clock=lambda: lab.seconds),
+        policy_after(bench, pilot, "unknown"),
+    )
     ledger.limit_seconds = policy.limit_seconds
     placer = placer_for(bench, lab)
-    return SimpleNamespace(findings=search(bench, ledger, policy, pilot, placer), ledger=ledger, lab=lab, placer=placer)
+    return SimpleNamespace(
+        findings=search(bench, ledger, policy, pilot, placer), ledger=ledger, lab=lab, placer=placer
+    )

@@ -110,7 +110,9 @@ def test_a_split_over_two_rpc_workers(engine, toys):
         ):
             with lab.load(bench.start.changed({"tensor_split": "1,6"})) as server:
                 weights = [each for each in server.loaded.buffers if each.use == "weights"]
-            first, second = (next(b.size_bytes for b in weights if f":{p}]" in b.place) for p in ports)
+            first, second = (
+                next(b.size_bytes for b in weights if f":{p}]" in b.place) for p in ports
+            )
             assert second > 4 * first
             assert len(lab.estimate(bench.start).free_bytes) == 2
 

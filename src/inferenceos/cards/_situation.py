@@ -19,6 +19,8 @@ class Demand:
     concurrency: int = 1
     goal: Goal = "speed"
     reserve_bytes: int = 0
+    may_trim_history: bool = False
+    """The built-in conversations only ever grow."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ class ChunkReuse(Card):
         return situation.demand.reuses_prompts
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(256, "clients that trim their history move the rest", reading=1.1)
+        gain = 1.2 if situation.demand.may_trim_history else 1.0
+        yield Offer(256, "clients that trim their history move the rest", reading=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return False if loaded.complained("cache_reuse") else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import tarfile
 from pathlib import Path
 
 import httpx
@@ -34,5 +35,7 @@ def download_and_unpack(url: str, sha256: str, folder: Path, dialogue: Dialogue)
     if archive.suffix == ".zip":
         shutil.unpack_archive(archive, folder)
     else:
-        shutil.unpack_archive(archive, folder, filter="data")
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+            tar.extractall(folder)
     archive.unlink()

@@ -100,7 +100,9 @@ class SpeedModel:
         for name, each in self.shape.items():
             depth = min(1.0, (each.read + each.written / 2) / setup.context)
             before = self._token_work(now, then[0], caches[0] * depth, lost_cache)
-            after = self._token_work(setup, soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1))
+            after = self._token_work(
+                setup, soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1)
+            )
             journey = self._journey_seconds * _passes(each.read, loaded.micro_batch or 512)
             computing = max(each.first_token_seconds - journey, 0.05 * each.first_token_seconds)
             computing *= _QUANTISED_READING_COST ** (quantised[1] - quantised[0])
@@ -131,7 +133,9 @@ class SpeedModel:
         read = left - experts * (1 - self.memory.model.active_expert_share)
         return read, left - (whole.output - placed.output)
 
-    def _token_work(self, setup: Setup, host_weights: float, cache: float, host_share: float) -> float:
+    def _token_work(
+        self, setup: Setup, host_weights: float, cache: float, host_share: float
+    ) -> float:
         cost = _STRANDED_CACHE_COST if setup.get("cache_on_gpu") is False else _CPU_ATTENTION_COST
         on_host = host_weights + cost * cache * host_share
         on_device = self.memory.model.bytes_per_token - host_weights + cache * (1 - host_share)

@@ -17,6 +17,7 @@ from inferenceos.setup import Setup, Value
 
 # Each extra part has to earn its place: the simpler setup wins a tie.
 _PART_COST, _DRAFT_COST = 1.01, 1.03
+_UNRECORDED_PASSES = 3
 _CURVE_DEPTH = 300  # The mean depth at which the curve is measured.
 
 
@@ -153,10 +154,14 @@ class PassCost:
 
     def shape(self, plain: Shape, speculation: Speculation, wary: bool = False) -> Shape:
         """`wary` adds the wrong drafts that so few answers may not have shown."""
-        shallow = min(filter(None, (self.curve(1), *(each.token_seconds for each in plain.values()))))
+        shallow = min(
+            filter(None, (self.curve(1), *(each.token_seconds for each in plain.values())))
+        )
         unseen = speculation.unseen_misses if wary else {}
         return {
-            name: self.figures(each, speculation.tallies.get(name, Tally()), speculation.draft, shallow, unseen)
+            name: self.figures(
+                each, speculation.tallies.get(name, Tally()), speculation.draft, shallow, unseen
+            )
             for name, each in plain.items()
         }
 
@@ -175,9 +180,12 @@ class PassCost:
         # At a like depth the difference is noise, and must not be multiplied.
         beyond = min(1.0, max(0.0, plain.depth / _CURVE_DEPTH - 1)) if self.on_cpu else 0.0
         deeper = beyond * max(0.0, plain.token_seconds - (shallow_seconds or one))
+        # A GPU replays a recorded graph while the batch size holds still. The curve, whose sizes
+        # keep changing, shows what a pass costs without it; each draft loses it for a few passes.
+        switch = 0.0 if self.on_cpu else _UNRECORDED_PASSES * max(0.0, one - plain.token_seconds)
 
         def check(size: int) -> float:
-            more = max(0.0, self.curve(size) - one) / (1 - self.output_share)
+            more = max(0.0, self.curve(size) - one) / (1 - self.output_share) + switch * (size > 1)
             return plain.token_seconds + more + deeper * (size - 1)
 
         seconds = sum(count * check(size) for size, count in tally.passes.items())
@@ -209,7 +217,9 @@ def rank(
     for each in speculations:
         shape = cost.shape(plain, each)
         gain = objective.seconds(plain) / objective.seconds(shape)
-        forecasts.append(Forecast(each, shape, gain, worst_class(plain, cost.shape(plain, each, wary=True))[0]))
+        forecasts.append(
+            Forecast(each, shape, gain, worst_class(plain, cost.shape(plain, each, wary=True))[0])
+        )
     return sorted(forecasts, key=lambda each: each.speculation.handicap / each.gain)
 
 

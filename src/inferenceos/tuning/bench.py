@@ -18,6 +18,7 @@ from inferenceos.machine import Machine, describe_machine, host
 from inferenceos.machine.bandwidth import measure_bandwidth
 from inferenceos.machine.gpu_readings import energy_counters
 from inferenceos.machine.readings import read_idle
+from inferenceos.measure.builtin import BUILT_IN
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.validity import Referee
 from inferenceos.measure.workload import Workload
@@ -84,6 +85,7 @@ class Bench:
                 settings.concurrency,
                 settings.goal,
                 settings.reserve_vram * MIB,
+                may_trim_history=self.workload.name not in BUILT_IN,
             ),
             free_memory_bytes=host.available_memory_bytes(),
             builds=tuple(self.builds),

@@ -23,7 +23,7 @@ class _Level(NamedTuple):
 
 
 _LEVELS: dict[Effort, _Level] = {
-    "quick": _Level(60, 5, 300, 0.08, 9, 1),
+    "quick": _Level(60, 7, 300, 0.08, 9, 1),
     "balanced": _Level(130, 12, 900, 0.03, 15, 2),
     "thorough": _Level(900, 40, HARD_CAP_SECONDS, 0.0, 40, 6),
 }

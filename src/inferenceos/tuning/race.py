@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 
 from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
@@ -118,7 +118,9 @@ class Race:
         for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
             predicted = self.costs.gain(option.card, option.offer)
             solved = option.card.id in SOLVED_TOO and self._placed
-            if self.policy.tries_everything or (predicted >= self.policy.worthwhile_gain and not solved):
+            if self.policy.tries_everything or (
+                predicted >= self.policy.worthwhile_gain and not solved
+            ):
                 entries.append(_Entry(option.setup, option.offer.why, predicted))
             elif solved:
                 self.ledger.skip(option.card.id, "solved together with the placement")
@@ -208,16 +210,16 @@ class Race:
         if failure := next((trial.failure for trial in trials if trial.failure), None):
             return None, failure
         old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
+        # Disturbances only ever slow a trial, so each side is judged by its best.
         weights, goal = self.costs.objective.weights, self.costs.objective.goal
         before, after = (
-            fmean(cost(trial, shape, weights, goal) for trial, shape in zip(*side, strict=True))
+            min(cost(trial, shape, weights, goal) for trial, shape in zip(*side, strict=True))
             for side in ((self.leaders, old), (trials, new))
         )
         gain = before / after
         worst, name = min(
             (
-                fmean(each[name].seconds for each in old)
-                / fmean(each[name].seconds for each in new),
+                min(each[name].seconds for each in old) / min(each[name].seconds for each in new),
                 name,
             )
             for name in old[0]

@@ -22,7 +22,7 @@ from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import options, without_speculation
 from inferenceos.tuning.placer import Placer
-from inferenceos.tuning.policy import Policy
+from inferenceos.tuning.policy import Policy, State, policy_for
 from inferenceos.tuning.race import Race
 from inferenceos.tuning.scout import pace_of, pilot_seconds, rescue
 from inferenceos.tuning.shootout import Choice, Shootout, plan_seconds
@@ -52,6 +52,13 @@ def sized(bench: Bench, pace: Pace, policy: Policy) -> Workload:
     # The engine's default slots share one context among all the requests in flight.
     context = bench.start.context // bench.settings.concurrency
     return bench.workload.sized(pace, context, policy.pass_seconds / bench.settings.concurrency)
+
+
+def policy_after(bench: Bench, pilot: Trial, state: State) -> Policy:
+    """The pilot shows how long a trial of the real requests will take."""
+    effort, time, pace = bench.settings.effort, bench.settings.time, pace_of(pilot)
+    requests = sized(bench, pace, policy_for(effort, state, time)).pass_seconds(pace)
+    return policy_for(effort, state, time, pilot.seconds + requests / 2)
 
 
 def search_plan(bench: Bench, workload: Workload, pace: Pace, seconds: float) -> Plan:

@@ -21,7 +21,7 @@ from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.policy import Policy, State, performance_state, policy_for
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
-from inferenceos.tuning.search import Findings, search
+from inferenceos.tuning.search import Findings, policy_after, search
 from inferenceos.tuning.target import draft_digest
 
 
@@ -110,11 +110,11 @@ class _Tune:
         self.search_seconds = self.estimated_seconds = 0.0
 
     def work(self) -> None:
-        bench, ledger, settings = self.bench, self.ledger, self.bench.settings
+        bench, ledger = self.bench, self.ledger
         baseline = first_that_loads(bench, ledger)
         self.baseline = baseline.setup
         state = state_of(bench, self.run, baseline)
-        self.policy = policy_for(settings.effort, state, settings.time, baseline.seconds)
+        self.policy = policy_after(bench, baseline, state)
         ledger.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
             ledger.note(f"Against its stored baseline, this setup's speed is {state}.")

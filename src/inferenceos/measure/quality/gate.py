@@ -177,7 +177,8 @@ def compare_answers(
     known = {probe.name: probe.expected for probe in asked if probe.expected}
     right = [name for name, expected in known.items() if contains(traces[name].text, expected)]
     broken = (
-        not right or sum(bool(flaw(traces[name].text, prose=True)) for name in passages) > len(passages) / 2
+        not right
+        or sum(bool(flaw(traces[name].text, prose=True)) for name in passages) > len(passages) / 2
     )
     # Each group is held to the limit by itself, so that harm in one is not averaged away.
     groups = (passages, list(known.keys() - {"recall"}), ["recall"])

@@ -1,0 +1,96 @@
+"""The search, replayed on trials recorded beside an NVIDIA H100."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.replay import replay
+
+from inferenceos.cards import ALL_LAYERS, check_effect
+from inferenceos.engines import Estimate
+from inferenceos.errors import EngineFailure
+from inferenceos.measure.experiment import Block, conclude
+from inferenceos.measure.trial import check_cache
+from inferenceos.models import Model
+from inferenceos.models.header import Tensor
+from inferenceos.prediction.placement import Memory, growth_bytes
+from inferenceos.setup import Setup
+from inferenceos.tuning.placer import Placer
+from inferenceos.units import GIB, MIB
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize(
+    ("name", "placed", "gain"),
+    [
+        ("moe-8", {"cpu_experts": 37, "micro_batch": 4096}, 4.68),
+        ("dense-8", {"cpu_ffn": 13, "kv_type": "q8_0"}, 1.78),
+    ],
+)
+def test_the_search_finds_the_recorded_winner_in_a_few_loads(name, placed, gain):
+    run = replay(FIXTURES / f"{name}.json.gz")
+    winner = run.findings.finalists[0]
+    assert placed.items() <= winner.values.items()
+    assert sum("placement" in step.why for step in run.ledger.steps) <= 3
+    confirming = [trial for trial in run.lab.recorded if trial.purpose == "confirm"]
+    sides = ([t for t in confirming if t.setup == setup] for setup in (winner.defaults(), winner))
+    comparison = conclude(list(map(Block, *sides)), {"requests": 1}, "speed")
+    assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", gain)
+
+
+@pytest.mark.parametrize("name", ["dense-12", "small-8"])
+def test_a_model_that_fits_whole_keeps_the_defaults(name):
+    run = replay(FIXTURES / f"{name}.json.gz", effort="quick")
+    assert [setup for setup in run.findings.finalists if setup.settings] == []
+
+
+@pytest.mark.parametrize("name", ["moe-8", "dense-8"])
+def test_our_arithmetic_agrees_with_every_recorded_load(name):
+    run = replay(FIXTURES / f"{name}.json.gz")
+    model = run.placer.memory.model
+    placed = [t for t in run.lab.recorded if t.loaded.buffers and t.setup.get("gpu_layers")]
+    for trial in placed:
+        check_effect(trial.setup, model, trial.loaded)
+        assert check_cache(model, trial.loaded).verdict == "match"
+        held = trial.loaded.device_bytes - trial.loaded.size_of("compute", on_host=False)
+        assert run.placer.memory.held(trial.setup) == pytest.approx(held, abs=2 * MIB)
+    (stressed,) = (trial for trial in placed if trial.stress)
+    grown = stressed.stress.needed_bytes - stressed.loaded.device_bytes
+    assert grown <= growth_bytes(model, stressed.setup) + 16 * MIB
+    with pytest.raises(EngineFailure, match="buffers hold"):
+        check_effect(
+            stressed.setup.changed({"cpu_experts": None, "cpu_ffn": None}), model, stressed.loaded
+        )
+
+
+KEYS = {"block_count": 20, "attention.head_count": 8, "embedding_length": 1024}
+MEMORY = Memory(
+    Model(
+        (),
+        {"general.architecture": "llama", **{f"llama.{key}": value for key, value in KEYS.items()}},
+        [
+            Tensor(f"blk.{n}.{part}.weight", "f16", 1, mib * MIB)
+            for n in range(20)
+            for part, mib in (("attn_q", 30), ("ffn_up", 300))
+        ],
+    )
+)
+WHOLE = Setup(engine="e", context=4096).changed({"gpu_layers": ALL_LAYERS})
+
+
+@given(st.integers(3 * GIB, 7 * GIB), st.integers(0, GIB), st.integers(0, 512 * MIB))
+def test_a_fitted_setup_leaves_the_reserve_and_wastes_less_than_a_layer(free, draft, reserve):
+    def estimate(setup):
+        return Estimate((free,), (MEMORY.held(setup) + draft,))
+
+    placer = Placer(MEMORY, frozenset(), reserve, estimate)
+    setup = placer.fitted(WHOLE)
+    spare = free - MEMORY.held(setup) - draft - growth_bytes(MEMORY.model, setup) - reserve
+    assert 0 <= spare < 300 * MIB
+    assert MEMORY.held(placer.fitted(setup, shortfall_bytes=MIB)) == MEMORY.held(setup) - 300 * MIB
+
+
+def test_a_split_fills_devices_by_bytes_and_not_by_layers():
+    assert MEMORY.split(WHOLE.changed({"cpu_ffn": 10}), [GIB, GIB]) == "14,7"
