@@ -24,7 +24,16 @@ def install(extras: str) -> None:
     print(f"Installing InferenceOS into {ENVIRONMENT} ...", file=sys.stderr)
     venv.create(ENVIRONMENT, symlinks=os.name != "nt")
     # The pip that is already here, since some systems ship Python without the means to make one.
-    pip = [sys.executable, "-m", "pip", "--python", PYTHON, "install", "--quiet", "--disable-pip-version-check"]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        PYTHON,
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+    ]
     done = subprocess.run([*pip, "-e", f".{extras}"], cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{done.stdout}{done.stderr}\npip could not install InferenceOS.")

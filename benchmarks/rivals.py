@@ -103,7 +103,9 @@ def optimus(program, bench):
         ).stdout
     line = re.findall(r"llama-server --model.*", said)[-1]
     flags = {"threads": "-t", "batch": "--batch-size", "micro_batch": "--ubatch-size"}
-    values = {key: int(re.search(rf" {flag} (\d+)", line)[1]) for key, flag in flags.items()}
+    asked = {key: int(re.search(rf" {flag} (\d+)", line)[1]) for key, flag in flags.items()}
+    # The engine silently caps a batch at the context, and a micro-batch at the batch.
+    values = {key: min(value, asked["batch"], bench.start.context) for key, value in asked.items()}
     # It writes a bare --flash-attn, which current builds refuse, to mean on.
     return bench.start.changed(
         {**values, "flash_attention": True if "--flash-attn" in line else None}

@@ -97,6 +97,7 @@ def test_the_users_flags_split_into_card_values_and_the_rest(engine, tmp_path):
         ("--host 0.0.0.0", "loopback"),
         ("--api-key hunter2", "own key"),
         ("--api-key=hunter2", "own key"),
+        ("-hft hunter2", "HF_TOKEN"),
         ("--frobnicate", "no flag --frobnicate"),
         ("-fa -t 2", "-fa needs a value"),
         ("-t many", "threads is 'many'"),

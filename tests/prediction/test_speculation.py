@@ -59,7 +59,7 @@ def test_a_replay_accounts_for_every_token(prompt, answer, value):
     assert tally.drafted == sum((size - 1) * count for size, count in tally.passes.items())
 
 
-def test_the_map_drafters_are_blind_to_a_prompt_that_follows_another():
+def test_the_map_drafters_are_blind_to_the_prompt():
     simulator = Simulator([COPY, COPY])
     assert simulator.replay({"ngram": "simple:3:7"}).acceptance > 0.9
     assert simulator.replay({"ngram": "map-k:3:7"}).acceptance is None

@@ -155,3 +155,4 @@ def test_a_kept_setup_is_served_with_the_users_flags(standin):
     inferenceos.tune(**options, flags=["-t", "1", "--lora", "x.gguf"], time=0.01)
     setup = served(options)[0].setup
     assert (setup.get("threads"), setup.flags) == (1, ("--lora", "x.gguf"))
+    assert served(options, ["--turbo", "1"])[0].setup.flags == ("--lora", "x.gguf", "--turbo", "1")

@@ -18,6 +18,7 @@ from inferenceos.errors import BadInput
 from inferenceos.machine import Gpu, describe_machine, host
 from inferenceos.machine.platform import EnergyCounter
 from inferenceos.measure.plan import Plan
+from inferenceos.tuning.placer import placer_for
 from inferenceos.units import GIB
 
 
@@ -65,6 +66,14 @@ def test_layers_that_were_offloaded_only_in_name_are_not_a_result(conda, starter
             bench.start.changed({"gpu_layers": ALL_LAYERS}), Plan("test", {})
         ).failure
     assert "its buffers hold 0" in failure
+
+
+def test_the_users_own_layer_count_fails_no_candidate_where_there_is_no_gpu(conda, tiny):
+    with laboratory(["-ngl", "99"], engine=[conda.program], model=tiny) as (bench, lab):
+        candidate = bench.start.changed({"threads": 1})
+        assert placer_for(bench, lab).fitted(candidate) == candidate
+        with lab.load(candidate) as server:
+            assert server.loaded.threads == 1
 
 
 def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):

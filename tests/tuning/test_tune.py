@@ -7,13 +7,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.harness import User, cli, cli_json, eventually, is_gone, running
+from support.harness import User, cli, cli_json, eventually, is_gone, laboratory, running, served
 
-from inferenceos.errors import EngineFailure
+from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.measure.validity import Referee
+from inferenceos.measure.workload import Pace
 from inferenceos.settings import load_settings
 from inferenceos.store import open_store
-from inferenceos.tuning.scout import pace_of
+from inferenceos.tuning.confirm import Judge
+from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.scout import PILOT, pace_of
 from inferenceos.tuning.search import Findings
 from inferenceos.tuning.tune import tune
 
@@ -71,6 +74,33 @@ def test_a_partly_accepted_winner_is_confirmed_again(standin, home):
     assert saved(home).setup == result.start.changed({"flash_attention": False})
 
 
+def test_a_declined_change_is_not_saved_by_way_of_the_defaults(standin, home):
+    options = standin({"token_ms": 0.3}, {"when": "--flash-attn off", "token_ms": 1.5})
+    user = User("flash_attention")
+    result = run(options, user, yes=False, flags=["-fa", "off", "-b", "1024"], skip=OTHERS)
+    assert len(user.asked) == 2
+    assert not result.saved or saved(home).setup.get("batch") == 1024
+
+
+def test_a_skipped_card_keeps_the_users_value(standin):
+    options = standin({"token_ms": 0.3}, {"when": "--threads 1", "token_ms": 1})
+    result = run(options, flags=["-t", "1", "-np", "2"], skip=(*OTHERS, "flash_attention"))
+    assert (result.outcome, result.steps, result.skipped["threads"]) == ("retained", (), "--skip")
+
+
+def test_running_out_of_time_is_said(standin):
+    assert "time ran out" in run(standin(), time=0.01).reason
+
+
+def test_a_prompt_too_long_is_bad_input_wherever_it_stands(standin):
+    for place in range(3):
+        Path("w.txt").write_text(
+            "\n".join(f"{n} " + "word " * (600 if n == place else 5) for n in range(3))
+        )
+        with pytest.raises(BadInput, match="the context is 512"):
+            run(standin({"token_ms": 0}), workload="w.txt", context=512)
+
+
 def test_a_faster_setup_that_fails_the_gate_is_never_kept(standin, home):
     result = run(standin(SLOW, {**NO_FLASH, "fault": "late salad"}))
     assert (result.outcome, result.speedup, saved(home)) == ("retained", None, None)
@@ -112,6 +142,7 @@ def test_if_the_start_does_not_load_the_first_setup_that_does_is_the_baseline(st
     )
     assert "The baseline is: micro_batch=default" in result.notes[0]
     assert result.setup.settings == ()
+    assert served({"engine": []})[0].setup == result.setup
 
 
 def test_an_engine_that_never_gets_ready_is_not_waited_for_for_ever(standin):
@@ -119,14 +150,19 @@ def test_an_engine_that_never_gets_ready_is_not_waited_for_for_ever(standin):
         run(standin({"fault": "never ready"}), load_timeout_seconds=0.3)
 
 
-def test_the_defaults_are_a_candidate_and_a_crawling_start_gets_short_requests(standin):
-    result = run(
-        standin({"token_ms": 0.5}, {"when": "--flash-attn off", "token_ms": 40}),
-        flags=["-fa", "off"],
-        time=6,
-    )
+def test_the_defaults_are_a_candidate(standin):
+    options = standin({"token_ms": 0.3}, {"when": "--flash-attn off", "token_ms": 1.5})
+    result = run(options, flags=["-fa", "off"])
     assert (result.outcome, result.setup.settings) == ("improved", ())
-    assert result.verdicts[-1].comparison.blocks[0].before.replies["chat"][0].tokens < 40
+
+
+def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limit(standin):
+    with laboratory(**standin()) as (bench, lab):
+        quick, policy = Pace(reading=500, generating=80), policy_for("balanced", "normal", time=1)
+        judge = Judge(bench, lab, policy, lab.trial(bench.start, PILOT), Findings([], quick), None)
+        paces = (quick, Pace(reading=5, generating=0.3))
+        chats = [judge.experiment(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces]
+    assert [chat.max_tokens for chat in chats] == [96, 10]
 
 
 def test_the_engines_gain_is_shown_apart_from_the_settings(standin):

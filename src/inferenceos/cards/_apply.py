@@ -1,6 +1,6 @@
 """From a setup to an engine's own words, and from the engine's report back to the setup."""
 
-from inferenceos.cards._layout import misplacement
+from inferenceos.cards._layout import PLACING_CARDS, misplacement
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.engines import Build, Launch, Loaded
 from inferenceos.errors import BadInput, EngineFailure, InferenceOSError, Unsupported
@@ -54,7 +54,10 @@ def check_effect(setup: Setup, model: Model, loaded: Loaded, trusted: Setup | No
     """Raises unless the engine did as it was told. Values in `trusted` are the user's business."""
     if loaded.context is not None and not 0 <= loaded.context - setup.context < CELL_PADDING:
         raise EngineFailure(f"The engine gave a context of {loaded.context}, not {setup.context}.")
-    if setup != trusted and (problem := misplacement(setup, model, loaded)):
+    placed_by_us = trusted is None or any(
+        setup.get(key) != trusted.get(key) for key in PLACING_CARDS
+    )
+    if placed_by_us and (problem := misplacement(setup, model, loaded)):
         raise EngineFailure(problem)
     for card_id, value in setup.settings:
         users_own = trusted is not None and trusted.get(card_id) == value

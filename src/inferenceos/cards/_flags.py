@@ -15,6 +15,7 @@ _REFUSED = {
     "--host": "Servers listen on loopback only.",
     "--port": "Give --port to `start`, before the `--`.",
     "--api-key": "Each start makes its own key; `start --api-key-file FILE` takes yours.",
+    **dict.fromkeys(("-hft", "--hf-token"), "It would be stored. Set HF_TOKEN instead."),
     "--api-key-file": "Give --api-key-file to `start`, before the `--`.",
     **dict.fromkeys(
         ("--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--reuse-port"),

@@ -76,7 +76,7 @@ def start(options: ServeOptions = ServeOptions()) -> None:
     if service.clean_shutdown:
         run.terminal.say("Stopped. The shutdown was clean.")
     else:
-        run.terminal.say("Stopped. The shutdown was not clean: the engine had to be killed.")
+        run.terminal.say("Stopped. The shutdown was not clean: the engine crashed or was killed.")
         run.exit_status = 1
 
 

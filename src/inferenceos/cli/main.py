@@ -24,6 +24,9 @@ def main() -> NoReturn:
     # A service manager's stop cleans up as Ctrl+C does. A shell's background job ignores SIGINT.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    hang_up = getattr(signal, "SIGHUP", None)
+    if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(hang_up, signal.default_int_handler)
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:

@@ -121,7 +121,8 @@ def tune(result: TuneResult) -> View:
     spent = f"{duration_text(result.seconds)}, {result.loads} loads"
     if result.speedup is None:
         reason = result.reason.rstrip(".")
-        yield plain(f"{reason[0].upper()}{reason[1:]}. Your setup is kept. ({spent})", "bold")
+        kept = " Your setup is kept." if result.setup == result.start else ""
+        yield plain(f"{reason[0].upper()}{reason[1:]}.{kept} ({spent})", "bold")
         return
     if result.engine_gain:
         settings = _times(result.settings_speedup) if result.settings_speedup else "none changed"

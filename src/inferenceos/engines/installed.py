@@ -1,5 +1,6 @@
 """The engines on this machine: ours in the cache, and the user's own."""
 
+import contextlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,11 +56,17 @@ def known_builds(settings: Settings, dialogue: Dialogue) -> list[Build]:
     return distinct(builds)
 
 
-def usable_builds(settings: Settings, machine: Machine, dialogue: Dialogue) -> list[Build]:
+def usable_builds(
+    settings: Settings, machine: Machine, dialogue: Dialogue, last_used: str | None = None
+) -> list[Build]:
     """Those named by --engine, else all that are here, else one installed now."""
     if settings.engine:
         return distinct([open_build(reference, settings) for reference in settings.engine])
-    return known_builds(settings, dialogue) or [install_engine(settings, machine, dialogue)]
+    builds = known_builds(settings, dialogue)
+    if last_used:
+        with contextlib.suppress(BadInput):
+            builds = distinct([open_build(last_used, settings), *builds])
+    return builds or [install_engine(settings, machine, dialogue)]
 
 
 def distinct(builds: Sequence[Build]) -> list[Build]:

@@ -1,6 +1,7 @@
 """A child process that cannot outlive us, and the end of what it wrote."""
 
 import contextlib
+import signal
 import socket
 import subprocess
 import threading
@@ -49,11 +50,11 @@ class Child:
         return status
 
     def stop(self) -> bool:
-        """Whether it left when asked. Windows can only terminate, which counts as asking."""
+        """Whether it left when asked. Windows can only terminate, which gives status 1."""
         if self._popen.poll() is not None:
             return False
         self._popen.terminate()
-        return self.wait(_GRACE_SECONDS) is not None
+        return self.wait(_GRACE_SECONDS) in (0, 1, -signal.SIGTERM)
 
     def kill(self) -> None:
         self._popen.kill()

@@ -115,8 +115,7 @@ class Lab:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
             for server in servers:
                 _warm_up(server, plan)
-            if plan.transcribe:
-                self._check_fit(servers[0], plan)
+            self._check_fit(servers[0], plan)
             with sampling([each for server in servers for each in _family(server)]) as readings:
                 replies = self._take_turns(servers, meters, plan)
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
@@ -175,9 +174,8 @@ class Lab:
         return replies
 
     def _check_fit(self, server: Server, plan: Plan) -> None:
-        for name, rounds in plan.rounds.items():
-            longest = max(len(server.prompt_tokens(task[-1])) for tasks in rounds for task in tasks)
-            if longest >= self.context:
+        for name, turn in plan.must_fit.items():
+            if (longest := len(server.prompt_tokens(turn))) >= self.context:
                 raise BadInput(
                     f"A prompt of the class {name!r} has {longest} tokens, and the context is "
                     f"{self.context}. Pass the --context that you use, or take that prompt out."

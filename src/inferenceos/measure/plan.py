@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from inferenceos.digests import text_digest
+from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
 from inferenceos.measure.workload import Purpose, Task, Workload
+
+_MOST_SENT = 80  # Ten blocks of eight.
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Plan:
     load_limit: float | None = None
     warm_seconds: float = 0.0
     """How long to keep the engine busy before anything is timed."""
+    must_fit: Mapping[str, Chat] = field(default_factory=dict)
+    """By class, a request that is not sent, but must fit in the context."""
     stress: bool = False
     """Whether to end by filling the context in every slot, if the setup uses a GPU."""
 
@@ -38,6 +43,21 @@ class Plan:
 
         rounds = {name: [list(map(cut, each[0]))] for name, each in self.rounds.items()}
         return replace(self, rounds=rounds, transcribe=False)
+
+
+def longest_turns(workload: Workload) -> dict[str, Chat]:
+    """Among all that a tune may send, so that a prompt too long is found before the search."""
+    return {
+        each.name: max(
+            (
+                each.task(purpose, index)[-1]
+                for purpose, count in each.distinct.items()
+                for index in range(min(count, _MOST_SENT))
+            ),
+            key=lambda turn: len(str(turn.messages)),
+        )
+        for each in workload.classes
+    }
 
 
 def plan_for(

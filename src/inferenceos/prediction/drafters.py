@@ -13,11 +13,9 @@ Tokens = tuple[int, ...]
 class Text:
     """A prompt and its answer, indexed once for every setting that is replayed over them."""
 
-    def __init__(self, prompt: Sequence[int], answer: Sequence[int], last_prompt: int = 0) -> None:
+    def __init__(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
         self.tokens: Tokens = (*prompt, *answer)
         self.prompt_length = len(prompt)
-        self.last_prompt = last_prompt
-        """The length of the prompt that the engine served before this one."""
         self.starts = cache(self._starts)
 
     def _starts(self, size: int) -> dict[Tokens, list[int]]:
@@ -62,33 +60,25 @@ class _Simple(Drafter):
 
 
 class _Map(Drafter):
-    """What followed the first match indexed, but no more than was right for it last time."""
+    """What followed the first match indexed, but no more than was right for it last time.
+
+    map-k4v also wants a majority among the sequels up to that match, which the first always has.
+    """
 
     def __init__(self, lookup: Lookup, text: Text) -> None:
         super().__init__(lookup, text)
-        self._needs_majority = lookup.method == "map-k4v"
         self._allowed: dict[Tokens, int] = {}
         self._key: Tokens = ()
         # The engine takes each prompt to continue the last, and does not index that much again.
-        longer = text.last_prompt > text.prompt_length
-        self._blind = text.prompt_length - self.match - self.length if longer else text.last_prompt
+        # So in steady use it sees little but the answer.
+        self._blind = text.prompt_length - self.match - self.length
 
     def draft(self, known: int) -> Tokens:
         self._key, span = self._last_words(known), self.match + self.length
         starts = [at for at in self.text.earlier(self._key, known - 2 - span) if at >= self._blind]
         if not starts:
             return ()
-        # The prompt is indexed from its end backwards, and the answer as it grows.
-        in_prompt = bisect_left(starts, self.text.prompt_length - span)
-        start = starts[max(in_prompt - 1, 0)]
-        if self._needs_majority:
-            sequels = (
-                self.text.tokens[at + self.match : at + span] for at in starts if at <= start
-            )
-            counts = list(Counter(sequels).values())[:4]
-            if max(counts) < 2 * (sum(counts) - max(counts)):
-                return ()
-        first = start + self.match
+        first = starts[0] + self.match
         return self.text.tokens[first : first + self._allowed.get(self._key, self.length)]
 
     def learn(self, accepted: int) -> None:

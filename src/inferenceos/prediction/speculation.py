@@ -80,10 +80,7 @@ class Simulator:
     def __init__(self, transcripts: Sequence[Transcript]) -> None:
         self.transcripts = transcripts
         self.drafts: dict[str, DraftRun] = {}
-        self._texts = [
-            Text(each.prompt, each.answer, last_prompt=len(transcripts[index - 1].prompt))
-            for index, each in enumerate(transcripts)
-        ]
+        self._texts = [Text(each.prompt, each.answer) for each in transcripts]
 
     def replay(
         self, changes: Mapping[str, Value], only: Iterable[int] | None = None

@@ -41,11 +41,14 @@ class Choice:
 
 def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dialogue) -> Choice:
     machine = describe_machine()
-    given = read_options(settings, flags, machine, dialogue)
+    latest = store.latest_tune()
+    given = read_options(
+        settings, flags, machine, dialogue, latest.start.engine if latest else None
+    )
     workload = workload_name(settings.workload) if settings.workload else None
     model = given.model
     if model is None:
-        last = store.latest_tune(None, settings.context, workload) or store.latest_tune()
+        last = store.latest_tune(None, settings.context, workload) or latest
         model = (
             _find_again(last, settings, dialogue)
             if last
@@ -57,14 +60,15 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     context = last.context if last else model.context_for(given.context(model))
     power = machine.power_source or "mains"
     saved = store.saved(digest, context, last.workload, power) if last else None
-    if last and not saved and not workload:
-        saved = store.saved(digest, context, None, power)
     setup = Setup(engine=given.builds[0].program, context=context)
     if saved:
+        dialogue.say(f"Using the setup tuned for the workload {saved.subject.workload}.")
         _name_changes(saved, machine, dialogue)
         setup = saved.setup
     elif last:
-        dialogue.say("The last tune saved nothing, so this is the setup that it started from.")
+        dialogue.say(
+            f"The last tune, for {last.workload}, saved nothing; serving the setup that it kept."
+        )
         setup = last.start
     elif store.was_tuned_at(model.path) and not store.latest_tune(digest):
         dialogue.say(
@@ -74,7 +78,8 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     else:
         dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
     setup, builds = restore(setup, saved, given.builds, settings, dialogue)
-    passed_on = given.flags.others or (last.start.flags if last else ())
+    passed_on = (*(last.start.flags if last else ()), *given.flags.others)
+    passed_on = given.flags.others if last and last.start.flags == given.flags.others else passed_on
     setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
     if saved and saved.device_bytes:
         setup = _within_free_memory(setup, saved.device_bytes, builds[0], model, dialogue)

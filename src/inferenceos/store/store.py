@@ -176,6 +176,10 @@ class Run:
         ).fetchone()
         return str(row[0]) if row else None
 
+    def replace_subject(self, subject: Subject) -> None:
+        query = "UPDATE runs SET subject = ? WHERE id = ?"
+        self._database.execute(query, (subject.model_dump_json(), self.id))
+
     def finish(self, result: Record, saved: Saved | None = None) -> None:
         with self._database:
             self._database.execute("BEGIN IMMEDIATE")

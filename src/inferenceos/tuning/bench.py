@@ -27,7 +27,7 @@ from inferenceos.models import Model
 from inferenceos.models.find import find_model, offer_model
 from inferenceos.models.library import drafts_for
 from inferenceos.settings import Settings
-from inferenceos.setup import Setup
+from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import Run, Saved, Store, Subject, open_store
 from inferenceos.tuning.target import read_options, restore, weights_digest
 from inferenceos.units import MIB
@@ -64,6 +64,13 @@ class Bench:
     @property
     def identity(self) -> str:
         return text_digest(self.subject.model_digest, self.subject.machine)
+
+    def defaults_of(self, setup: Setup) -> Setup:
+        """The engine's defaults, but for skipped cards and the user's slots, which hold context."""
+        kept = (self.skipped | {"slots"}) - {ENGINE}
+        return setup.defaults().changed(
+            {key: self.start.get(key) for key in kept if self.start.get(key) == setup.get(key)}
+        )
 
     def situation(
         self,
@@ -144,7 +151,13 @@ class Bench:
             settings.concurrency,
         )
         request = text_digest(
-            kind, settings.effort, settings.time, settings.goal, sorted(self.skipped)
+            kind,
+            settings.effort,
+            settings.time,
+            settings.goal,
+            sorted(self.skipped),
+            self.users_own.settings,
+            self.dialogue.can_ask,
         )
         family = text_digest(
             on.machine, self.model.architecture, self.model.main_type, settings.goal
@@ -187,6 +200,8 @@ def open_bench(
                 update={"flags": own.flags} if flags or settings.rpc else {}
             )
             stored = stored.changed({"gpu": own.get("gpu")} if settings.gpu is not None else {})
+            if saved.setup.flags and stored.flags != saved.setup.flags:
+                dialogue.say(f"Your flags replace the saved ones: {' '.join(saved.setup.flags)}")
             start, builds = restore(stored, saved, builds, settings, dialogue)
             own = own.model_copy(update={"flags": start.flags})
             dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")

@@ -56,7 +56,11 @@ class Judge:
     def experiment(self, against: Pace) -> Experiment:
         """Requests are sized for the slower side, so that a crawling one gets short ones."""
         paces = (against, self.findings.pace)
-        workload = sized(self.bench, min(paces, key=lambda pace: pace.generating), self.policy)
+        workload = sized(
+            self.bench,
+            min(paces, key=lambda pace: pace.generating),
+            self.policy.confirming_pass_seconds,
+        )
         seconds = sum(map(workload.pass_seconds, paces))
         load = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
         return Experiment(self.lab, workload, self.bench.settings.goal, seconds, load)
@@ -84,7 +88,7 @@ class Judge:
         return Gate(self.lab, baseline, pace_of(self.baseline), self.bench.identity)
 
     def _defaults_differ(self, setup: Setup) -> bool:
-        return setup.defaults() not in (setup, self.baseline.setup)
+        return self.bench.defaults_of(setup) not in (setup, self.baseline.setup)
 
     def verdict(self, setup: Setup) -> Verdict:
         self.lab.dialogue.say(
@@ -152,9 +156,11 @@ class Judge:
     def _against_defaults(self, setup: Setup) -> Comparison | None:
         """None if the defaults cannot run this model."""
         try:
-            return self.experiment(self.findings.pace).run(setup.defaults(), setup, minimum=1.0)
+            return self.experiment(self.findings.pace).run(
+                self.bench.defaults_of(setup), setup, minimum=1.0
+            )
         except EngineFailure:
-            if self.lab.trial(setup.defaults(), PILOT).failure:
+            if self.lab.trial(self.bench.defaults_of(setup), PILOT).failure:
                 return None
             raise
 
@@ -198,7 +204,7 @@ class Judge:
             elif verdict.outcome == "quality_regression":
                 queue.insert(0, self.placer.fitted(self._safer(setup)))
             elif verdict.against_defaults and verdict.outcome != "improved":
-                queue = [setup.defaults()]
+                queue = [self.bench.defaults_of(setup)]
             elif verdict.comparison:
                 # Another finalist after a fair "no" would be a second chance at a false "yes".
                 queue = []

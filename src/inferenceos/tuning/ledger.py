@@ -20,6 +20,8 @@ class Ledger:
         self.skipped: dict[str, str] = {}
         self.notes: list[str] = []
         self.trials = self.resumed = 0
+        self.ran_out = False
+        """Whether something worth trying was left for lack of time."""
         self._run = run
         self._clock = clock
         self._started = clock()

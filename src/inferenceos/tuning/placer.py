@@ -149,22 +149,24 @@ class Placer:
             self._estimates[setup] = self.estimate(setup)
         return self._estimates[setup]
 
-    def fitted(self, setup: Setup, shortfall_bytes: int = 0) -> Setup:
-        """The setup, with as much on the GPU as the engine's estimate leaves room for.
+    def fitted(self, setup: Setup, shortfall_bytes: int = 0, grow: bool = False) -> Setup:
+        """The setup, with no more on the GPU than the engine's estimate leaves room for.
 
         The estimate counts a draft model and a projector. A shortfall is what a real run lacked.
         """
-        if not is_placed(setup):
-            return setup
         card_id = self._ladder_of(setup)
-        most = self.memory.held(setup) - shortfall_bytes if shortfall_bytes else None
+        if not is_placed(setup) or card_id in self.skipped:
+            return setup
+        most = None if grow else self.memory.held(setup) - shortfall_bytes
         for _ in range(_CORRECTIONS):
             estimate = self._estimated(setup)
             room = self.memory.held(setup)
             if estimate:
                 spare = min(free - needed for free, needed in zip(*estimate, strict=True))
                 room += self._room(setup, [spare] * len(estimate.free_bytes))
-            room = min(room, most or room)
+            room = room if most is None else min(room, most)
+            if not grow and room >= self.memory.held(setup):
+                break
             rung = self._first_within(room, setup, card_id)
             if rung and estimate and len(estimate.free_bytes) > 1:
                 rung = rung.changed({"tensor_split": self.memory.split(rung, estimate.free_bytes)})

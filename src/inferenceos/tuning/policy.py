@@ -39,6 +39,8 @@ class Policy(Record):
     """A change is tried if it is predicted to gain this much."""
     pass_seconds: float
     """Requests are shortened until one of each class takes about this long."""
+    confirming_pass_seconds: float
+    """The same for confirmation, which a short time limit does not weaken."""
     speculation_trials: int
     sustained_seconds: float
 
@@ -67,6 +69,7 @@ def policy_for(
         limit_seconds=limit,
         worthwhile_gain=1 + level.worthwhile / urgency,
         pass_seconds=min(level.pass_seconds, limit / 6),
+        confirming_pass_seconds=level.pass_seconds,
         speculation_trials=level.speculation_trials,
         sustained_seconds=60 if effort == "thorough" else 0,
     )

@@ -18,7 +18,7 @@ from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import applied, options, without_speculation
 from inferenceos.tuning.placer import SOLVED_TOO, Placer
 from inferenceos.tuning.policy import Policy
-from inferenceos.tuning.scout import load_limit
+from inferenceos.tuning.scout import TOO_CLOSE, load_limit
 
 _LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
 _PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
@@ -71,6 +71,7 @@ class Race:
         )
         # `first` may have sent other requests, but it says whether there is anything to race.
         if not (placements or self._next()) or not self._affords(2, first.seconds / 3):
+            self.ledger.ran_out = bool(placements)
             self._skip_the_rest()
             return first.setup
         if self.plan.batch_sizes or not _sent_the_same(first, self.plan):
@@ -98,6 +99,7 @@ class Race:
         for setup, predicted in placements:
             worthwhile = predicted * _MODEL_ERROR / self.gain >= self.policy.worthwhile_gain
             if (worthwhile or self.policy.tries_everything) and self._affords(1):
+                setup = self.placer.fitted(setup, grow=True)
                 entry = _Entry(setup, "the cost model's placement", predicted / self.gain)
                 self._placed |= self._challenge(entry, needed)
 
@@ -129,7 +131,9 @@ class Race:
                     option.card.id, f"predicted to gain {max(predicted - 1, 0):.0%} at most"
                 )
         settled = {
-            changes_text(step.changes) for step in self.ledger.steps if step.predicted is None
+            changes_text(step.changes)
+            for step in self.ledger.steps
+            if step.predicted is None and step.verdict != TOO_CLOSE
         }
         for entry in entries:
             key = changes_text(entry.setup.changes_from(self.best))
@@ -139,7 +143,7 @@ class Race:
     def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
         """The defaults, and the user's own flags, are candidates like any other."""
         if self.gain == 1:
-            yield _Entry(self.best.defaults(), "the engine's defaults")
+            yield _Entry(self.bench.defaults_of(self.best), "the engine's defaults")
         if self.bench.users_own.settings and self.bench.users_own != self.bench.start:
             yield _Entry(without_speculation(self.bench.users_own), "your own flags")
 
@@ -240,6 +244,7 @@ class Race:
 
     def _skip_the_rest(self) -> None:
         for entry in self._entries():
+            self.ledger.ran_out = True
             for card_id in entry.setup.changes_from(self.best):
                 self.ledger.skipped.pop(card_id, None)
                 self.ledger.skip(card_id, "no time was left")

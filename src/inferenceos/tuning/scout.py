@@ -21,6 +21,7 @@ PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 _LARGE_PROMISE, _LARGE_GAIN = 2.0, 1.4
 # On a GPU the pilot's prompt is mostly the fixed cost of a pass, which could have held far more.
 _GPU_PASS_SLACK, _REAL_GPU_PACE = 4, 5
+TOO_CLOSE = "too close to call"
 _LEAN = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
 
@@ -61,6 +62,7 @@ def first_that_loads(bench: Bench, ledger: Ledger) -> Trial:
 
 def _fallbacks(bench: Bench) -> Iterator[Setup]:
     yield bench.start
+    yield bench.defaults_of(bench.start)
     defaults = bench.start.defaults()
     yield defaults
     for values in ({}, _LEAN, {"device": "none"}):
@@ -92,7 +94,7 @@ def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
             for option in options(situation, bench.skipped, ChosenBy.RACE, lambda *_: None)
             if min(option.offer.reading, option.offer.generating) >= _LARGE_PROMISE
         }
-        promising.setdefault(best.setup.defaults(), "the engine's defaults")
+        promising.setdefault(bench.defaults_of(best.setup), "the engine's defaults")
         if (setup := next((each for each in promising if each not in tried), None)) is None:
             break
         tried.add(setup)
@@ -102,12 +104,14 @@ def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
         )
         trial = ledger.trial(setup, plan, f"Trying {changes_text(changes)}")
         gain = None if trial.failure else pilot_seconds(best) / pilot_seconds(trial)
-        if gain is None or not 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
-            verdict = trial.failure or ("kept" if gain and gain > 1 else "slower")
-            ledger.record(
-                Step(changes=changes, why=promising[setup], verdict=verdict, measured=gain)
-            )
-            best = trial if verdict == "kept" else best
+        if gain is None:
+            verdict = str(trial.failure)
+        elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
+            verdict = TOO_CLOSE
+        else:
+            verdict = "kept" if gain > 1 else "slower"
+        ledger.record(Step(changes=changes, why=promising[setup], verdict=verdict, measured=gain))
+        best = trial if verdict == "kept" else best
     return best
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from inferenceos.cards import ChosenBy, Situation
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.plan import Plan, plan_for
+from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.measure.workload import Pace, Workload
 from inferenceos.prediction.cost import (
@@ -48,16 +48,16 @@ class Findings:
     """From the changes other than speculation."""
 
 
-def sized(bench: Bench, pace: Pace, policy: Policy) -> Workload:
+def sized(bench: Bench, pace: Pace, pass_seconds: float) -> Workload:
     # The engine's default slots share one context among all the requests in flight.
     context = bench.start.context // bench.settings.concurrency
-    return bench.workload.sized(pace, context, policy.pass_seconds / bench.settings.concurrency)
+    return bench.workload.sized(pace, context, pass_seconds / bench.settings.concurrency)
 
 
 def policy_after(bench: Bench, pilot: Trial, state: State) -> Policy:
     """The pilot shows how long a trial of the real requests will take."""
     effort, time, pace = bench.settings.effort, bench.settings.time, pace_of(pilot)
-    requests = sized(bench, pace, policy_for(effort, state, time)).pass_seconds(pace)
+    requests = sized(bench, pace, policy_for(effort, state, time).pass_seconds).pass_seconds(pace)
     return policy_for(effort, state, time, pilot.seconds + requests / 2)
 
 
@@ -77,9 +77,9 @@ def search(
 ) -> Findings:
     pilot = rescue(bench, ledger, baseline)
     pace = pace_of(pilot)
-    workload = sized(bench, pace, policy)
+    workload = sized(bench, pace, policy.pass_seconds)
     if not ledger.affords(pilot.seconds + workload.pass_seconds(pace)):
-        ledger.note("The time limit left no room for more than a first look.")
+        ledger.ran_out = True
         return Findings([pilot.setup] if pilot is not baseline else [], pace)
     observed = _observe(bench, ledger, policy, workload, pilot)
     objective = Objective(workload.weights, bench.settings.goal)
@@ -133,7 +133,13 @@ def _observe(
         bench, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
     )
     sizes = CURVE_SIZES if simulates else (1, max(CURVE_SIZES))
-    plan = replace(plan, purpose="observe", batch_sizes=sizes, transcribe=True)
+    plan = replace(
+        plan,
+        purpose="observe",
+        batch_sizes=sizes,
+        transcribe=True,
+        must_fit=longest_turns(workload),
+    )
     return _must_run(ledger, without_speculation(pilot.setup), plan, "Observing real requests")
 
 

@@ -11,6 +11,7 @@ from inferenceos.engines import Loaded
 from inferenceos.engines.installed import open_build
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.plan import longest_turns
 from inferenceos.measure.quality import Quality
 from inferenceos.measure.statistics import Interval
 from inferenceos.measure.trial import CacheCheck, figures_by_class
@@ -66,8 +67,11 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
         pilot = first_that_loads(bench, Ledger(lab, run))
         policy, pace = policy_for(settings.effort, state_of(bench, run, pilot)), pace_of(pilot)
         run.remember(baseline_key(bench, pilot.setup), str(pilot_seconds(pilot)))
-        plan = search_plan(bench, sized(bench, pace, policy), pace, policy.pass_seconds)
-        plan = replace(plan, purpose="observe", batch_sizes=CURVE_SIZES, transcribe=True)
+        workload = sized(bench, pace, policy.pass_seconds)
+        plan = search_plan(bench, workload, pace, policy.pass_seconds)
+        plan = replace(
+            plan, purpose="observe", batch_sizes=CURVE_SIZES, must_fit=longest_turns(workload)
+        )
         dialogue.status("Timing real requests", policy.pass_seconds)
         (trial,) = lab.trials([pilot.setup], plan)
         classes = {

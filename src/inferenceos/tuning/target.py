@@ -44,11 +44,15 @@ class Given:
 
 
 def read_options(
-    settings: Settings, flags: Sequence[str], machine: Machine, dialogue: Dialogue
+    settings: Settings,
+    flags: Sequence[str],
+    machine: Machine,
+    dialogue: Dialogue,
+    last_engine: str | None = None,
 ) -> Given:
     # The model comes first, so that a bad file is refused before any engine is installed.
     model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
-    builds = usable_builds(settings, machine, dialogue)
+    builds = usable_builds(settings, machine, dialogue, last_engine)
     read = read_flags([*flags, *(["--rpc", settings.rpc] if settings.rpc else [])], builds[0])
     if settings.gpu is not None:
         card_named("gpu").spelling_for(builds[0]).write(settings.gpu, builds[0])  # It must exist.

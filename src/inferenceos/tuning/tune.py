@@ -13,7 +13,7 @@ from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
 from inferenceos.record import Record, Report
 from inferenceos.settings import Goal, Settings
-from inferenceos.setup import ENGINE, Setup, changes_text
+from inferenceos.setup import ENGINE, Setup, Value, changes_text
 from inferenceos.store import Run, Saved, Step, write_report
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import Judge, Verdict
@@ -101,6 +101,7 @@ class _Tune:
     def __init__(self, bench: Bench, run: Run, ledger: Ledger, yes: bool, fresh: bool) -> None:
         self.bench, self.run, self.ledger = bench, run, ledger
         self._yes, self._fresh = yes, fresh
+        self._answers: dict[str, bool] = {}
         self.policy = policy_for(bench.settings.effort, "unknown", bench.settings.time)
         self.baseline = bench.start
         self.findings: Findings | None = None
@@ -127,13 +128,29 @@ class _Tune:
         judge = Judge(bench, ledger.lab, self.policy, baseline, self.findings, placer)
         self.estimated_seconds += judge.seconds(finalists[0]) if finalists else 0
         self.verdicts = judge.best_of(finalists)
-        while (winner := self._winner) and (accepted := self._approved(winner, baseline.setup)):
+        self._settle(judge)
+
+    def _settle(self, judge: Judge) -> None:
+        """Saves the winner once every change in it has been accepted."""
+        confirmed = set()
+        while winner := self._winner:
+            self.bench.dialogue.show(winner)
+            accepted = self._accepted_part(winner.setup)
             if accepted == winner.setup:
-                self._save(winner)
-                return
-            bench.dialogue.say("That combination has not been measured, so it is confirmed first.")
+                return self._save(winner)
+            if accepted == self.bench.start or accepted in confirmed:
+                return None
+            self.bench.dialogue.say(
+                "That combination has not been measured, so it is confirmed first."
+            )
+            confirmed.add(accepted)
             self.verdicts += judge.best_of([accepted])
-            self._yes = True  # Each of its changes has been accepted.
+        if (
+            self.baseline != self.bench.start
+            and self._accepted_part(self.baseline) == self.baseline
+        ):
+            self.run.replace_subject(self.bench.subject.model_copy(update={"start": self.baseline}))
+        return None
 
     def _without_searching(self, baseline: Trial) -> Findings | None:
         """A search whose every input is the same as last time would find the same."""
@@ -147,7 +164,7 @@ class _Tune:
             return None
         stored = self.run.earlier_result()
         last = TuneResult.model_validate_json(stored) if stored else None
-        if last is None or last.outcome == "inconclusive":
+        if last is None or last.outcome == "inconclusive" or baseline.setup != self.bench.start:
             return None
         if last.setup == baseline.setup:
             self.ending = (
@@ -168,18 +185,16 @@ class _Tune:
     def _winner(self) -> Verdict | None:
         return next((each for each in self.verdicts[-1:] if each.outcome == "improved"), None)
 
-    def _approved(self, winner: Verdict, baseline: Setup) -> Setup | None:
-        dialogue = self.bench.dialogue
-        dialogue.show(winner)
-        accepted = {
-            key: value
-            for key, value in winner.setup.changes_from(baseline).items()
-            if self._yes
-            or dialogue.ask(f"Apply {changes_text({key: value})} ({card_named(key).setting})?")
-        }
-        setup = baseline.changed(accepted)
-        setup = supported_part(setup, self.ledger.lab.build_of(setup))[0]
-        return None if setup == baseline else setup
+    def _accepted_part(self, setup: Setup) -> Setup:
+        """Each change is asked about once, and a "no" stands."""
+        accepted: dict[str, Value | None] = {}
+        for key, value in setup.changes_from(self.bench.start).items():
+            question = f"Apply {changes_text({key: value})} ({card_named(key).setting})?"
+            if question not in self._answers:
+                self._answers[question] = self._yes or self.bench.dialogue.ask(question)
+            accepted |= {key: value} if self._answers[question] else {}
+        part = self.bench.start.changed(accepted)
+        return supported_part(part, self.ledger.lab.build_of(part))[0]
 
     def _save(self, winner: Verdict) -> None:
         assert winner.comparison
@@ -198,6 +213,10 @@ class _Tune:
     def _outcome(self) -> tuple[Outcome, str]:
         if self.ending:
             return self.ending
+        if not self.verdicts and self.baseline != self.bench.start:
+            return "retained", "your setup does not run, and nothing beat the first one that does"
+        if not self.verdicts and self.ledger.ran_out:
+            return "retained", "time ran out before anything better was found; try a larger --time"
         if not self.verdicts:
             return "retained", "nothing better was found"
         last = self.verdicts[-1]

@@ -78,9 +78,14 @@ def cpu_features(log: str) -> tuple[str, ...] | None:
 
 def cause_of_failure(log: str) -> str:
     """The first lines that sound like a cause; later ones only pass the failure on."""
-    lines = [re.sub(r"^[\d.]+ [A-Z] ", "", line).strip() for line in log.splitlines()[-60:]]
-    lines = [line for line in lines if line and not re.search(r"- kv +\d+|print_info", line)]
-    return " | ".join([line for line in lines if _ERROR.search(line)][:2] or lines[-1:])[:400]
+    lines = [
+        line
+        for line in log.splitlines()[-60:]
+        if line and not re.search(r"- kv +\d|print_info", line)
+    ]
+    causes = [line for line in lines if _ERROR.search(line) or re.match(r"[\d.]+ E ", line)]
+    bare = (re.sub(r"^[\d.]+ [A-Z] ", "", line).strip() for line in causes or lines[-1:])
+    return " | ".join(list(dict.fromkeys(bare))[:2])[:400]
 
 
 def _buffers(log: str, draft: bool) -> list[Buffer]:

@@ -72,6 +72,8 @@ class Answer(Record):
     tokens: tuple[int, ...]
     text: str
     divergences: tuple[float, ...]
+    consistent: bool
+    """Whether, past any fork from the baseline, it wrote what it finds likely itself."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,15 @@ def _answer(server: Server, reference: Trace) -> Answer:
     forced = force(server, reference.prompt, reference.tokens)
     # Forced tokens never exercise speculation; generating them does.
     tokens = server.generate(reference.prompt, max(1, len(reference.tokens)))
+    pairs = enumerate(zip(tokens, reference.tokens, strict=False))
+    fork = next((at for at, (token, own) in pairs if token != own), len(tokens))
+    after = zip(
+        tokens[fork:],
+        force(server, [*reference.prompt, *tokens[:fork]], tokens[fork:]),
+        strict=True,
+    )
     return Answer(
+        consistent=all(_near_top(token, likely) for token, likely in after),
         tokens=tokens,
         text=server.detokenize(tokens),
         divergences=tuple(map(divergence, reference.distributions, forced)),
@@ -244,13 +254,17 @@ def _task_checks(
         yield _check(measure, f"{got:.2f}, under the band's {least:.2f}" if got < least else None)
 
 
+def _near_top(token: int, likely: Mapping[int, float]) -> bool:
+    return likely.get(token, 0) >= _NEAR_TIE * max(likely.values(), default=1)
+
+
 def _strays(reference: Trace, answer: Answer) -> bool:
-    """Whether the answer first left the baseline's at a token that the baseline found unlikely."""
+    """Whether the answer left the baseline's at no near tie, or went wrong after one."""
     for own, token, likely in zip(
         reference.tokens, answer.tokens, reference.distributions, strict=False
     ):
         if token != own:
-            return likely.get(token, 0) < _NEAR_TIE * likely[own]
+            return not (_near_top(token, likely) and answer.consistent)
     return len(answer.tokens) < len(reference.tokens) - 1  # Some builds omit the end token.
 
 
