@@ -6,9 +6,10 @@ from support.harness import User, laboratory
 
 from inferenceos.engines import Reply
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.measure.experiment import Experiment
-from inferenceos.measure.trial import figures
+from inferenceos.measure.experiment import Block, Experiment, conclude
+from inferenceos.measure.trial import Trial, figures
 from inferenceos.settings import load_settings
+from inferenceos.setup import Setup
 from inferenceos.tuning.steps import experiment
 
 
@@ -32,6 +33,20 @@ def test_blocks_reload_both_swap_their_order_and_never_repeat_a_prompt(standin):
     loads = list(dict.fromkeys((pid, new) for pid, new, _ in timed))
     assert [new for _, new in loads][:8] == [False, True, True, False] * 2
     assert len({(pid, str(body["messages"])) for pid, _, body in timed}) == len(timed)
+
+
+def test_a_class_shown_slower_ends_an_open_question_only_if_nobody_can_take_the_trade_off():
+    def trial(**seconds):
+        replies = {
+            name: (Reply(prompt_tokens=9, tokens=9, first_token_seconds=each / 2, seconds=each),)
+            for name, each in seconds.items()
+        }
+        return Trial(setup=Setup(engine="e", context=512), purpose="test", replies=replies)
+
+    blocks = [Block(trial(a=1, b=1), trial(a=time, b=1.1)) for time in (0.3, 0.9, 0.4, 0.8)]
+    assert conclude(blocks, {"a": 1, "b": 1}, "speed") is None
+    ended = conclude(blocks, {"a": 1, "b": 1}, "speed", veto_is_final=True)
+    assert (ended.outcome, ended.slower_classes) == ("retained", ("b",))
 
 
 def test_a_shorter_answer_is_no_gain():

@@ -65,6 +65,13 @@ def test_the_map_drafters_are_blind_to_the_prompt():
     assert simulator.replay({"ngram": "map-k:3:7"}).acceptance is None
 
 
+def test_only_the_mod_drafter_remembers_earlier_requests():
+    later = Transcript("b", [500, 501], list(range(100)), 100)
+    simulator = Simulator([COPY, later])
+    assert simulator.replay({"ngram": "mod:3:7:0"}).tallies["b"].accepted > 70
+    assert simulator.replay({"ngram": "simple:3:7"}).tallies["b"].drafted == 0
+
+
 def test_the_curve_decides_whether_right_drafts_pay():
     replays = [Simulator([COPY]).replay({"ngram": f"simple:3:{length}"}) for length in (3, 31)]
     best = rank(replays, PLAIN, PassCost(CHEAP, 0, on_cpu=True), SPEED)[0]

@@ -65,6 +65,8 @@ def is_gone(process):
 class User(Dialogue):
     """Says yes to the questions that contain one of the given words."""
 
+    can_ask = True
+
     def __init__(self, *agrees_to):
         self.agrees_to, self.heard, self.asked = agrees_to, [], []
 

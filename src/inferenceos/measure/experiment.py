@@ -96,7 +96,9 @@ class Experiment:
                 (next_look - len(blocks)) * seconds,
             )
             blocks.append(self._block(before, after, blocks))
-            if comparison := conclude(blocks, self.workload.weights, self.goal, minimum):
+            # With nobody to take a trade-off, more blocks cannot save a setup that slows a class.
+            final = not self.lab.dialogue.can_ask
+            if comparison := conclude(blocks, self.workload.weights, self.goal, minimum, final):
                 return comparison
 
     def _block(self, before: Setup, after: Setup, done: Sequence[Block]) -> Block:
@@ -134,11 +136,15 @@ class Experiment:
 
 
 def conclude(
-    blocks: Sequence[Block], weights: Mapping[str, float], goal: Goal, minimum: float = MINIMUM_GAIN
+    blocks: Sequence[Block],
+    weights: Mapping[str, float],
+    goal: Goal,
+    minimum: float = MINIMUM_GAIN,
+    veto_is_final: bool = False,
 ) -> Comparison | None:
     """None while the blocks leave the question open."""
     ratios = [_ratio(block, weights, goal) for block in blocks]
-    if not (decision := decide(ratios, minimum)):
+    if len(blocks) not in LOOKS:
         return None
     sides = [[figures_by_class(trial, block.before) for trial in block] for block in blocks]
     by_class = {
@@ -147,6 +153,11 @@ def conclude(
     gains = {name: interval(each, _SLOWER_RISK) for name, each in by_class.items()}
     shown = [name for name, gain in gains.items() if gain.high < _RESOLUTION]
     suspected = [name for name, gain in gains.items() if gain.estimate < CLASS_LOSS]
+    decision = decide(ratios, minimum)
+    if decision is None and shown and veto_is_final:
+        decision = "retained", interval(ratios, LOOKS[len(blocks)])
+    if decision is None:
+        return None
     if decision[0] == "improved" and suspected and not shown and len(blocks) < max(LOOKS):
         return None
     metrics = _contrasts(sides, weights)

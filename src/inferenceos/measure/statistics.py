@@ -44,7 +44,8 @@ def decide(
     gain = interval(ratios, LOOKS[len(ratios)])
     if gain.low > 1 and gain.estimate >= minimum:
         return "improved", gain
-    if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < 1:
+    least = 1 if len(ratios) == min(LOOKS) else minimum
+    if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < least:
         return "retained", gain
     if len(ratios) == max(LOOKS):
         return "inconclusive" if gain.estimate >= MINIMUM_GAIN else "retained", gain

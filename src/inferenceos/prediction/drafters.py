@@ -13,10 +13,14 @@ Tokens = tuple[int, ...]
 class Text:
     """A prompt and its answer, indexed once for every setting that is replayed over them."""
 
-    def __init__(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    def __init__(
+        self, prompt: Sequence[int], answer: Sequence[int], previous: "Text | None" = None
+    ) -> None:
         self.tokens: Tokens = (*prompt, *answer)
         self.prompt_length = len(prompt)
         self.starts = cache(self._starts)
+        self.remembered = cache(self._remembered)
+        self._previous = previous
 
     def _starts(self, size: int) -> dict[Tokens, list[int]]:
         """Where each run of that many tokens begins. The engine never matches at position 0."""
@@ -24,6 +28,15 @@ class Text:
         for at in range(1, len(self.tokens) - size + 1):
             starts[self.tokens[at : at + size]].append(at)
         return dict(starts)
+
+    def _remembered(self, size: int) -> dict[Tokens, int]:
+        """What last followed each run of that many tokens, in the requests before this one."""
+        if (last := self._previous) is None:
+            return {}
+        runs = range(len(last.tokens) - size)
+        return last.remembered(size) | {
+            last.tokens[at : at + size]: last.tokens[at + size] for at in runs
+        }
 
     def earlier(self, run: Tokens, before: int) -> list[int]:
         starts = self.starts(len(run)).get(run, [])
@@ -86,8 +99,9 @@ class _Map(Drafter):
 
 
 class _Mod(Drafter):
-    """A chain through a table of each run's latest successor, which takes in text in chunks."""
+    """A chain through a table of each run's latest successor, which outlives the request."""
 
+    # It takes in the answer in chunks, and starts afresh after a streak of poor drafts.
     _CHUNK, _POOR_SHARE, _POOR_STREAK = 32, 0.25, 5
 
     def __init__(self, lookup: Lookup, text: Text) -> None:
@@ -99,8 +113,14 @@ class _Mod(Drafter):
         if self._indexed + self._CHUNK < known - 1:
             self._indexed = known - 1 - self.match
         run, draft = self._last_words(known), list[int]()
-        while len(draft) < self.length and (starts := self.text.earlier(run, self._indexed)):
-            draft.append(self.text.tokens[starts[-1] + self.match])
+        remembered = self.text.remembered(self.match)
+        while len(draft) < self.length:
+            if starts := self.text.earlier(run, self._indexed):
+                draft.append(self.text.tokens[starts[-1] + self.match])
+            elif run in remembered:
+                draft.append(remembered[run])
+            else:
+                break
             run = (*run[1:], draft[-1])
         self._drafted = len(draft)
         return tuple(draft) if len(draft) >= self.least else ()

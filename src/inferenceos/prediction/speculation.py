@@ -80,7 +80,9 @@ class Simulator:
     def __init__(self, transcripts: Sequence[Transcript]) -> None:
         self.transcripts = transcripts
         self.drafts: dict[str, DraftRun] = {}
-        self._texts = [Text(each.prompt, each.answer) for each in transcripts]
+        self._texts: list[Text] = []
+        for each in transcripts:
+            self._texts.append(Text(each.prompt, each.answer, *self._texts[-1:]))
 
     def replay(
         self, changes: Mapping[str, Value], only: Iterable[int] | None = None

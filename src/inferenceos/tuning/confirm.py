@@ -9,7 +9,7 @@ from inferenceos.errors import EngineFailure
 from inferenceos.measure.experiment import CLASS_LOSS, Comparison, Experiment
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.quality import Gate, Quality
-from inferenceos.measure.statistics import LOOKS
+from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
 from inferenceos.measure.stress import Stress
 from inferenceos.measure.trial import Trial, figures
 from inferenceos.measure.workload import Pace
@@ -137,6 +137,8 @@ class Judge:
         verdict = _ruled(
             verdict, comparison.outcome, REASONS[comparison.outcome], comparison=comparison
         )
+        if comparison.outcome != "improved" and comparison.slower_classes:
+            return _ruled(verdict, "retained", f"it slows {', '.join(comparison.slower_classes)}")
         if comparison.outcome != "improved":
             return verdict
         trade_offs = self._trade_offs(comparison, "your setup")
@@ -205,7 +207,7 @@ class Judge:
                 queue.insert(0, self.placer.fitted(self._safer(setup)))
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [self.bench.defaults_of(setup)]
-            elif verdict.comparison:
+            elif verdict.comparison and not _stopped_by_veto(verdict):
                 # Another finalist after a fair "no" would be a second chance at a false "yes".
                 queue = []
             verdicts.append(verdict)
@@ -226,6 +228,12 @@ class Judge:
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
         return supported_part(safer, self.lab.build_of(safer))[0]
+
+
+def _stopped_by_veto(verdict: Verdict) -> bool:
+    found = verdict.comparison
+    promising = found is not None and found.speedup.estimate >= MINIMUM_GAIN
+    return promising and verdict.outcome != "improved" and bool(found and found.slower_classes)
 
 
 def _ruled(verdict: Verdict, outcome: str, reason: str, **more: object) -> Verdict:

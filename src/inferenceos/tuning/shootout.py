@@ -106,12 +106,6 @@ class Shootout:
             )
             return 0.0
         before, after = figures_by_class(plain, plain), figures_by_class(trial, plain)
-        if changes.keys() == {"ngram"}:
-            # A lookup does not touch prompt reading, so any difference there is drift.
-            after = {
-                name: each._replace(first_token_seconds=before[name].first_token_seconds)
-                for name, each in after.items()
-            }
         gain = objective.seconds(before) / objective.seconds(after)
         worst, name = worst_class(before, after)
         here = (
