@@ -61,8 +61,9 @@ def test_a_replay_accounts_for_every_token(prompt, answer, value):
 
 def test_the_map_drafters_are_blind_to_the_prompt():
     simulator = Simulator([COPY, COPY])
-    assert simulator.replay({"ngram": "simple:3:7"}).acceptance > 0.9
-    assert simulator.replay({"ngram": "map-k:3:7"}).acceptance is None
+    simple, mapped = (simulator.replay({"ngram": f"{name}:3:7"}) for name in ("simple", "map-k"))
+    assert simple.tallies["a"].accepted > 160
+    assert mapped.tallies["a"].accepted <= 2 * (3 + 7)  # Only the end of each prompt.
 
 
 def test_only_the_mod_drafter_remembers_earlier_requests():
