@@ -6,10 +6,11 @@ from pathlib import Path
 
 from inferenceos.machine.cgroups import Cgroups, read_counters, read_text
 from inferenceos.machine.platform import Core, EnergyCounter, GpuReading, Limits, PowerSource
-from inferenceos.machine.posix import Posix
 from inferenceos.units import KIB
 
 assert sys.platform == "linux"
+
+from inferenceos.machine.posix import Posix  # noqa: E402 - it exists only past that line
 
 # Arm's efficiency cores report about half the capacity of the fastest; its middle cores, more.
 _FAST_CAPACITY_SHARE = 0.7

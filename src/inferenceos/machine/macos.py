@@ -1,7 +1,11 @@
 import subprocess
+import sys
 
 from inferenceos.machine.platform import Core
-from inferenceos.machine.posix import Posix
+
+assert sys.platform == "darwin"
+
+from inferenceos.machine.posix import Posix  # noqa: E402 - it exists only past that line
 
 
 def _sysctl(name: str) -> str:
