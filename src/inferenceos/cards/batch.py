@@ -7,6 +7,7 @@ from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Option
 from inferenceos.engines import Loaded
+from inferenceos.models.memory import DEFAULT_BATCH
 from inferenceos.setup import Value
 
 
@@ -23,7 +24,7 @@ class Batch(Card):
     combines_with = ("micro_batch",)
 
     def applies(self, situation: Situation) -> bool:
-        return int(situation.setup.get(self.id) or 2048) < 2048
+        return int(situation.setup.get(self.id) or DEFAULT_BATCH) < DEFAULT_BATCH
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         yield Offer(None, "the engine's default lifts the cap on the micro-batch", reading=1.2)

@@ -51,13 +51,12 @@ class LoadMode(Card):
         return situation.computes_on_cpu and needed < 0.8 * situation.free_memory_bytes
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        repacked = any("REPACK" in buffer.place for buffer in situation.loaded.buffers)
         yield Offer(
             "none",
             "copy the weights instead of mapping them",
             reading=1.5 if situation.uses_gpu else 1.0,
             generating=1.02,
-            memory=1.5 if repacked else 1.0,
+            memory=1.5 if situation.loaded.repacked else 1.0,
         )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:

@@ -8,10 +8,10 @@ from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Option
 from inferenceos.engines import Loaded
+from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.setup import Value
 
-_DEFAULT = 512
-_SIZES = (128, 256, _DEFAULT, 1024, 2048, 4096)
+_SIZES = (128, 256, DEFAULT_MICRO_BATCH, 1024, 2048, 4096)
 
 
 class MicroBatch(Card):
@@ -27,7 +27,10 @@ class MicroBatch(Card):
     recheck_after = ("flash_attention",)
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        now, prompt = situation.loaded.micro_batch or _DEFAULT, situation.demand.longest_prompt
+        now, prompt = (
+            situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
+            situation.demand.longest_prompt,
+        )
 
         def passes(size: int) -> int:
             return math.ceil(prompt / size)
@@ -41,7 +44,7 @@ class MicroBatch(Card):
                 # One step down, a CPU may keep the pass in its caches, which no arithmetic shows.
                 fits_cache = 1.08 if size == now // 2 and not situation.uses_gpu else 1.0
                 yield Offer(
-                    None if size == _DEFAULT else size,
+                    None if size == DEFAULT_MICRO_BATCH else size,
                     f"{passes(size)} passes over the longest prompt, not {passes(now)}",
                     reading=cost(now) / cost(size) * fits_cache,
                     memory=1.05 if size < now else 1.0,

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._drafting import TYPE
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.setup import Value
 
-_TYPE = "--spec-type"
 METHODS = ("simple", "map-k", "map-k4v", "mod", "cache")  # In the order that the engine asks them.
 _PART = re.compile(rf"({'|'.join(METHODS)})(?::([1-9]\d{{0,2}}):([1-9]\d{{0,2}})(?::(\d+))?)?")
 _SHARED_SIZES = ("--spec-ngram-size-n", "--spec-ngram-size-m")
@@ -52,19 +52,19 @@ def _size_flags(method: str) -> tuple[str, ...]:
 
 def combines_methods(build: Build) -> bool:
     """Older builds take one method, and list the choices as [a|b]."""
-    return not build.help_for(_TYPE).startswith("[")
+    return not build.help_for(TYPE).startswith("[")
 
 
 class _Spelling(Spelling):
-    flags = (_TYPE, "--spec-default", *_SHARED_SIZES, *(f for m in METHODS for f in _size_flags(m)))
+    flags = (TYPE, "--spec-default", *_SHARED_SIZES, *(f for m in METHODS for f in _size_flags(m)))
 
     def write(self, value: Value, build: Build) -> Words:
         parts = lookups(value)
-        options = {build.flag(_TYPE): ",".join(f"ngram-{part.method}" for part in parts)}
+        options = {build.flag(TYPE): ",".join(f"ngram-{part.method}" for part in parts)}
         if len(parts) > 1 and not combines_methods(build):
             raise Unsupported("this build takes one n-gram method at a time")
         for part in parts:
-            if f"ngram-{part.method}" not in build.help_for(_TYPE):
+            if f"ngram-{part.method}" not in build.help_for(TYPE):
                 raise Unsupported(f"this build has no ngram-{part.method}")
             older = () if part.method == "mod" else _SHARED_SIZES
             for index, flag in enumerate(_size_flags(part.method)):
@@ -72,7 +72,7 @@ class _Spelling(Spelling):
         return Words(options)
 
     def read(self, given: Given) -> str | None:
-        methods = [method for method in METHODS if take_item(given, _TYPE, f"ngram-{method}")]
+        methods = [method for method in METHODS if take_item(given, TYPE, f"ngram-{method}")]
         if take(given, "--spec-default") is not None and "mod" not in methods:
             methods.append("mod")
         parts = []

@@ -7,10 +7,6 @@ from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
 
-def _repacked(loaded: Loaded) -> bool:
-    return any("REPACK" in buffer.place for buffer in loaded.buffers)
-
-
 class Repack(Card):
     id = "repack"
     setting = "rearranging the weights in memory for the CPU's vector units, which changes no value"
@@ -24,13 +20,13 @@ class Repack(Card):
     combines_with = ("tiled_matmul",)
 
     def applies(self, situation: Situation) -> bool:
-        return _repacked(situation.loaded) or situation.setup.get(self.id) is False
+        return situation.loaded.repacked or situation.setup.get(self.id) is False
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        if _repacked(situation.loaded):
+        if situation.loaded.repacked:
             yield Offer(False, "the original layout has other kernels", reading=1.4, memory=1.5)
         else:
             yield Offer(None, "repacked weights are usually faster", reading=1.3, generating=1.2)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        return None if value or not loaded.buffers else not _repacked(loaded)
+        return None if value or not loaded.buffers else not loaded.repacked

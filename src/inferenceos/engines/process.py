@@ -84,6 +84,20 @@ def output_of(command: Sequence[str], environment: Mapping[str, str], seconds: f
         return child.output
 
 
+def family(process: psutil.Process) -> list[psutil.Process]:
+    """An engine may be a wrapper, or do its work in a child."""
+    with contextlib.suppress(psutil.Error):
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def peak_memory_bytes(process: psutil.Process) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        peaks = (host.peak_memory_bytes(p.pid) or p.memory_info().rss for p in family(process))
+        return sum(peaks) or None
+    return None
+
+
 def free_port(wanted: int = 0) -> int:
     try:
         with socket.create_server((LOOPBACK, wanted)) as listener:

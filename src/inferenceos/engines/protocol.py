@@ -103,6 +103,10 @@ class Loaded(Record):
     def device_bytes(self) -> int:
         return sum(buffer.size_bytes for buffer in self.buffers if not buffer.on_host)
 
+    @property
+    def repacked(self) -> bool:
+        return any("REPACK" in buffer.place for buffer in self.buffers)
+
     def complained(self, words: str) -> bool:
         return any(words in complaint for complaint in self.complaints)
 
@@ -143,8 +147,6 @@ class Server(Protocol):
 
     def read_seconds(self, tokens: Sequence[int]) -> float:
         """The engine's time to read whatever follows the prefix that it has cached."""
-
-    def peak_memory_bytes(self) -> int | None: ...
 
     def check_alive(self) -> None: ...
 

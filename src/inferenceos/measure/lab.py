@@ -13,6 +13,7 @@ import psutil
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Estimate, Reply, Server
+from inferenceos.engines.process import family, peak_memory_bytes
 from inferenceos.engines.protocol import Timeouts
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
@@ -116,7 +117,9 @@ class Lab:
             for server in servers:
                 _warm_up(server, plan)
             self._check_fit(servers[0], plan)
-            with sampling([each for server in servers for each in _family(server)]) as readings:
+            with sampling(
+                [each for server in servers for each in family(server.process)]
+            ) as readings:
                 replies = self._take_turns(servers, meters, plan)
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
             spoiled = self.referee.objection(readings)
@@ -136,7 +139,7 @@ class Lab:
                     seconds=(time.monotonic() - started) / len(setups),
                     replies={name: tuple(each) for name, each in got.items()},
                     batch_seconds=curve,
-                    peak_memory_bytes=server.peak_memory_bytes(),
+                    peak_memory_bytes=peak_memory_bytes(server.process),
                     readings=tuple(readings),
                     watts=meter.watts,
                     stress=stressed,
@@ -215,12 +218,6 @@ def _transcripts(
         for turn, reply in zip(turns, replies[name], strict=True):
             answer = server.tokenize(reply.text + reply.tool_calls)
             yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
-
-
-def _family(server: Server) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        return [server.process, *server.process.children(recursive=True)]
-    return []
 
 
 def _settle(process: psutil.Process) -> None:

@@ -8,6 +8,7 @@ from inferenceos.models.model import Model
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 CELL_PADDING = 256
+DEFAULT_BATCH, DEFAULT_MICRO_BATCH = 2048, 512
 
 _BLOCKS = {name: (block, size) for name, block, size in TENSOR_TYPES.values()}
 # The period of windowed and full layers is in the engine's code, not in these models' files.
@@ -31,7 +32,7 @@ class CacheShape:
     value_type: str = "f16"
     slots: int = 4
     unified: bool = True
-    micro_batch: int = 512
+    micro_batch: int = DEFAULT_MICRO_BATCH
     flash_attention: bool = True
     full_window: bool = False
 

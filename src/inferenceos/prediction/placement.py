@@ -8,7 +8,11 @@ from itertools import accumulate
 from inferenceos.cards import Layout, Situation, is_placed
 from inferenceos.cards.kv_type import key_and_value
 from inferenceos.models import Model
-from inferenceos.models.memory import CacheShape, layer_cache_bytes
+from inferenceos.models.memory import (
+    DEFAULT_MICRO_BATCH,
+    CacheShape,
+    layer_cache_bytes,
+)
 from inferenceos.prediction.cost import Shape
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
@@ -37,7 +41,7 @@ def cache_by_layer(model: Model, setup: Setup) -> list[int]:
 
 
 def micro_batch_of(setup: Setup) -> int:
-    return int(setup.get("micro_batch") or 512)
+    return int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)
 
 
 def growth_bytes(model: Model, setup: Setup) -> int:
@@ -103,7 +107,9 @@ class SpeedModel:
             after = self._token_work(
                 setup, soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1)
             )
-            journey = self._journey_seconds * _passes(each.read, loaded.micro_batch or 512)
+            journey = self._journey_seconds * _passes(
+                each.read, loaded.micro_batch or DEFAULT_MICRO_BATCH
+            )
             computing = max(each.first_token_seconds - journey, 0.05 * each.first_token_seconds)
             computing *= _QUANTISED_READING_COST ** (quantised[1] - quantised[0])
             predicted[name] = each._replace(
@@ -148,7 +154,7 @@ class SpeedModel:
             return 0.0
         overhead, size = (
             self.situation.batch_overhead_tokens,
-            self.situation.loaded.micro_batch or 512,
+            self.situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
         )
         longest = max(self.shape.values(), key=lambda each: each.read)
         passes = _passes(longest.read, size)

@@ -78,8 +78,8 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     else:
         dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
     setup, builds = restore(setup, saved, given.builds, settings, dialogue)
-    passed_on = (*(last.start.flags if last else ()), *given.flags.others)
-    passed_on = given.flags.others if last and last.start.flags == given.flags.others else passed_on
+    kept = last.start.flags if last else ()
+    passed_on = kept if kept == given.flags.others else (*kept, *given.flags.others)
     setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
     if saved and saved.device_bytes:
         setup = _within_free_memory(setup, saved.device_bytes, builds[0], model, dialogue)

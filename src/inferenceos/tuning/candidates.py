@@ -7,6 +7,7 @@ from inferenceos.cards import ChosenBy, Risk, Situation
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded
 from inferenceos.measure.trial import Figures, figures_by_class
+from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import Objective, Shape
 from inferenceos.record import Record
 from inferenceos.settings import Settings
@@ -81,8 +82,8 @@ def _best_knowledge(bench: Bench) -> tuple[str, Situation, Shape]:
     loaded = Loaded(
         threads=threads,
         prompt_threads=int(given("prompt_threads") or threads),
-        batch=int(given("batch") or 2048),
-        micro_batch=int(given("micro_batch") or 512),
+        batch=int(given("batch") or DEFAULT_BATCH),
+        micro_batch=int(given("micro_batch") or DEFAULT_MICRO_BATCH),
         flash_attention=given("flash_attention") is not False,
     )
     situation = bench.situation(bench.start, loaded, max(each.read for each in shape.values()))

@@ -207,7 +207,7 @@ class Judge:
                 queue.insert(0, self.placer.fitted(self._safer(setup)))
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [self.bench.defaults_of(setup)]
-            elif verdict.comparison and not _stopped_by_veto(verdict):
+            elif verdict.comparison and not _stopped_by_veto(verdict.outcome, verdict.comparison):
                 # Another finalist after a fair "no" would be a second chance at a false "yes".
                 queue = []
             verdicts.append(verdict)
@@ -230,10 +230,9 @@ class Judge:
         return supported_part(safer, self.lab.build_of(safer))[0]
 
 
-def _stopped_by_veto(verdict: Verdict) -> bool:
-    found = verdict.comparison
-    promising = found is not None and found.speedup.estimate >= MINIMUM_GAIN
-    return promising and verdict.outcome != "improved" and bool(found and found.slower_classes)
+def _stopped_by_veto(outcome: str, found: Comparison) -> bool:
+    promising = found.speedup.estimate >= MINIMUM_GAIN
+    return promising and outcome != "improved" and bool(found.slower_classes)
 
 
 def _ruled(verdict: Verdict, outcome: str, reason: str, **more: object) -> Verdict:

@@ -17,6 +17,7 @@ from inferenceos.cards import (
 from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
 from inferenceos.measure.lab import Lab
+from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import Objective, Shape
 from inferenceos.prediction.placement import (
     Memory,
@@ -134,7 +135,7 @@ class Placer:
         compute = loaded.size_of("compute", on_host=False)
         others = sum(b.size_bytes for b in loaded.buffers if b.draft and not b.on_host)
         size = micro_batch_of(setup)
-        probe = situation.setup.changed({"micro_batch": size, "batch": max(size, 2048)})
+        probe = situation.setup.changed({"micro_batch": size, "batch": max(size, DEFAULT_BATCH)})
         if (
             size != loaded.micro_batch
             and (seen := self._estimated(probe))
@@ -142,7 +143,7 @@ class Placer:
         ):
             cache = self.memory.held(probe) - self.memory.held(situation.setup)
             return others + compute + sum(seen.needed_bytes) - sum(was.needed_bytes) - cache
-        return others + compute * size // (loaded.micro_batch or 512)
+        return others + compute * size // (loaded.micro_batch or DEFAULT_MICRO_BATCH)
 
     def _estimated(self, setup: Setup) -> Estimate | None:
         if setup not in self._estimates:

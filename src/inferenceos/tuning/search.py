@@ -8,6 +8,7 @@ from inferenceos.errors import EngineFailure
 from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.measure.workload import Pace, Workload
+from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import (
     CURVE_SIZES,
     CostModel,
@@ -159,7 +160,10 @@ def _trade_off(race: Race, winner: Choice, ledger: Ledger) -> list[Setup]:
 def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
     shape = figures_by_class(observed, observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
-    curve, micro_batch = Curve(observed.batch_seconds), observed.loaded.micro_batch or 512
+    curve, micro_batch = (
+        Curve(observed.batch_seconds),
+        observed.loaded.micro_batch or DEFAULT_MICRO_BATCH,
+    )
     return replace(
         bench.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
         batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),

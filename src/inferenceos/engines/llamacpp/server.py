@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import httpx
-import psutil
 
 from inferenceos.engines.llamacpp.log import cause_of_failure, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.protocol import Chat, Loaded, Reply, Timeouts
 from inferenceos.errors import EngineFailure, Refused
-from inferenceos.machine import host
 
 _POLL_SECONDS = 0.02
 _TOP_TOKENS = 20
@@ -80,12 +78,6 @@ class LlamaServer:
 
     def stop(self) -> bool:
         return self._child.stop()
-
-    def peak_memory_bytes(self) -> int | None:
-        with contextlib.suppress(psutil.Error):
-            family = [self.process, *self.process.children(recursive=True)]
-            return sum(host.peak_memory_bytes(p.pid) or p.memory_info().rss for p in family)
-        return None
 
     def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply:
         body = {**_chat_body(request), "max_tokens": request.max_tokens, "stream": True}

@@ -23,6 +23,7 @@ from inferenceos.measure.quality.probes import (
 )
 from inferenceos.measure.quality.text import contains, flaw, likeness
 from inferenceos.measure.workload import Pace
+from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.record import Record
 from inferenceos.setup import Setup
 
@@ -112,7 +113,10 @@ class Gate:
 
     def _depth(self, candidate: Setup) -> int:
         """More than two of the larger micro-batch, as far as the context allows."""
-        largest = max(int(setup.get("micro_batch") or 512) for setup in (self.baseline, candidate))
+        largest = max(
+            int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)
+            for setup in (self.baseline, candidate)
+        )
         return min(2 * largest + _RECALL_MARGIN, round(self.lab.context * 0.9) - _RECALL_MARGIN)
 
     def _key(self, *subject: object) -> str:
