@@ -3,9 +3,27 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inferenceos.api import BadInput, InferenceOSError, Service, TuneResult, serve, tune
+    from inferenceos.api import (
+        BadInput,
+        Diagnosis,
+        InferenceOSError,
+        Service,
+        TuneResult,
+        diagnose,
+        serve,
+        tune,
+    )
 
-__all__ = ["BadInput", "InferenceOSError", "Service", "TuneResult", "serve", "tune"]
+__all__ = [
+    "BadInput",
+    "Diagnosis",
+    "InferenceOSError",
+    "Service",
+    "TuneResult",
+    "diagnose",
+    "serve",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from inferenceos.dialogue import Dialogue
@@ -9,10 +10,21 @@ from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.serving import serve as serving
 from inferenceos.serving.serve import Service
 from inferenceos.settings import load_settings
+from inferenceos.tuning import diagnose as diagnosing
 from inferenceos.tuning import tune as tuning
+from inferenceos.tuning.diagnose import Diagnosis
 from inferenceos.tuning.tune import TuneResult
 
-__all__ = ["BadInput", "InferenceOSError", "Service", "TuneResult", "serve", "tune"]
+__all__ = [
+    "BadInput",
+    "Diagnosis",
+    "InferenceOSError",
+    "Service",
+    "TuneResult",
+    "diagnose",
+    "serve",
+    "tune",
+]
 
 
 def tune(
@@ -27,6 +39,17 @@ def tune(
     return tuning.tune(load_settings(**options), flags, Dialogue(), yes, build_engine, fresh)
 
 
-def serve(*, flags: Sequence[str] = (), **options: Any) -> AbstractContextManager[Service]:
+def diagnose(
+    *, flags: Sequence[str] = (), deep: bool = False, ops: bool = False, **options: Any
+) -> Diagnosis:
+    """Says why a model, or the server at `url`, is slow."""
+    return diagnosing.diagnose(load_settings(**options), flags, Dialogue(), deep, ops)
+
+
+def serve(
+    *, flags: Sequence[str] = (), record: Path | str | None = None, **options: Any
+) -> AbstractContextManager[Service]:
     """Serves the saved setup for as long as the `with` block runs."""
-    return serving.serve(load_settings(**options), flags, Dialogue())
+    return serving.serve(
+        load_settings(**options), flags, Dialogue(), Path(record) if record else None
+    )

@@ -1,17 +1,20 @@
 """Files and folders that appear whole or not at all."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+TEMPORARY = re.compile(r"\.inferenceos-[0-9a-f]{16}\.tmp")
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yields a path to fill, which becomes `target` only if the block succeeds."""
+    from filelock import FileLock
+
     workshop = target.parent / ".partial"
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.parent / ".lock"):
@@ -28,5 +31,13 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
-    with staged(target) as path:
-        path.write_text(text, encoding="utf-8")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".inferenceos-{os.urandom(8).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """How the library speaks to whoever runs it, without printing anything itself."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,16 @@ class Dialogue:
     """Says nothing and agrees to nothing. The command line overrides every method."""
 
     can_ask = False
+    waited_seconds = 0.0
+    """On the user, or on another command."""
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.waited_seconds += time.monotonic() - started
 
     def say(self, text: str) -> None:
         """Tells the user something worth keeping on the screen."""
@@ -27,7 +38,8 @@ class Dialogue:
     def progress(self, title: str) -> Iterator[Advance]:
         yield lambda _done, _total: None
 
-    def ask(self, question: str) -> bool:
+    def ask(self, question: str, seconds: float | None = None) -> bool:
+        """No answer in that time is a no."""
         return False
 
     def choose(self, question: str, options: Sequence[str]) -> int | None:

@@ -21,5 +21,13 @@ class EngineFailure(InferenceOSError):
     """An engine did not load, crashed, hung, or did not do as it was told."""
 
 
+class TooSlow(EngineFailure):
+    """An engine did not answer in the time that it was given."""
+
+
 class Refused(EngineFailure):
     """An engine is running, but turned one request down."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -2,7 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from threading import Event
+from typing import Annotated, Any, Literal, NamedTuple
 
 import platformdirs
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
@@ -15,6 +16,13 @@ Goal = Literal["speed", "latency", "memory", "energy"]
 
 HARD_CAP_SECONDS = 3600
 Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Timeouts(NamedTuple):
+    load_seconds: float
+    stall_seconds: float
+    cancel: Event | None = None
+    """Gives up a load when it is set."""
 
 
 def _split_on(separator: str) -> BeforeValidator:
@@ -52,6 +60,23 @@ class Settings(BaseSettings):
     port: int = Field(8080, ge=0, le=65535)
     api_key_file: Path | None = None
 
+    url: str | None = None
+    reasoning_model: str | None = None
+    duration: float | None = Field(None, gt=0, le=366 * 86400)
+    approval: Literal["interactive", "accept", "reject"] = "interactive"
+    max_body_mib: int = Field(32, ge=1, le=1024)
+    hang_timeout_seconds: float = Field(30, gt=0)
+    slowdown_seconds: float = Field(20, ge=0)
+    approval_seconds: float = Field(120, gt=0)
+
+    log_mib: float = Field(8, gt=0)
+    log_backups: int = Field(3, ge=1, le=100)
+    retention: bool = True
+    max_reports: int = Field(1000, ge=1)
+    max_reports_mib: float = Field(512, gt=0)
+    free_disk_mib: float = Field(1024, ge=0)
+    max_removals: int = Field(500, ge=1)
+
     release_url: str = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
     load_timeout_seconds: float = Field(600, gt=0)
     stall_timeout_seconds: float = Field(600, gt=0)
@@ -63,17 +88,21 @@ class Settings(BaseSettings):
     max_retries: int = Field(3, ge=0, le=100)
     require_telemetry: bool = False
 
-    @field_validator("effort", "goal", mode="before")
+    @field_validator("effort", "goal", "approval", mode="before")
     @classmethod
     def _any_case(cls, word: object) -> str:
         return str(word).strip().lower()
 
-    @field_validator("model", "draft", "workload", "engine", mode="before")
+    @field_validator("model", "draft", "reasoning_model", "workload", "engine", mode="before")
     @classmethod
     def _paths_as_text(cls, given: object) -> object:
         if isinstance(given, list | tuple):
             return [str(item) for item in given]
         return str(given) if isinstance(given, Path) else given
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return Timeouts(self.load_timeout_seconds, self.stall_timeout_seconds)
 
     @property
     def data_dir(self) -> Path:

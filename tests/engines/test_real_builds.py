@@ -5,10 +5,10 @@ import pytest
 from support import synthetic
 
 from inferenceos.cards import all_cards, check_effect, launch_for, read_flags, supported_part
-from inferenceos.engines.protocol import Timeouts
 from inferenceos.errors import EngineFailure, Unsupported
 from inferenceos.measure.workload import ask
 from inferenceos.models import open_model
+from inferenceos.settings import Timeouts
 from inferenceos.setup import Setup
 
 VALUES = {

@@ -6,6 +6,7 @@ import socket
 import stat
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -94,7 +95,8 @@ def test_a_port_in_use_is_named(tiny):
 def test_the_users_own_key_file_is_used_and_kept(standin, tmp_path):
     (path := tmp_path / "key.txt").write_bytes(b"\xef\xbb\xbfsesame\r\n")
     with inferenceos.serve(**standin(), port=0, api_key_file=path) as service:
-        assert psutil.Process(service.ready.engine_pid).environ()["LLAMA_API_KEY"] == "sesame"
+        url = f"{service.ready.url}/props"
+        assert httpx.get(url, headers={"X-Api-Key": "sesame"}, trust_env=False).is_success
     assert path.exists()
 
 

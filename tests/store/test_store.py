@@ -1,12 +1,17 @@
+import gzip
 import sqlite3
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.harness import cli
 
 from inferenceos.errors import InferenceOSError
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
+from inferenceos.store.knowledge import health
+from inferenceos.tuning.tune import TuneResult
 
 values = st.dictionaries(st.sampled_from("abcd"), st.booleans() | st.integers() | st.text())
 
@@ -30,3 +35,37 @@ def test_a_newer_or_damaged_store_is_reported_and_left_untouched(tmp_path):
         with pytest.raises(InferenceOSError, match=cause), open_store(tmp_path):
             pass
         assert path.read_bytes() == content
+
+
+@pytest.fixture
+def version_1(home):
+    """A store that release 0.1.0 wrote, in a tune of the stand-in."""
+    home.mkdir()
+    packed = Path(__file__).parents[1] / "fixtures/store-1.sqlite3.gz"
+    (path := home / "store.sqlite3").write_bytes(gzip.decompress(packed.read_bytes()))
+    return path
+
+
+def test_a_released_store_opens_whole(version_1, home):
+    before = health(home)
+    with open_store(home) as store:
+        saved = store.saved(None, None, None, "mains")
+        assert store.last_change(saved.subject).saved.prior.settings == ()
+        assert store.baseline_trials(saved.subject.model_digest, saved.setup)
+        assert TuneResult.model_validate_json(store.latest_result("tune", saved.subject)).saved
+    assert (before.version, health(home).version, health(home).rows) == (1, 2, before.rows)
+
+
+def test_health_finds_an_altered_setup_and_writes_nothing(version_1):
+    version_1.write_bytes(
+        altered := version_1.read_bytes().replace(b'"saved_at":"2', b'"saved_at":"1')
+    )
+    assert "fails its check" in cli("knowledge", "--health", status=1).stdout
+    assert version_1.read_bytes() == altered
+
+
+def test_a_damaged_store_is_not_migrated(version_1, home):
+    version_1.write_bytes(damaged := version_1.read_bytes()[:-8192] + bytes(8192))
+    with pytest.raises(InferenceOSError, match="left as it is"), open_store(home):
+        pass
+    assert version_1.read_bytes() == damaged

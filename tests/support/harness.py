@@ -5,18 +5,18 @@ import json
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime
+from pathlib import Path
 
+import httpx
 import psutil
+from chaos import stage_tune
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.measure.statistics import Interval
-from inferenceos.record import Report
 from inferenceos.serving.serve import serve
 from inferenceos.settings import load_settings
-from inferenceos.store import Saved
 from inferenceos.tuning.bench import open_bench
 
+save = stage_tune
 COMMAND = [sys.executable, "-m", "inferenceos"]
 
 
@@ -73,7 +73,7 @@ class User(Dialogue):
     def say(self, text):
         self.heard.append(text)
 
-    def ask(self, question):
+    def ask(self, question, seconds=None):
         self.asked.append(question)
         return any(word in question for word in self.agrees_to)
 
@@ -90,20 +90,15 @@ def laboratory(flags=(), **options):
         yield bench, lab
 
 
-def save(options, values, device_bytes=0, **subject):
-    """Stages a finished tune."""
-    with laboratory(**options) as (bench, _):
-        on = bench.subject.model_copy(update=subject)
-        saved = Saved(
-            subject=on,
-            setup=bench.start.changed(values),
-            prior=bench.start,
-            engine_digest=bench.builds[0].digest,
-            speedup=Interval(estimate=2, low=1.5, high=2.5),
-            device_bytes=device_bytes,
-            saved_at=datetime.now(UTC),
-        )
-        bench.store.begin("tune", on, "", "", "").finish(Report(), saved)
+def client(ready):
+    key = Path(ready.key_file).read_text()
+    headers = {"Authorization": f"Bearer {key}"}
+    return httpx.Client(base_url=ready.url, headers=headers, timeout=120, trust_env=False)
+
+
+def chat(http, text="Tell a story.", tokens=16, **more):
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, **more}
+    return http.post("/v1/chat/completions", json=body)
 
 
 def served(options, flags=(), **more):

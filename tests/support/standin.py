@@ -97,6 +97,8 @@ class Handler(BaseHTTPRequestHandler):
     def send(self, body):
         allowed = self.headers["Authorization"] == f"Bearer {os.environ['LLAMA_API_KEY']}"
         self.send_response(200 if allowed else 401)
+        if isinstance(body, bytes):
+            self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
@@ -145,6 +147,8 @@ class Handler(BaseHTTPRequestHandler):
             **RULES,
             **(RULES.get("edits", {}) if "return the whole" in " ".join(prompt) else {}),
         }
+        if Path(sys.argv[0]).with_suffix(".slow").exists():
+            speeds["token_ms"] *= RULES.get("slows", 1)
         with Path(sys.argv[0]).with_suffix(".requests").open("a") as log:
             log.write(json.dumps([os.getpid(), ARGUMENTS, body]) + "\n")
         time.sleep(len(prompt) * speeds["prompt_ms"] / 1000)
@@ -152,6 +156,7 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(max(0, len(words) - 1) * speeds["token_ms"] / 1000)
         read = len(prompt) // 8 if FAULT == "cuts prompts" else len(prompt)
         timings = {"prompt_n": read, "predicted_n": max(1, len(words))}
+        timings["predicted_ms"] = len(words) * speeds["token_ms"]
         rest = {"content": "".join(f" {word}" for word in words[1:])}
         self.wfile.write(event({"choices": [{"delta": rest}], "timings": timings}))
 

@@ -21,6 +21,7 @@ from inferenceos.measure.plan import Plan
 from inferenceos.settings import load_settings
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.patient import own_setup
 from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.scout import first_that_loads, rescue
 from inferenceos.units import GIB
@@ -85,6 +86,12 @@ def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):
         trial = lab.trial(bench.start, Plan("stress", {}, stress=True))
     assert (trial.stress.tokens, trial.stress.slots, trial.stress.measured) == (256, 4, False)
     assert trial.stress.free_bytes == trial.loaded.devices[0].free_bytes - trial.loaded.device_bytes
+
+
+def test_the_gpus_time_is_broken_down_by_operation(vulkan, toys):
+    with laboratory(**vulkan, model=toys["dense"], context=256) as (bench, lab):
+        seconds = own_setup(bench, lab, None, []).time_operations()
+    assert next(iter(seconds)).startswith("MUL_MAT")
 
 
 def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):

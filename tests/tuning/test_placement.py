@@ -46,6 +46,14 @@ def test_a_model_that_fits_whole_keeps_the_defaults(name):
     assert [setup for setup in run.findings.finalists if setup.settings] == []
 
 
+@pytest.mark.parametrize("name", ["moe-6", "moe-12", "dense-6"])
+def test_with_other_amounts_free_the_winner_is_the_one_that_survived_a_full_context(name):
+    run = replay(FIXTURES / f"{name}.json.gz", effort="quick")
+    (stressed,) = (trial for trial in run.lab.recorded if trial.stress)
+    assert run.findings.finalists[0] == stressed.setup
+    assert stressed.stress.free_bytes >= run.placer.reserve_bytes
+
+
 @pytest.mark.parametrize("name", ["moe-8", "dense-8"])
 def test_our_arithmetic_agrees_with_every_recorded_load(name):
     run = replay(FIXTURES / f"{name}.json.gz")

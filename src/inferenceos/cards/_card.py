@@ -68,6 +68,8 @@ class Card(ABC):
     """The precondition in words; `applies` tests it."""
     tested_when: ClassVar[str] = "on a fresh load of our own engine, with the machine idle"
     chosen_by: ClassVar[ChosenBy] = ChosenBy.RACE
+    treats: ClassVar[tuple[str, ...]] = ()
+    """Ids of the findings that it may cure. Where one is found, the card is tried first."""
     combines_with: ClassVar[tuple[str, ...]] = ()
     conflicts_with: ClassVar[Mapping[str, Value]] = {}
     """Values of other cards beside which this one is never tried."""

@@ -71,6 +71,19 @@ def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
     )
 
 
+def without_refused(arguments: Sequence[str], build: Build) -> list[str]:
+    """A running server's own flags, less its address, its keys and the form of its log."""
+    kept, skipping = [], 0
+    for word in arguments:
+        if skipping:
+            skipping -= 1
+        elif (flag := word.partition("=")[0].replace("_", "-")) in _REFUSED:
+            skipping = 0 if "=" in word else build.values_of(flag) or 0
+        else:
+            kept.append(word)
+    return kept
+
+
 def _split(arguments: Sequence[str], build: Build) -> Iterator[list[str]]:
     words = list(reversed(arguments))
     while words:

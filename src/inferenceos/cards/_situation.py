@@ -67,7 +67,7 @@ class Situation:
     @property
     def computes_on_cpu(self) -> bool:
         """The input table always stays on the host, and is only looked up."""
-        table = next((t.size_bytes for t in self.model.tensors if t.name == "token_embd.weight"), 0)
+        table = self.model.input_table_bytes
         return not self.uses_gpu or self.loaded.size_of("weights", on_host=True) > table * 1.05
 
     @property

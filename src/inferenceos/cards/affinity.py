@@ -34,6 +34,7 @@ class Affinity(Card):
     gains = "no thread lands on an efficiency core, or beside another on the same core"
     losses = "a pinned thread cannot move away from a busy core"
     quality_risk = Risk.NONE
+    treats = ("slow_cores",)
     recheck_after = ("threads",)
 
     def applies(self, situation: Situation) -> bool:

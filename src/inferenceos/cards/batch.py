@@ -21,6 +21,7 @@ class Batch(Card):
     gains = "a small batch silently caps the micro-batch"
     losses = "other requests wait longer for their turn"
     quality_risk = Risk.ROUNDING
+    treats = ("small_micro_batch",)
     combines_with = ("micro_batch",)
 
     def applies(self, situation: Situation) -> bool:

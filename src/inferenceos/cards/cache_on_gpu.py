@@ -17,6 +17,7 @@ class CacheOnGpu(Card):
     gains = "off: a large cache that is mostly empty makes way for weights"
     losses = "off: attention runs on the CPU, more slowly the deeper the prompt"
     quality_risk = Risk.ROUNDING
+    treats = ("gpu_underused",)
     chosen_by = ChosenBy.PLACEMENT
 
     def applies(self, situation: Situation) -> bool:

@@ -21,6 +21,7 @@ class Checkpoints(Card):
     gains = "a follow-up turn need not read the whole history again"
     losses = "each snapshot takes host memory, and time to copy"
     quality_risk = Risk.ROUNDING
+    treats = ("growing_caches", "prompt_cache_misses")
 
     def applies(self, situation: Situation) -> bool:
         return any(windowed_layers(situation.model)) or any(recurrent_layers(situation.model))

@@ -20,6 +20,7 @@ class ChunkReuse(Card):
     gains = "dropping an old turn does not mean reading all the later ones again"
     losses = "a moved run was computed beside other text, so answers can drift"
     quality_risk = Risk.LOSSY
+    treats = ("prompt_cache_misses",)
     recheck_after = ("full_window",)
 
     def applies(self, situation: Situation) -> bool:

@@ -25,6 +25,7 @@ class CpuExperts(Card):
     gains = "a token reads only a few experts, so they are the cheapest bytes to leave behind"
     losses = "they travel to the GPU for each micro-batch of a prompt"
     quality_risk = Risk.ROUNDING
+    treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT
     combines_with = ("micro_batch", "load_mode", "kv_type")
 

@@ -19,6 +19,7 @@ class CpuFfn(Card):
     gains = "all attention and its cache stay on the GPU, and the CPU does only plain products"
     losses = "two crossings between CPU and GPU for each such layer"
     quality_risk = Risk.ROUNDING
+    treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT
     combines_with = ("cpu_output", "micro_batch", "load_mode", "kv_type")
 

@@ -21,6 +21,7 @@ class Device(Card):
     gains = "a weak GPU can lose to the CPU, and a slow one holds up a fast one"
     losses = "fewer devices hold less of the model"
     quality_risk = Risk.ROUNDING
+    treats = ("gpu_unused", "weak_gpu")
     reads_less = True
 
     def applies(self, situation: Situation) -> bool:

@@ -82,6 +82,7 @@ class Draft(Card):
     )
     losses = "the draft reads every prompt too, and takes memory"
     quality_risk = Risk.ROUNDING
+    treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("ngram",)
     recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")

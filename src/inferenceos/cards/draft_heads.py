@@ -36,6 +36,7 @@ class DraftHeads(Card):
     gains = "faster generation of any text, with no second model"
     losses = "slower prompts, more memory, and wasted batches on unpredictable text"
     quality_risk = Risk.ROUNDING
+    treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("ngram",)
     reads_less = True

@@ -18,6 +18,7 @@ class EngineBuild(Card):
     )
     losses = "another build has other defaults, and other bugs"
     quality_risk = Risk.ROUNDING
+    treats = ("engine_missing_cpu_features", "gpu_unused", "blas_backend")
     reads_less = True
     automatic = ()
 

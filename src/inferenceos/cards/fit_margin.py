@@ -22,6 +22,7 @@ class FitMargin(Card):
     gains = "a smaller margin holds more layers"
     losses = "buffers that grow after loading may find no room"
     quality_risk = Risk.ROUNDING
+    treats = ("gpu_underused", "vram_spill")
 
     def applies(self, situation: Situation) -> bool:
         return situation.splits_model and not is_placed(situation.setup)

@@ -16,6 +16,7 @@ class FlashAttention(Card):
     gains = "on: less memory, faster long prompts. off: on some CPUs, faster generation at depth"
     losses = "off needs a far larger compute buffer, and rules out a quantised value cache"
     quality_risk = Risk.ROUNDING
+    treats = ("cpu_fallback",)
     automatic = ("default", "auto")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:

@@ -18,6 +18,7 @@ class FullWindow(Card):
     gains = "a prompt can be reused up to any point where it differs"
     losses = "several times the cache memory"
     quality_risk = Risk.ROUNDING
+    treats = ("prompt_cache_misses",)
     combines_with = ("chunk_reuse",)
 
     def applies(self, situation: Situation) -> bool:

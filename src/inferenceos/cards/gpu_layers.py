@@ -19,6 +19,7 @@ class GpuLayers(Card):
     gains = "each layer that moves to the GPU is read at the GPU's bandwidth"
     losses = "it turns the engine's fitting off; too many layers run out of memory"
     quality_risk = Risk.ROUNDING
+    treats = ("gpu_unused", "gpu_underused", "vram_limited", "vram_spill")
     chosen_by = ChosenBy.PLACEMENT
     combines_with = ("cpu_output", "micro_batch", "kv_type")
     automatic = ("default", "auto", "-1")

@@ -20,6 +20,7 @@ class HostCache(Card):
     gains = "a cache that fits in free memory never causes paging; one that is off reuses nothing"
     losses = "a conversation that was pushed out must be read again"
     quality_risk = Risk.NONE
+    treats = ("memory_pressure", "growing_caches", "prompt_cache_misses")
     combines_with = ("checkpoints",)
 
     def offers(self, situation: Situation) -> Iterable[Offer]:

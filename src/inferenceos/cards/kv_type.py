@@ -44,6 +44,7 @@ class KvType(Card):
     gains = "q8_0 halves the cache, and what each token reads from it"
     losses = "unpacking costs time, most of all for prompts on a CPU"
     quality_risk = Risk.LOSSY
+    treats = ("cpu_fallback", "vram_limited", "memory_pressure")
     conflicts_with = {"flash_attention": False}
     reads_less = True
 

@@ -43,6 +43,7 @@ class LoadMode(Card):
     )
     losses = "each load takes longer"
     quality_risk = Risk.NONE
+    treats = ("paging", "weights_resident_twice")
     combines_with = ("huge_pages", "repack")
     automatic = ("default", "auto")
 

@@ -23,6 +23,7 @@ class MicroBatch(Card):
     gains = "several times the prompt speed when weights travel to a GPU for each pass"
     losses = "a larger pass needs more memory, and falls out of the CPU's caches"
     quality_risk = Risk.ROUNDING
+    treats = ("small_micro_batch",)
     combines_with = ("batch",)
     recheck_after = ("flash_attention",)
 

@@ -95,6 +95,7 @@ class Ngram(Card):
     gains = "2 to 4 times the generation speed where answers repeat their prompt, as edits do"
     losses = "each wrong draft costs a larger batch, which can slow free-running chat"
     quality_risk = Risk.ROUNDING
+    treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("draft",)
     recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")

@@ -16,6 +16,7 @@ class Numa(Card):
     gains = "each thread reads weights from its own node"
     losses = "pages that the system has already cached stay on the node that first read them"
     quality_risk = Risk.NONE
+    treats = ("numa_placement",)
     combines_with = ("threads", "load_mode")
     reads_less = True
 

@@ -20,6 +20,7 @@ class PromptThreads(Card):
     gains = "reading is bound by arithmetic, so it can use the cores that generation cannot"
     losses = "slow cores hold up fast ones"
     quality_risk = Risk.NONE
+    treats = ("too_many_threads",)
     recheck_after = ("threads",)
     automatic = ("default", "-1", "0")
 

@@ -17,6 +17,7 @@ class Repack(Card):
     gains = "off: some builds have faster prompt kernels for the original layout, and memory falls"
     losses = "off: generation is usually slower"
     quality_risk = Risk.ROUNDING
+    treats = ("weights_resident_twice", "paging")
     combines_with = ("tiled_matmul",)
 
     def applies(self, situation: Situation) -> bool:

@@ -20,6 +20,7 @@ class Threads(Card):
     gains = "many times when threads outnumber usable cores; a little on hybrid or wide CPUs"
     losses = "too few threads leave memory bandwidth unused"
     quality_risk = Risk.NONE
+    treats = ("too_many_threads", "cpu_contention", "cpu_quota", "slow_cores")
     combines_with = ("affinity",)
     automatic = ("default", "-1", "0")
 

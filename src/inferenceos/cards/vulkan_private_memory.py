@@ -15,6 +15,7 @@ class VulkanPrivateMemory(Card):
     gains = "several times the speed where Resizable BAR is off"
     losses = "uploads take an extra copy"
     quality_risk = Risk.NONE
+    treats = ("slow_gpu_memory",)
 
     def applies(self, situation: Situation) -> bool:
         return situation.uses_backend("Vulkan") and not situation.machine.unified_memory

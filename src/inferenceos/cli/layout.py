@@ -1,9 +1,12 @@
 """Text and tables in which nothing from a file can act as markup or a terminal command."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
+
+View = Iterator[RenderableType]
 
 
 def plain(text: object, style: str = "") -> Text:

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
-from inferenceos.cli.commands import app
+from inferenceos.cli import commands  # noqa: F401 - they add themselves to the app
+from inferenceos.cli.app import app
 from inferenceos.cli.invocation import Invocation, current
 from inferenceos.errors import BadInput, InferenceOSError
 

@@ -17,10 +17,13 @@ class Output:
     """Print one JSON document, and everything else on standard error."""
 
     def settings(self, **more: object) -> "Settings":
+        from inferenceos.log import start_log
         from inferenceos.settings import load_settings
 
         given = {name: value for name, value in asdict(self).items() if name != "json"}
-        return load_settings(**given, **more)
+        settings = load_settings(**given, **more)
+        start_log(settings)
+        return settings
 
 
 @Parameter(name="*")
@@ -69,8 +72,41 @@ class SearchOptions(MeasureOptions):
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class ServeOptions(SetupOptions):
+class PortOptions(Output):
     port: int | None = None
     """The port on 127.0.0.1. Default: 8080."""
     api_key_file: Path | None = None
     """A file with your own key. Default: a new key for each start."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(PortOptions, SetupOptions):
+    pass
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TunedOptions(Output):
+    model: str | None = None
+    """Which tune's model. Whatever is not given comes from the latest matching tune."""
+    context: int | None = None
+    """Which tune's context."""
+    workload: str | None = None
+    """Which tune's workload."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(SetupOptions):
+    url: str | None = None
+    """Watch a llama-server or Ollama that is already running."""
+    api_key_file: Path | None = None
+    """A file with that server's key."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class DiagnoseOptions(WatchOptions):
+    reasoning_model: str | None = None
+    """The local model to ask for a second opinion. Default: the model under test."""

@@ -1,7 +1,11 @@
 """The dialogue with a person: messages, live progress and questions."""
 
 import contextlib
+import logging
+import math
+import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -22,10 +26,13 @@ class Terminal(Dialogue):
         self.can_ask = bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
         self._live: Live | None = None
         self._status = ""
+        self._reader: threading.Thread | None = None
+        self._typed: list[bytes] = []
         self._due: float | None = None
         self._shown: BaseModel | None = None
 
     def say(self, text: str) -> None:
+        logging.getLogger("inferenceos").info(text, extra={"shown": True})
         # Left to the terminal to wrap, so that a path can be copied whole.
         self._messages.print(plain(text), soft_wrap=True)
 
@@ -78,9 +85,9 @@ class Terminal(Dialogue):
             task = bar.add_task("", total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
-    def ask(self, question: str) -> bool:
+    def ask(self, question: str, seconds: float | None = None) -> bool:
         while self.can_ask:
-            answer = self._answer(f"{question} [y/n] ")
+            answer = self._answer(f"{question} [y/n] ", seconds)
             if answer is None or answer in ("y", "yes", "n", "no"):
                 return answer in ("y", "yes")
         return False
@@ -95,9 +102,22 @@ class Terminal(Dialogue):
                 return int(answer) - 1
         return None
 
-    def _answer(self, prompt: str) -> str | None:
+    def _answer(self, prompt: str, seconds: float | None = None) -> str | None:
+        """None at the end of the input, or of the time."""
         self.quiet()
-        try:
-            return self._messages.input(plain(prompt, "bold")).strip().lower()
-        except EOFError:
+        self._messages.print(plain(prompt, "bold"), end="", soft_wrap=True)
+        with self.waiting():
+            # A line typed for a question that had lapsed answers no other.
+            if self._reader is None or not self._reader.is_alive():
+                self._typed = typed = list[bytes]()
+                self._reader = threading.Thread(
+                    target=lambda: typed.append(os.read(sys.stdin.fileno(), 1024)), daemon=True
+                )
+                self._reader.start()
+            deadline = time.monotonic() + (seconds or math.inf)
+            while self._reader.is_alive() and time.monotonic() < deadline:
+                self._reader.join(0.1)  # On Windows, Ctrl+C does not end a longer wait.
+        if not any(self._typed):
+            self.say("")
             return None
+        return self._typed[0].decode(errors="replace").strip().lower()

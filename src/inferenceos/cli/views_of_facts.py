@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
-
-from inferenceos.cli.layout import plain, table
+from inferenceos.cli.layout import View, plain, table
 from inferenceos.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from inferenceos.models.info import ModelInfo
-    from inferenceos.serving.serve import Ready
     from inferenceos.tuning.profile import Engines, Profile
     from inferenceos.tuning.rules import PolicyInForce
-
-View = Iterator[RenderableType]
 
 
 def _sizes(sizes: dict[str, int]) -> str:
@@ -116,15 +111,6 @@ def engines(result: Engines | Profile) -> View:
             yield plain(f"  Does not see {_listed(each.unseen_gpus)}.", "yellow")
 
 
-def ready(result: Ready) -> View:
-    yield plain(
-        f"Serving {'the tuned setup' if result.tuned else 'untuned'} at {result.url}/v1", "bold"
-    )
-    yield plain(f"Model: {result.model}")
-    yield plain(f"Key file: {result.key_file}")
-    yield plain("Press Ctrl+C to stop.")
-
-
 def policy(result: PolicyInForce) -> View:
     tried = "every card that applies"
     if not result.tries_everything:
@@ -163,6 +149,5 @@ VIEWS = {
     "ModelInfo": model_info,
     "Profile": profile,
     "Engines": engines,
-    "Ready": ready,
     "PolicyInForce": policy,
 }

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from inferenceos.cli.layout import plain, table
-from inferenceos.cli.views_of_facts import View
+from inferenceos.cli.layout import View, plain, table
 from inferenceos.setup import changes_text
 from inferenceos.units import duration_text, size_text
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from inferenceos.measure.statistics import Interval
     from inferenceos.tuning.candidates import Candidates
     from inferenceos.tuning.confirm import Verdict
+    from inferenceos.tuning.payoff import Payoff
     from inferenceos.tuning.steps import BaselineResult, ExperimentResult
     from inferenceos.tuning.tune import TuneResult
 
@@ -82,6 +82,12 @@ def _quality(result: Quality) -> View:
     )
 
 
+def payoff(result: Payoff) -> View:
+    earned = result.break_even_requests
+    back = f" The time is earned back after {earned:,} requests." if earned else ""
+    yield plain(f"Net benefit: {result.verdict}; our own overhead was {result.overhead:.0%}.{back}")
+
+
 def verdict(result: Verdict) -> View:
     if result.comparison:
         yield plain("")
@@ -134,6 +140,8 @@ def tune(result: TuneResult) -> View:
         f"{result.speedup.low:.2f}, with 99% confidence. ({spent})",
         "bold green",
     )
+    if result.payoff:
+        yield from payoff(result.payoff)
     if result.saved:
         yield plain("Saved. Serve it with `inferenceos start`.")
     else:

@@ -5,12 +5,14 @@ from inferenceos.engines.protocol import (
     Build,
     Chat,
     Device,
+    Endpoint,
     Estimate,
     Launch,
     Loaded,
     Message,
     Reply,
     Server,
+    Timing,
 )
 
 __all__ = [
@@ -18,10 +20,12 @@ __all__ = [
     "Build",
     "Chat",
     "Device",
+    "Endpoint",
     "Estimate",
     "Launch",
     "Loaded",
     "Message",
     "Reply",
     "Server",
+    "Timing",
 ]

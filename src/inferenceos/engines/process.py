@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -17,12 +18,14 @@ LOOPBACK = "127.0.0.1"
 _KEPT_LINES = 20_000  # A load log is under a thousand.
 _LINE_BYTES = 4096
 _GRACE_SECONDS = 10
+_LOG_LAG_SECONDS = 0.5
 
 
 class Child:
     def __init__(self, popen: subprocess.Popen[bytes], on_line: Callable[[str], None]) -> None:
         self._popen = popen
         self._on_line = on_line
+        self._started = time.perf_counter()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         # psutil holds the creation time too, so a reused PID is never mistaken for this child.
         self.process = psutil.Process(popen.pid)
@@ -39,6 +42,16 @@ class Child:
     @property
     def output(self) -> str:
         return "\n".join(self._lines.copy())
+
+    @property
+    def age_seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def wait_for(self, words: str) -> None:
+        """Briefly: a log is written from another thread, a moment behind the answers."""
+        deadline = time.monotonic() + _LOG_LAG_SECONDS
+        while words not in self.output and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def wait(self, seconds: float | None) -> int | None:
         """The exit status, or None if it is still running after that long."""
@@ -84,23 +97,13 @@ def output_of(command: Sequence[str], environment: Mapping[str, str], seconds: f
         return child.output
 
 
-def family(process: psutil.Process) -> list[psutil.Process]:
-    """An engine may be a wrapper, or do its work in a child."""
-    with contextlib.suppress(psutil.Error):
-        return [process, *process.children(recursive=True)]
-    return []
-
-
-def peak_memory_bytes(process: psutil.Process) -> int | None:
-    with contextlib.suppress(psutil.Error):
-        peaks = (host.peak_memory_bytes(p.pid) or p.memory_info().rss for p in family(process))
-        return sum(peaks) or None
-    return None
-
-
-def free_port(wanted: int = 0) -> int:
+def listening_on(port: int) -> socket.socket:
     try:
-        with socket.create_server((LOOPBACK, wanted)) as listener:
-            return int(listener.getsockname()[1])
+        return socket.create_server((LOOPBACK, port), backlog=1024)
     except OSError as error:
-        raise BadInput(f"Port {wanted} is in use or not allowed. Pick one with --port.") from error
+        raise BadInput(f"Port {port} is in use or not allowed. Pick one with --port.") from error
+
+
+def free_port() -> int:
+    with listening_on(0) as listener:
+        return int(listener.getsockname()[1])

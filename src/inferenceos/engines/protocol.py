@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import psutil
@@ -10,6 +11,7 @@ from pydantic import Field
 
 from inferenceos.models import Model
 from inferenceos.record import Record
+from inferenceos.settings import Timeouts
 
 Message = dict[str, Any]
 
@@ -34,6 +36,8 @@ class Reply(Record):
     seconds: float
     drafted: int = 0
     accepted: int = 0
+    load_seconds: float = 0.0
+    """Spent loading the model for this request."""
 
     @property
     def token_seconds(self) -> float | None:
@@ -41,6 +45,14 @@ class Reply(Record):
         if self.tokens < 2:
             return None
         return (self.seconds - self.first_token_seconds) / (self.tokens - 1)
+
+
+class Timing(NamedTuple):
+    """Of an answer that passed through the gateway."""
+
+    depth: int
+    tokens: int
+    seconds: float
 
 
 class Device(Record):
@@ -90,6 +102,9 @@ class Loaded(Record):
     devices: tuple[Device, ...] = ()
     """Those in use, with what was free on each before the load."""
     buffers: tuple[Buffer, ...] = ()
+    graph_splits: int | None = None
+    """How often a pass moves between backends."""
+    blas: bool = False
     complaints: tuple[str, ...] = ()
     """The engine's own words about settings that it dropped."""
     config_files: tuple[str, ...] = ()
@@ -121,17 +136,44 @@ class Launch:
     environment: Mapping[str, str | None] = field(default_factory=dict)
     """None removes an inherited variable."""
     flags: Sequence[str] = ()
+    scratch: Path | None = None
+    """A private folder for the prompt cache during a pause."""
+    alias: str | None = None
+    """What to call the configured model, in an engine that keeps such things by name."""
 
 
-class Server(Protocol):
-    """A loaded model. Each call raises EngineFailure if the engine dies or takes too long."""
+class Endpoint(Protocol):
+    """A model that answers. Each call raises EngineFailure if the engine dies or takes too long."""
 
     url: str
-    process: psutil.Process
     loaded: Loaded
-    load_seconds: float
 
     def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply: ...
+
+
+class Server(Endpoint, Protocol):
+    """A model in an engine that we started."""
+
+    process: psutil.Process
+    load_seconds: float
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """Those that a client needs, which only the gateway is told."""
+
+    def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
+        """A client's body as the engine is to get it, if it must change; or raises Refused."""
+
+    def timing(self, tail: bytes, seconds: float) -> Timing | None:
+        """From the last bytes of an answer, which took that long after its first."""
+
+    def is_healthy(self) -> bool: ...
+
+    def save_prompts(self) -> None:
+        """Into the launch's scratch folder, as far as the engine can. It never fails."""
+
+    def restore_prompts(self) -> None:
+        """Takes up what an earlier engine saved, and deletes it."""
 
     def prompt_tokens(self, request: Chat) -> list[int]: ...
 
@@ -179,12 +221,10 @@ class Build(Protocol):
 
     def estimate(self, launch: Launch) -> Estimate | None: ...
 
-    def serve(
-        self, launch: Launch, timeouts: "Timeouts", port: int = 0, key: str | None = None
-    ) -> AbstractContextManager[Server]: ...
+    def time_operations(
+        self, launch: Launch, timeouts: Timeouts, request: Chat
+    ) -> dict[str, float]:
+        """GPU seconds by operation, the most first; raises Unsupported if it cannot say."""
 
-
-@dataclass(frozen=True)
-class Timeouts:
-    load_seconds: float
-    stall_seconds: float
+    def serve(self, launch: Launch, timeouts: Timeouts) -> AbstractContextManager[Server]:
+        """On a free loopback port, with a new key."""

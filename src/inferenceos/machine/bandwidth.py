@@ -1,4 +1,4 @@
-"""How fast this machine reads its memory, which caps plain generation on the CPU."""
+"""How fast this machine reads memory and multiplies, which cap generation and prompt reading."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ from inferenceos.units import GIB
 
 _BUFFER_BYTES = GIB  # Past the largest caches.
 _PASSES = 4
+_MATRIX = 1536
 
 
 def measure_bandwidth(threads: int) -> float:
@@ -23,3 +24,15 @@ def measure_bandwidth(threads: int) -> float:
             list(pool.map(np.max, parts))
             seconds.append(time.perf_counter() - started)
     return 8 * words * threads / min(seconds)
+
+
+def measure_arithmetic() -> float:
+    """Operations a second in a large matrix product, on every core: the best of a few."""
+    import numpy as np
+
+    matrix, seconds = np.ones((_MATRIX, _MATRIX), np.float32), []
+    for _ in range(2 * _PASSES):
+        started = time.perf_counter()
+        np.matmul(matrix, matrix)
+        seconds.append(time.perf_counter() - started)
+    return 2 * _MATRIX**3 / min(seconds)

@@ -21,9 +21,9 @@ def read_counters(path: Path) -> dict[str, int]:
 
 
 class Cgroups:
-    def __init__(self, root: Path) -> None:
-        self._cpu = _enclosing_groups(root, "cpu")
-        self._memory = _enclosing_groups(root, "memory")
+    def __init__(self, root: Path, pid: int | None = None) -> None:
+        self._cpu = enclosing_groups(root, "cpu", pid)
+        self._memory = enclosing_groups(root, "memory", pid)
 
     def limits(self) -> Limits:
         return Limits(
@@ -48,9 +48,9 @@ class Cgroups:
         return sum(seconds) if seconds else None
 
 
-def _enclosing_groups(root: Path, controller: str) -> list[Path]:
+def enclosing_groups(root: Path, controller: str, pid: int | None = None) -> list[Path]:
     memberships = {}
-    for line in read_text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / f"proc/{pid or 'self'}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         memberships.update(dict.fromkeys(controllers.split(","), PurePosixPath(group)))
     version_1 = controller in memberships

@@ -76,7 +76,8 @@ class Machine(Record):
         }
 
 
-def describe_machine() -> Machine:
+def describe_machine(pid: int | None = None) -> Machine:
+    """As this process may use it, or the one given."""
     features = host.cpu_features()
     return Machine(
         system=host.name,
@@ -84,9 +85,9 @@ def describe_machine() -> Machine:
         cpu=host.cpu_name(),
         cpu_features=tuple(name for flag, name in _KERNEL_FEATURES.items() if flag in features),
         cores=tuple(host.cores()),
-        allowed_cpus=tuple(host.allowed_cpus()),
+        allowed_cpus=tuple(host.allowed_cpus(pid)),
         numa_nodes=host.numa_nodes(),
-        limits=host.limits(),
+        limits=host.limits(pid),
         memory_bytes=psutil.virtual_memory().total,
         gpus=tuple(find_gpus()),
         power_source=host.power_source(),

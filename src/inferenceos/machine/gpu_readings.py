@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,10 +19,23 @@ def read_gpus() -> list[GpuReading]:
             free_bytes=_ask(lambda d: library.nvmlDeviceGetMemoryInfo(d).free, device),
             busy=_ask(lambda d: library.nvmlDeviceGetUtilizationRates(d).gpu / 100, device),
             watts=_ask(lambda d: library.nvmlDeviceGetPowerUsage(d) / 1000, device),
+            memory_busy=_ask(
+                lambda d: library.nvmlDeviceGetUtilizationRates(d).memory / 100, device
+            ),
         )
         for device in _nvidia_devices()
     ]
     return nvidia + host.gpu_readings()
+
+
+def gpu_bytes_by_process() -> Counter[int]:
+    """By PID. Only NVIDIA's driver says."""
+    held: Counter[int] = Counter()
+    for device in _nvidia_devices():
+        computing = _ask(nvml().nvmlDeviceGetComputeRunningProcesses, device) or []
+        drawing = _ask(nvml().nvmlDeviceGetGraphicsRunningProcesses, device) or []
+        held.update({each.pid: each.usedGpuMemory or 0 for each in (*computing, *drawing)})
+    return held
 
 
 def _nvidia_devices() -> list[Any]:

@@ -22,6 +22,8 @@ class Gpu(Record):
     driver: str | None = None
     runtime_version: tuple[int, int] | None = None
     unified_memory: bool = False
+    bytes_per_second: float | None = None
+    """Its memory's bandwidth on paper."""
     emulated: bool = False
     """Software that poses as a GPU."""
     uuid: str | None = Field(None, exclude=True, repr=False)
@@ -62,10 +64,19 @@ def nvidia_gpus() -> list[Gpu]:
                     memory_bytes=library.nvmlDeviceGetMemoryInfo(device).total,
                     driver=library.nvmlSystemGetDriverVersion(),
                     runtime_version=(cuda // 1000, cuda % 1000 // 10),
+                    bytes_per_second=_nvidia_bandwidth(library, device),
                     uuid=library.nvmlDeviceGetUUID(device),
                 )
             )
     return gpus
+
+
+def _nvidia_bandwidth(library: Any, device: Any) -> float | None:
+    with contextlib.suppress(library.NVMLError):
+        megahertz = library.nvmlDeviceGetMaxClockInfo(device, library.NVML_CLOCK_MEM)
+        # Two transfers a clock.
+        return float(2e6 * megahertz * library.nvmlDeviceGetMemoryBusWidth(device) / 8) or None
+    return None
 
 
 def _open_library(*names: str | None) -> ctypes.CDLL | None:

@@ -1,11 +1,18 @@
 import os
 import re
 import sys
-from functools import cached_property
+from functools import lru_cache, partial
 from pathlib import Path
 
 from inferenceos.machine.cgroups import Cgroups, read_counters, read_text
-from inferenceos.machine.platform import Core, EnergyCounter, GpuReading, Limits, PowerSource
+from inferenceos.machine.platform import (
+    Core,
+    EnergyCounter,
+    GpuReading,
+    Limits,
+    PageIns,
+    PowerSource,
+)
 from inferenceos.units import KIB
 
 assert sys.platform == "linux"
@@ -14,6 +21,7 @@ from inferenceos.machine.posix import Posix  # noqa: E402 - it exists only past 
 
 # Arm's efficiency cores report about half the capacity of the fastest; its middle cores, more.
 _FAST_CAPACITY_SHARE = 0.7
+_MAJOR_FAULTS = 9  # Field 12 of proc_pid_stat(5), counted from field 3.
 
 
 def _cpu_list(text: str) -> list[int]:
@@ -34,10 +42,7 @@ class Linux(Posix):
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._cpus = root / "sys/devices/system/cpu"
-
-    @cached_property
-    def _cgroups(self) -> Cgroups:
-        return Cgroups(self._root)
+        self._cgroups = lru_cache(16)(partial(Cgroups, root))
 
     def cpu_name(self) -> str:
         name = re.search(r"^model name\s*: (.+)", read_text(self._root / "proc/cpuinfo"), re.M)
@@ -58,21 +63,21 @@ class Linux(Posix):
         enough = _FAST_CAPACITY_SHARE * max(capacity.values())
         return [Core(cpus=g, fast=g[0] not in efficiency and capacity[g] >= enough) for g in groups]
 
-    def allowed_cpus(self) -> list[int]:
-        return sorted(os.sched_getaffinity(0))
+    def allowed_cpus(self, pid: int | None = None) -> list[int]:
+        return sorted(os.sched_getaffinity(pid or 0))
 
     def numa_nodes(self) -> int | None:
         return len(_cpu_list(read_text(self._root / "sys/devices/system/node/online"))) or None
 
-    def limits(self) -> Limits:
-        return self._cgroups.limits()
+    def limits(self, pid: int | None = None) -> Limits:
+        return self._cgroups(pid).limits()
 
     def available_memory_bytes(self) -> int:
-        available, room = super().available_memory_bytes(), self._cgroups.memory_room_bytes()
+        available, room = super().available_memory_bytes(), self._cgroups(None).memory_room_bytes()
         return available if room is None else min(available, room)
 
-    def throttled_seconds(self) -> float | None:
-        return self._cgroups.throttled_seconds()
+    def throttled_seconds(self, pid: int | None = None) -> float | None:
+        return self._cgroups(pid).throttled_seconds()
 
     def clock_ratio(self) -> float | None:
         ratios = []
@@ -105,6 +110,16 @@ class Linux(Posix):
     def peak_memory_bytes(self, pid: int) -> int | None:
         peak_kib = read_counters(self._root / f"proc/{pid}/status").get("VmHWM")
         return peak_kib and peak_kib * KIB
+
+    def page_ins(self, pid: int) -> PageIns:
+        # The fields follow the program's name, which may itself hold spaces and brackets.
+        fields = read_text(self._root / f"proc/{pid}/stat").rpartition(")")[2].split()
+        read = read_counters(self._root / f"proc/{pid}/io").get("read_bytes")
+        return PageIns(int(fields[_MAJOR_FAULTS]) if fields else None, read)
+
+    def memory_stall_seconds(self) -> float | None:
+        total = re.search(r"some .*total=(\d+)", read_text(self._root / "proc/pressure/memory"))
+        return int(total[1]) / 1e6 if total else None
 
     def gpu_readings(self) -> list[GpuReading]:
         readings = []

@@ -33,6 +33,15 @@ class GpuReading(Record):
     free_bytes: int | None = None
     busy: float | None = None
     watts: float | None = None
+    memory_busy: float | None = None
+    """The share of the time that its memory was being read or written."""
+
+
+class PageIns(NamedTuple):
+    """Counters of what a process has waited on the disk for."""
+
+    faults: int | None = None
+    read_bytes: int | None = None
 
 
 class EnergyCounter(NamedTuple):
@@ -62,6 +71,9 @@ class Platform(ABC):
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
 
+    def is_private(self, path: Path) -> bool:
+        return not path.stat().st_mode & 0o077
+
     def cpu_name(self) -> str:
         return platform.processor() or platform.machine()
 
@@ -75,19 +87,20 @@ class Platform(ABC):
         each = logical // (psutil.cpu_count(logical=False) or logical)
         return [Core(cpus=tuple(range(cpu, cpu + each))) for cpu in range(0, logical, each)]
 
-    def allowed_cpus(self) -> list[int]:
+    def allowed_cpus(self, pid: int | None = None) -> list[int]:
+        """Here and below, no `pid` means this process."""
         return list(range(psutil.cpu_count() or 1))
 
     def numa_nodes(self) -> int | None:
         return None
 
-    def limits(self) -> Limits:
+    def limits(self, pid: int | None = None) -> Limits:
         return Limits()
 
     def available_memory_bytes(self) -> int:
         return psutil.virtual_memory().available
 
-    def throttled_seconds(self) -> float | None:
+    def throttled_seconds(self, pid: int | None = None) -> float | None:
         """A counter of the time that a CPU quota has held us back."""
         return None
 
@@ -108,6 +121,20 @@ class Platform(ABC):
 
     def peak_memory_bytes(self, pid: int) -> int | None:
         """The system's own record of a process's highest resident memory."""
+        return None
+
+    def page_ins(self, pid: int) -> PageIns:
+        return PageIns()
+
+    def memory_stall_seconds(self) -> float | None:
+        """A counter of the time that some task has waited for memory."""
+        return None
+
+    def in_efficiency_mode(self, pid: int) -> bool | None:
+        return None
+
+    def spilled_gpu_bytes(self, pid: int) -> int | None:
+        """A process's GPU memory that the driver keeps in system RAM."""
         return None
 
     def gpu_readings(self) -> list[GpuReading]:

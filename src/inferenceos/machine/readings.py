@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
 
@@ -14,6 +15,7 @@ from inferenceos.machine.platform import GpuReading, PowerSource
 from inferenceos.record import Record
 
 INTERVAL_SECONDS = 0.5
+T = TypeVar("T")
 
 
 class Reading(Record):
@@ -41,6 +43,7 @@ class Meter:
 
     def __init__(self, ours: Sequence[psutil.Process] = ()) -> None:
         self._ours = [psutil.Process(), *ours]
+        self._pid = ours[0].pid if ours else None
         self._cpus = host.allowed_cpus()
         self._last = self._counters()
 
@@ -75,7 +78,7 @@ class Meter:
             busy=sum(t.user + t.system + getattr(t, "nice", 0.0) for t in times),
             ours=ours,
             stolen=sum(steals) if steals else None,
-            throttled=host.throttled_seconds(),
+            throttled=host.throttled_seconds(self._pid),
         )
 
 
@@ -85,15 +88,18 @@ def read_idle() -> Reading:
     return meter.read()
 
 
+def sampling(ours: Sequence[psutil.Process]) -> contextlib.AbstractContextManager[list[Reading]]:
+    return repeatedly(Meter(ours).read, INTERVAL_SECONDS)
+
+
 @contextlib.contextmanager
-def sampling(ours: Sequence[psutil.Process]) -> Iterator[list[Reading]]:
+def repeatedly(read: Callable[[], T], seconds: float) -> Iterator[list[T]]:
     """Fills the list for as long as the block runs."""
-    meter, done = Meter(ours), threading.Event()
-    readings: list[Reading] = []
+    done, readings = threading.Event(), list[T]()
 
     def sample() -> None:
-        while not done.wait(INTERVAL_SECONDS):
-            readings.append(meter.read())
+        while not done.wait(seconds):
+            readings.append(read())
 
     thread = threading.Thread(target=sample, daemon=True)
     thread.start()

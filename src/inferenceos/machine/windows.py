@@ -84,8 +84,8 @@ class Windows(Platform):
             psutil.Process(process.pid).resume()
             yield process
 
-    def allowed_cpus(self) -> list[int]:
-        return psutil.Process().cpu_affinity()
+    def allowed_cpus(self, pid: int | None = None) -> list[int]:
+        return psutil.Process(pid).cpu_affinity()
 
     def peak_memory_bytes(self, pid: int) -> int | None:
         return int(psutil.Process(pid).memory_info().peak_wset)

@@ -13,11 +13,10 @@ import psutil
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Estimate, Reply, Server
-from inferenceos.engines.process import family, peak_memory_bytes
-from inferenceos.engines.protocol import Timeouts
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
+from inferenceos.machine.usage import family, peak_memory_bytes
 from inferenceos.measure.documents import document
 from inferenceos.measure.parallel import at_once
 from inferenceos.measure.plan import Plan
@@ -26,7 +25,7 @@ from inferenceos.measure.trial import Transcript, Trial, check_cache
 from inferenceos.measure.validity import Referee, Spoiled, is_impossible
 from inferenceos.measure.workload import Task, ask
 from inferenceos.models import Model
-from inferenceos.settings import Settings
+from inferenceos.settings import Settings, Timeouts
 from inferenceos.setup import Setup
 
 _SETTLE_SECONDS, _SETTLE_TRIES = 0.025, 16
@@ -57,6 +56,9 @@ class Lab:
     """The user's own setup, which is measured as it is even if the engine ignores some of it."""
     loads: int = 0
     retries: int = 0
+    timed_seconds: float = 0.0
+    timed_cpu_seconds: float = 0.0
+    """Our own, while requests were being timed."""
 
     def build_of(self, setup: Setup) -> Build:
         return next(build for build in self.builds if build.program == setup.engine)
@@ -120,7 +122,10 @@ class Lab:
             with sampling(
                 [each for server in servers for each in family(server.process)]
             ) as readings:
+                began, cpu = time.monotonic(), time.process_time()
                 replies = self._take_turns(servers, meters, plan)
+                self.timed_seconds += time.monotonic() - began
+                self.timed_cpu_seconds += time.process_time() - cpu
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
             spoiled = self.referee.objection(readings)
             sample = document("sample", 4000)

@@ -26,6 +26,7 @@ _HONOURED = (
     "presence_penalty", "frequency_penalty", "tools", "tool_choice", "response_format",
     "chat_template_kwargs", "ignore_eos",
 )  # fmt: skip
+RECORDED = ("messages", "max_tokens", "max_completion_tokens", *_HONOURED)
 
 
 class _Message(BaseModel):
@@ -166,6 +167,14 @@ def _request(entry: Any, place: str) -> tuple[str, Chat]:
     options = {"seed": 0, **{key: given[key] for key in _HONOURED if key in given}}
     tokens = request.max_tokens or request.max_completion_tokens or _DEFAULT_TOKENS
     return request.class_name, Chat(messages=tuple(messages), max_tokens=tokens, options=options)
+
+
+def is_request(entry: dict[str, Any]) -> bool:
+    try:
+        _request(entry, "")
+    except BadInput:
+        return False
+    return True
 
 
 def _message(message: Any) -> Any:

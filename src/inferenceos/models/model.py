@@ -21,6 +21,8 @@ class Model:
     files: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: list[Tensor]
+    manifest: str | None = None
+    """Ollama's, for a model that was named as one of its own."""
 
     @property
     def path(self) -> Path:
@@ -91,6 +93,10 @@ class Model:
         sizes = {tensor.name: tensor.size_bytes for tensor in self.tensors}
         return sizes.get("output.weight", sizes.get("token_embd.weight", 0))
 
+    @cached_property
+    def input_table_bytes(self) -> int:
+        return next((t.size_bytes for t in self.tensors if t.name == "token_embd.weight"), 0)
+
     @property
     def active_expert_share(self) -> float:
         experts = self.number("expert_count")
@@ -102,6 +108,16 @@ class Model:
         share = self.active_expert_share
         return self.output_bytes + sum(
             round(tensor.size_bytes * (share if EXPERT_TENSOR.match(tensor.name) else 1))
+            for tensor in self.tensors
+            if tensor.name.startswith("blk.")
+        )
+
+    @cached_property
+    def operations_per_token(self) -> int:
+        """To read one prompt token: a multiplication and an addition for each weight in use."""
+        share = self.active_expert_share
+        return 2 * sum(
+            round(tensor.elements * (share if EXPERT_TENSOR.match(tensor.name) else 1))
             for tensor in self.tensors
             if tensor.name.startswith("blk.")
         )
@@ -120,8 +136,8 @@ class Model:
         )
 
 
-def open_model(path: Path) -> Model:
-    path = path.expanduser().absolute()
+def open_model(file: Path | str, manifest: str | None = None) -> Model:
+    path = Path(file).expanduser().absolute()
     if path.is_dir():
         inside = sorted(path.glob("*.gguf"))
         advice = f"such as {inside[0]}" if inside else "and this one holds none"
@@ -131,7 +147,8 @@ def open_model(path: Path) -> Model:
     header = read_header(path)
     files = _shards(path, header.metadata.get("split.count"))
     headers = [header if file == path else read_header(file) for file in files]
-    model = Model(files, headers[0].metadata, [t for each in headers for t in each.tensors])
+    tensors = [tensor for each in headers for tensor in each.tensors]
+    model = Model(files, headers[0].metadata, tensors, manifest)
     _check_usable(model)
     return model
 

@@ -1,18 +1,18 @@
 """Which model and setup to serve: what the user said, and the rest from the latest tune."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from inferenceos.cards import PLACING_CARDS, launch_for
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Build
+from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput
 from inferenceos.machine import Machine, describe_machine
 from inferenceos.measure.workload_file import workload_name
 from inferenceos.models import Model, open_model
-from inferenceos.models.find import offer_model
+from inferenceos.models.find import find_model, offer_model
 from inferenceos.models.library import neighbours
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
@@ -36,7 +36,22 @@ class Choice:
     model: Model
     build: Build
     setup: Setup
-    saved: Saved | None
+    workload: str
+    tuned: bool
+    pinned: bool = False
+    alias: str | None = None
+    check: Callable[[Loaded], None] = lambda _loaded: None
+    """Raises EngineFailure for a load that is not the one that was reviewed."""
+
+
+def find_tuned(settings: Settings, store: Store, dialogue: Dialogue) -> tuple[Model, Subject]:
+    """The latest tune that matches whatever the user said, and its model."""
+    model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
+    workload = workload_name(settings.workload) if settings.workload else None
+    digest = weights_digest(model, settings) if model else None
+    if not (last := store.latest_tune(digest, settings.context, workload)):
+        raise BadInput("No tune matches. Run `inferenceos tune` first, or see `knowledge`.")
+    return model or _find_again(last, settings, dialogue), last
 
 
 def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dialogue) -> Choice:
@@ -62,7 +77,8 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     saved = store.saved(digest, context, last.workload, power) if last else None
     setup = Setup(engine=given.builds[0].program, context=context)
     if saved:
-        dialogue.say(f"Using the setup tuned for the workload {saved.subject.workload}.")
+        how = "tuned" if saved.speedup else "that a rollback restored"
+        dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
         _name_changes(saved, machine, dialogue)
         setup = saved.setup
     elif last:
@@ -78,33 +94,33 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     else:
         dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
     setup, builds = restore(setup, saved, given.builds, settings, dialogue)
-    kept = last.start.flags if last else ()
+    kept = setup.flags
     passed_on = kept if kept == given.flags.others else (*kept, *given.flags.others)
     setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
-    if saved and saved.device_bytes:
-        setup = _within_free_memory(setup, saved.device_bytes, builds[0], model, dialogue)
-    return Choice(model, builds[0], setup, saved)
+    if saved and (lack := lack_of_room(setup, saved.device_bytes, builds[0], model)):
+        dialogue.say(
+            f"The saved setup {lack} Serving with the engine's own fitting instead; the saved "
+            "setup is unchanged."
+        )
+        setup = setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
+    name = last.workload if last else workload or "mixed"
+    return Choice(model, builds[0], setup, name, tuned=bool(saved and saved.speedup))
 
 
-def _within_free_memory(
-    setup: Setup, needed: int, build: Build, model: Model, dialogue: Dialogue
-) -> Setup:
+def lack_of_room(setup: Setup, needed: int, build: Build, model: Model) -> str | None:
+    if not needed:
+        return None
     devices = build.devices(launch_for(setup, build, model, setup.context))
     chosen = str(setup.get("device") or "").split(",")
     free = sum(device.free_bytes for device in devices if chosen == [""] or device.id in chosen)
-    if needed <= free:
-        return setup
-    dialogue.say(
-        f"The saved setup needs {size_text(needed)} of GPU memory, and {size_text(free)} is free. "
-        "Serving with the engine's own fitting instead; the saved setup is unchanged."
-    )
-    return setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
+    lack = f"needs {size_text(needed)} of GPU memory, and {size_text(free)} is free."
+    return lack if needed > free else None
 
 
 def _find_again(last: Subject, settings: Settings, dialogue: Dialogue) -> Model:
     path = Path(last.model_path)
     if path.exists():
-        return open_model(path)
+        return open_model(path, last.manifest)
     for other in neighbours(path, settings.cache_dir):
         with contextlib.suppress(BadInput, OSError):
             if other.stat().st_size == last.model_file_bytes:

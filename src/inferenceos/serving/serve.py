@@ -1,21 +1,25 @@
 """Serves a setup on loopback for as long as a block runs."""
 
 import contextlib
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Server
-from inferenceos.engines.process import free_port
-from inferenceos.engines.protocol import Timeouts
+from inferenceos.engines.process import LOOPBACK, listening_on
+from inferenceos.errors import EngineFailure
+from inferenceos.machine import host
 from inferenceos.record import Record
-from inferenceos.serving.choice import choose
-from inferenceos.serving.keys import key_file
+from inferenceos.serving.choice import Choice, choose
+from inferenceos.serving.control import Address, Remote, keys_dir
+from inferenceos.serving.keeper import Keeper
+from inferenceos.serving.recorder import recording
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
+from inferenceos.store.keys import new_key, owned_path, read_key, remove, sweep
+from inferenceos.store.reports import clean_reports
+from inferenceos.units import MIB
 
 
 class Ready(Record):
@@ -30,39 +34,86 @@ class Ready(Record):
 @dataclass
 class Service:
     ready: Ready
-    _server: Server
+    keeper: Keeper
+    remote: Callable[[], Remote]
+    leftovers: list[Path] = field(default_factory=list)
+    """Private files that could not be deleted."""
     clean_shutdown: bool | None = None
     """Known once the block has ended."""
 
     def wait(self) -> None:
-        """Returns never; raises EngineFailure if the engine is lost."""
-        while True:
-            self._server.check_alive()
-            time.sleep(0.5)
+        """Returns never; raises EngineFailure if the engine is lost for good."""
+        while not self.keeper.failed.wait(0.5):  # On Windows, Ctrl+C does not end a longer wait.
+            pass
+        raise EngineFailure(self.keeper.traffic.refusal)
+
+
+def serve(
+    settings: Settings, flags: Sequence[str], dialogue: Dialogue, record: Path | None = None
+) -> contextlib.AbstractContextManager[Service]:
+    def saved_setup() -> Choice:
+        with open_store(settings.data_dir) as store:
+            return choose(settings, flags, store, dialogue)
+
+    return serve_choice(saved_setup, settings, dialogue, record)
 
 
 @contextlib.contextmanager
-def serve(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Iterator[Service]:
-    port = free_port(settings.port)
-    with key_file(settings) as (key, path):
-        with open_store(settings.data_dir) as store:
-            choice = choose(settings, flags, store, dialogue)
-        setup, build = choice.setup, choice.build
-        launch = launch_for(setup, build, choice.model, setup.context)
-        timeouts = Timeouts(settings.load_timeout_seconds, settings.stall_timeout_seconds)
-        dialogue.status(f"Loading {choice.model.path.name}")
-        with build.serve(launch, timeouts, port, key) as server:
-            check_effect(setup, choice.model, server.loaded, trusted=setup)
-            ready = Ready(
-                url=server.url,
-                key_file=str(path),
-                engine_pid=server.process.pid,
-                model=str(choice.model.path),
-                setup=setup,
-                tuned=choice.saved is not None,
-            )
-            service = Service(ready, server)
+def serve_choice(
+    chosen: Callable[[], Choice], settings: Settings, dialogue: Dialogue, record: Path | None = None
+) -> Iterator[Service]:
+    """The port, the key and the recording are checked first, as choosing can take long."""
+    folder, service = keys_dir(settings), None
+    leftovers = sweep(folder)
+
+    def discard(path: Path) -> None:
+        if not remove(path):
+            leftovers.append(path)
+
+    def private(stack: contextlib.ExitStack, suffix: str) -> Path:
+        path = owned_path(folder, suffix)
+        stack.callback(discard, path)
+        return path
+
+    try:
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(listening_on(settings.port))
+            url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+            clean_reports(settings)
+            if key_file := settings.api_key_file:
+                key = read_key(key_file)
+            else:
+                host.write_private(key_file := private(stack, ".key"), key := new_key())
+            recorder = stack.enter_context(recording(record, dialogue)) if record else None
+            choice, address, scratch = chosen(), Address(url=url, key=new_key()), None
             try:
-                yield service
-            finally:
-                service.clean_shutdown = server.stop()
+                host.write_private(private(stack, ".service"), address.model_dump_json())
+                (path := private(stack, ".scratch")).mkdir(mode=0o700)
+                scratch = path
+            except OSError as error:
+                dialogue.say(f"Serving goes on, but `monitor` may not find it: {error}.")
+            keeper = Keeper(choice, settings, dialogue, scratch)
+            dialogue.status(f"Loading {choice.model.path.name}")
+            stack.enter_context(keeper.keeping())
+            from inferenceos.serving.gateway import Gateway
+
+            limit = settings.max_body_mib * MIB
+            gateway = Gateway(keeper.traffic, key, address.key, keeper.command, limit, recorder)
+            stack.enter_context(gateway.listening(listener))
+            stack.callback(keeper.stop_soon)
+            assert keeper.engine
+            ready = Ready(
+                url=url,
+                key_file=str(key_file.expanduser().absolute()),
+                engine_pid=keeper.engine.pid,
+                model=str(choice.model.path),
+                setup=choice.setup,
+                tuned=choice.tuned,
+            )
+            service = Service(ready, keeper, lambda: Remote(address, settings), leftovers)
+            yield service
+    finally:
+        for path in leftovers:
+            dialogue.say(f"Could not delete {path}. Please delete it.")
+        if service:
+            service.clean_shutdown = service.keeper.left_when_asked and not leftovers

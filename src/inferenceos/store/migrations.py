@@ -1,7 +1,14 @@
 """The store's schema, as numbered steps. A released step is never edited: add another."""
 
+import contextlib
+import hashlib
 import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
 
+from inferenceos.errors import InferenceOSError
+
+_BUSY_SECONDS = 30
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         """CREATE TABLE runs (
@@ -23,7 +30,27 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             power_source TEXT NOT NULL, body TEXT NOT NULL, checksum TEXT NOT NULL)""",
         "CREATE TABLE memos (key TEXT PRIMARY KEY, body TEXT NOT NULL)",
     ),
+    (
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY, at TEXT NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL)""",
+        "CREATE INDEX runs_by_model ON runs (model_digest, kind)",
+        "ALTER TABLE setups ADD COLUMN undoes INTEGER REFERENCES setups",
+        *(
+            f"""CREATE TRIGGER {table}_no_{change} BEFORE {change} ON {table}
+            BEGIN SELECT RAISE(ABORT, 'the history is only ever added to'); END"""
+            for table in ("events", "setups")
+            for change in ("update", "delete")
+        ),
+    ),
 )
+
+
+def store_path(folder: Path) -> Path:
+    return folder / "store.sqlite3"
+
+
+def checksum(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()
 
 
 def version_of(database: sqlite3.Connection) -> int:
@@ -33,9 +60,30 @@ def version_of(database: sqlite3.Connection) -> int:
 def migrate(database: sqlite3.Connection) -> None:
     if version_of(database) == len(MIGRATIONS):
         return
+    if (state := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(state)
     with database:
         database.execute("BEGIN IMMEDIATE")  # Another command may be doing the same.
         for statements in MIGRATIONS[version_of(database) :]:
             for statement in statements:
                 database.execute(statement)
         database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+@contextlib.contextmanager
+def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
+    path = store_path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with contextlib.closing(
+            sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)
+        ) as database:
+            if version_of(database) > len(MIGRATIONS):
+                raise InferenceOSError(f"{path} is from a newer InferenceOS. Upgrade to use it.")
+            migrate(database)
+            yield database
+    except sqlite3.DatabaseError as error:
+        raise InferenceOSError(
+            f"The store {path} cannot be used: {error}. It was left as it is. If it is damaged, "
+            "restore it from a backup, or move it aside to start afresh."
+        ) from error

@@ -1,23 +1,75 @@
-"""Each measuring command's result, as a file of its own."""
+"""Each measuring command's result, as a file of its own, and how many of those are kept."""
 
+import contextlib
+import os
+import re
+import shutil
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
-from inferenceos.atomic import write_text
+from inferenceos.atomic import TEMPORARY, write_text
 from inferenceos.dialogue import Dialogue
 from inferenceos.record import Report
+from inferenceos.settings import Settings
+from inferenceos.units import MIB, size_text
 
 R = TypeVar("R", bound=Report)
+_KINDS = (
+    "tune|baseline|experiment|profile|diagnose|external|monitor|optimize|rollback|verify|benchmark"
+)
+_OUR_NAME = re.compile(rf"\d{{8}}T\d{{6}}\.\d{{6}}Z-({_KINDS})\.json")
+_STALE_SECONDS = 3600
 
 
-def write_report(kind: str, result: R, folder: Path, dialogue: Dialogue) -> R:
-    """Returns the result with the report's path filled in."""
-    path = folder / "reports" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{kind}.json"
+def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -> R:
+    """Returns the result with the report's path filled in. A failure is only mentioned."""
+    folder = settings.data_dir / "reports"
+    path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{kind}.json"
+    assert _OUR_NAME.fullmatch(path.name), "it would never be cleaned up"
     placed = result.model_copy(update={"report": str(path)})
     try:
+        folder.mkdir(parents=True, exist_ok=True)
+        clean_reports(settings, making_room_for=1)
+        if (free := shutil.disk_usage(folder).free) < settings.free_disk_mib * MIB / 2:
+            dialogue.say(f"No report was written: only {size_text(free)} of the disk is free.")
+            return result
         write_text(path, placed.model_dump_json(indent=2) + "\n")
     except OSError as error:
         dialogue.say(f"No report was written: {error}.")
         return result
     return placed
+
+
+def clean_reports(settings: Settings, making_room_for: int = 0) -> list[Path]:
+    """Removes our oldest reports past the limits, and says which. It never fails."""
+    folder, removed = settings.data_dir / "reports", list[Path]()
+    with contextlib.suppress(OSError):
+        if not settings.retention or folder.is_symlink():
+            return []
+        for path in _surplus(folder, settings, making_room_for)[: settings.max_removals]:
+            with contextlib.suppress(OSError):
+                path.unlink()
+                removed.append(path)
+    return removed
+
+
+def _surplus(folder: Path, settings: Settings, coming: int) -> list[Path]:
+    files = [entry for entry in os.scandir(folder) if entry.is_file(follow_symlinks=False)]
+    surplus = [
+        Path(entry)
+        for entry in files
+        if TEMPORARY.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > _STALE_SECONDS
+    ]
+    reports = sorted((e.name, e.stat().st_size) for e in files if _OUR_NAME.fullmatch(e.name))
+    extra_files = len(reports) + coming - settings.max_reports
+    extra_bytes = max(
+        sum(size for _, size in reports) - settings.max_reports_mib * MIB,
+        settings.free_disk_mib * MIB - shutil.disk_usage(folder).free,
+    )
+    for name, size in reports:
+        if extra_files > 0 or extra_bytes > 0:
+            surplus.append(folder / name)
+            extra_files, extra_bytes = extra_files - 1, extra_bytes - size
+    return surplus

@@ -1,22 +1,19 @@
 """Runs, trials and saved setups, in one SQLite file. Saved setups are only ever added."""
 
 import contextlib
-import hashlib
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from inferenceos.errors import InferenceOSError
 from inferenceos.measure.statistics import Interval
 from inferenceos.measure.trial import Trial
 from inferenceos.record import Record
 from inferenceos.setup import Setup, Value
-from inferenceos.store.migrations import MIGRATIONS, migrate, version_of
+from inferenceos.store.migrations import checksum, open_database
 
-_BUSY_SECONDS = 30
 _REMEMBERED_STEPS = 500
 
 
@@ -31,6 +28,7 @@ class Subject(Record):
     power_source: str
     machine: dict[str, str]
     start: Setup
+    manifest: str | None = None
 
 
 class Saved(Record):
@@ -39,10 +37,18 @@ class Saved(Record):
     prior: Setup
     engine_digest: str
     draft_digest: str | None = None
-    speedup: Interval
+    speedup: Interval | None
+    """None for a setup that was never tuned, and that a rollback restored."""
     device_bytes: int = 0
     """GPU memory that it took with its context full."""
     saved_at: datetime
+
+
+class Change(NamedTuple):
+    id: int
+    saved: Saved
+    earlier: Saved | None
+    """What had saved the setup that this replaced."""
 
 
 class Step(Record):
@@ -73,14 +79,28 @@ class Store:
     def latest_tune(
         self, digest: str | None = None, context: int | None = None, workload: str | None = None
     ) -> Subject | None:
-        """The last finished tune that matches whatever is given."""
+        """The last finished tune, or other applied change, that matches whatever is given."""
         row = self._database.execute(
-            """SELECT subject FROM runs WHERE kind = 'tune' AND result IS NOT NULL
+            """SELECT subject FROM runs WHERE result IS NOT NULL
+            AND (kind = 'tune' OR id IN (SELECT run FROM setups))
             AND model_digest = coalesce(?, model_digest) AND context = coalesce(?, context)
             AND workload = coalesce(?, workload) ORDER BY id DESC""",
             (digest, context, workload),
         ).fetchone()
         return Subject.model_validate_json(row[0]) if row else None
+
+    def latest_result(self, kind: str, subject: Subject) -> str | None:
+        """Of the last such run on the same setup, under the same conditions."""
+        row = self._database.execute(
+            """SELECT result FROM runs WHERE model_digest = ? AND kind = ? AND subject = ?
+            AND result IS NOT NULL ORDER BY id DESC""",
+            (subject.model_digest, kind, subject.model_dump_json()),
+        ).fetchone()
+        return str(row[0]) if row else None
+
+    def add_event(self, kind: str, event: Record) -> None:
+        row = (datetime.now(UTC).isoformat(), kind, event.model_dump_json())
+        self._database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?)", row)
 
     def latest_state(self, digest: str | None) -> Any:
         """How the last measured setup stood against its baseline."""
@@ -101,9 +121,35 @@ class Store:
             ORDER BY power_source = ? DESC, id DESC""",
             (digest, context, workload, power_source),
         ).fetchone()
-        if row and _checksum(row[0]) != row[1]:
-            raise sqlite3.DatabaseError("a saved setup fails its integrity check")
-        return Saved.model_validate_json(row[0]) if row else None
+        return _checked(*row) if row else None
+
+    def last_change(self, on: Subject) -> Change | None:
+        """The latest that is no rollback and has not been rolled back."""
+        rows = self._database.execute(
+            """SELECT id, body, checksum FROM setups
+            WHERE (model_digest, context, workload, power_source) = (?, ?, ?, ?) AND undoes IS NULL
+            AND id NOT IN (SELECT undoes FROM setups WHERE undoes IS NOT NULL)
+            ORDER BY id DESC LIMIT 2""",
+            (on.model_digest, on.context, on.workload, on.power_source),
+        ).fetchall()
+        if not rows:
+            return None
+        last, *before = (_checked(*row[1:]) for row in rows)
+        return Change(rows[0][0], last, next((s for s in before if s.setup == last.prior), None))
+
+    def baseline_trials(self, digest: str, setup: Setup) -> list[Trial]:
+        """Those of the last run that tuned this setup, saved it, or took its baseline."""
+        rows = self._database.execute(
+            """SELECT run, body FROM runs JOIN trials ON run = runs.id
+            WHERE model_digest = ?1 AND purpose IN ('observe', 'confirm')
+            AND (kind IN ('tune', 'baseline') OR run IN (
+                SELECT run FROM setups WHERE json_extract(body, '$.setup') = json(?2)))
+            AND json_extract(body, '$.setup') = json(?2)
+            AND json_extract(body, '$.failure') IS NULL AND json_extract(body, '$.spoiled') IS NULL
+            ORDER BY runs.id DESC LIMIT 20""",
+            (digest, setup.model_dump_json()),
+        ).fetchall()
+        return [Trial.model_validate_json(body) for run, body in rows if run == rows[0][0]]
 
     def knows_size(self, file_bytes: int) -> bool:
         query = "SELECT 1 FROM runs WHERE json_extract(subject, '$.model_file_bytes') = ?"
@@ -180,39 +226,28 @@ class Run:
         query = "UPDATE runs SET subject = ? WHERE id = ?"
         self._database.execute(query, (subject.model_dump_json(), self.id))
 
-    def finish(self, result: Record, saved: Saved | None = None) -> None:
+    def finish(self, result: Record, saved: Saved | None = None, undoes: int | None = None) -> None:
         with self._database:
             self._database.execute("BEGIN IMMEDIATE")
             if saved:
                 on, body = saved.subject, saved.model_dump_json()
                 key = (on.model_digest, on.context, on.workload, on.power_source)
                 self._database.execute(
-                    "INSERT INTO setups VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-                    (self.id, *key, body, _checksum(body)),
+                    "INSERT INTO setups VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    (self.id, *key, body, checksum(body), undoes),
                 )
             self._database.execute(
                 "UPDATE runs SET result = ? WHERE id = ?", (result.model_dump_json(), self.id)
             )
 
 
-def _checksum(body: str) -> str:
-    return hashlib.sha256(body.encode()).hexdigest()
+def _checked(body: str, expected: str) -> Saved:
+    if checksum(body) != expected:
+        raise sqlite3.DatabaseError("a saved setup fails its integrity check")
+    return Saved.model_validate_json(body)
 
 
 @contextlib.contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
-    path = folder / "store.sqlite3"
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with contextlib.closing(
-            sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)
-        ) as database:
-            if version_of(database) > len(MIGRATIONS):
-                raise InferenceOSError(f"{path} is from a newer InferenceOS. Upgrade to use it.")
-            migrate(database)
-            yield Store(database)
-    except sqlite3.DatabaseError as error:
-        raise InferenceOSError(
-            f"The store {path} cannot be used: {error}. It was left as it is. If it is damaged, "
-            "restore it from a backup, or move it aside to start afresh."
-        ) from error
+    with open_database(folder) as database:
+        yield Store(database)

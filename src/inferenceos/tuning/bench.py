@@ -52,6 +52,8 @@ class Bench:
     saved: Saved | None
     users_own: Setup
     """From the flags after `--`, or the engine's defaults."""
+    last_diagnosis: str | None = None
+    """Of the starting setup, as JSON."""
 
     @property
     def start(self) -> Setup:
@@ -64,6 +66,9 @@ class Bench:
     @property
     def identity(self) -> str:
         return text_digest(self.subject.model_digest, self.subject.machine)
+
+    def build_of(self, setup: Setup) -> Build:
+        return next(build for build in self.builds if build.program == setup.engine)
 
     def defaults_of(self, setup: Setup) -> Setup:
         """The engine's defaults, but for skipped cards and the user's slots, which hold context."""
@@ -84,7 +89,7 @@ class Bench:
             machine=self.machine,
             model=self.model,
             setup=setup,
-            build=next(build for build in self.builds if build.program == setup.engine),
+            build=self.build_of(setup),
             loaded=loaded,
             demand=Demand(
                 round(longest_prompt),
@@ -105,22 +110,11 @@ class Bench:
         )
 
     @contextlib.contextmanager
-    def measuring(self, kind: str) -> Iterator[tuple[Lab, Run]]:
-        """Has the machine to itself, as far as our own commands go."""
-        lock = FileLock(self.settings.data_dir / "measuring.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            self.dialogue.say("Another InferenceOS command is measuring. Waiting for it to finish.")
-            lock.acquire()
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
-            idle = read_idle()
-            if (idle.foreign_load or 0) > _BUSY_SHARE:
-                self.dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")
-            self.dialogue.say("Measuring. Please leave the machine alone until this is done.")
-            run = self._begin(kind)
-            referee = Referee(self.settings, idle)
+    def measuring(
+        self, kind: str, pause: contextlib.AbstractContextManager[None] | None = None
+    ) -> Iterator[tuple[Lab, Run]]:
+        with machine_to_ourselves(self.settings, self.dialogue, pause) as referee:
+            run = self.begin(kind)
             lab = Lab(
                 self.model,
                 self.start.context,
@@ -133,7 +127,7 @@ class Bench:
             lab.start = self.start
             yield lab, run
 
-    def _begin(self, kind: str) -> Run:
+    def begin(self, kind: str) -> Run:
         on, settings = self.subject, self.settings
         study = text_digest(
             self.identity,
@@ -166,14 +160,46 @@ class Bench:
 
 
 @contextlib.contextmanager
+def machine_to_ourselves(
+    settings: Settings,
+    dialogue: Dialogue,
+    pause: contextlib.AbstractContextManager[None] | None = None,
+) -> Iterator[Referee]:
+    """As far as our own commands go. `pause` stops a service, once it is our turn."""
+    settings.data_dir.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(settings.data_dir / "measuring.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        dialogue.say("Another InferenceOS command is measuring. Waiting for it to finish.")
+        with dialogue.waiting():
+            lock.acquire()
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.release)
+        stack.enter_context(pause or contextlib.nullcontext())
+        idle = read_idle()
+        if (idle.foreign_load or 0) > _BUSY_SHARE:
+            dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")
+        dialogue.say("Measuring. Please leave the machine alone until this is done.")
+        yield Referee(settings, idle)
+
+
+@contextlib.contextmanager
 def open_bench(
     settings: Settings,
     flags: Sequence[str],
     dialogue: Dialogue,
     tuning: bool = False,
     compile_engine: bool = False,
+    at: tuple[Model, Setup] | None = None,
 ) -> Iterator[Bench]:
-    """A tune starts from the saved setup; a single step takes the flags that it was given first."""
+    """A tune starts from the saved setup; a single step takes the flags that it was given first.
+
+    `at` gives the model and the start outright.
+    """
+    if at:
+        exact = {"model": None, "engine": (at[1].engine,), "context": at[1].context}
+        settings = settings.model_copy(update=exact)
     skipped = frozenset(card_named(name).id for name in settings.skip)
     workload = load_workload(settings.workload or "mixed")
     draft = find_model(settings.draft, settings.cache_dir, dialogue) if settings.draft else None
@@ -187,15 +213,15 @@ def open_bench(
     builds = given.builds
     if tuning:
         builds = _with_better_engine(builds, machine, settings, compile_engine, dialogue)
-    model = given.model or offer_model(settings.cache_dir, dialogue)
+    model = at[0] if at else given.model or offer_model(settings.cache_dir, dialogue)
     context, power = model.context_for(given.context(model)), machine.power_source or "mains"
     dialogue.status("Identifying the weights")
     digest = weights_digest(model, settings)
     own = Setup(engine=builds[0].program, context=context, flags=given.flags.others)
-    start = own = own.changed(given.flags.values)
+    start = own = at[1] if at else own.changed(given.flags.values)
     with open_store(settings.data_dir) as store:
         saved = store.saved(digest, context, workload.name, power)
-        if saved and (tuning or not flags):
+        if saved and not at and (tuning or not flags):
             stored = saved.setup.model_copy(
                 update={"flags": own.flags} if flags or settings.rpc else {}
             )
@@ -214,6 +240,7 @@ def open_bench(
             power_source=power,
             machine=machine.traits(),
             start=start,
+            manifest=model.manifest,
         )
         drafts = _drafts(model, draft, settings) if "draft" not in skipped else []
         yield Bench(
@@ -229,6 +256,7 @@ def open_bench(
             subject,
             saved,
             own,
+            store.latest_result("diagnose", subject),
         )
 
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 from inferenceos.cards import ChosenBy, Risk, Situation
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded
-from inferenceos.measure.trial import Figures, figures_by_class
+from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import Objective, Shape
 from inferenceos.record import Record
 from inferenceos.settings import Settings
 from inferenceos.setup import Value
 from inferenceos.tuning.bench import Bench, open_bench
+from inferenceos.tuning.leads import leads
 from inferenceos.tuning.options import options, without_speculation
 from inferenceos.tuning.search import cost_model, situation_of
 
@@ -30,6 +31,8 @@ class Candidate(Record):
     loads: int
     risk: str
     score: float
+    diagnosed: bool
+    """Whether a finding names its card."""
 
 
 class Candidates(Record):
@@ -40,7 +43,10 @@ class Candidates(Record):
 
 def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Candidates:
     with open_bench(settings, flags, dialogue) as bench:
-        evidence, situation, shape = _best_knowledge(bench)
+        seen = bench.store.latest_trial(bench.subject, "observe")
+        seen = seen if seen and seen.setup == without_speculation(bench.start) else None
+        evidence, situation, shape = _best_knowledge(bench, seen)
+        named = leads(bench, seen)
         costs = cost_model(
             bench, Objective(bench.workload.weights, settings.goal), situation, shape
         )
@@ -61,15 +67,15 @@ def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> 
                     loads=loads,
                     risk=card.quality_risk.name.lower(),
                     score=(gain - 1) * _RISK_DISCOUNT[card.quality_risk] / loads,
+                    diagnosed=card.id in named and gain > 1,
                 ),
             )
-    ranked = sorted(found.values(), key=lambda each: -each.score)
+    ranked = sorted(found.values(), key=lambda each: (not each.diagnosed, -each.score))
     return Candidates(evidence=evidence, candidates=tuple(ranked), skipped=skipped)
 
 
-def _best_knowledge(bench: Bench) -> tuple[str, Situation, Shape]:
-    seen = bench.store.latest_trial(bench.subject, "observe")
-    if seen and seen.setup == without_speculation(bench.start):
+def _best_knowledge(bench: Bench, seen: Trial | None) -> tuple[str, Situation, Shape]:
+    if seen:
         situation = replace(situation_of(bench, seen, seen), setup=bench.start)
         return "the last measured baseline", situation, figures_by_class(seen, seen)
     token_seconds, shape = 1.2 * bench.model.bytes_per_token / bench.bandwidth, {}

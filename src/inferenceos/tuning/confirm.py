@@ -17,8 +17,8 @@ from inferenceos.prediction.speculation import tally_of_counters
 from inferenceos.record import Record
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.placer import Placer
-from inferenceos.tuning.policy import Policy
+from inferenceos.tuning.placer import Placer, placer_for
+from inferenceos.tuning.policy import Policy, policy_for
 from inferenceos.tuning.scout import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, sized
 from inferenceos.units import MIB, duration_text, size_text
@@ -244,3 +244,13 @@ REASONS = {
     "retained": "fresh runs showed no gain of 5%",
     "inconclusive": "the runs varied too much to be sure of the gain",
 }
+
+
+def judge_for(bench: Bench, lab: Lab, setup: Setup) -> Judge:
+    """For one change that no search has timed."""
+    before, after = (lab.trials([each], PILOT)[0] for each in (bench.start, setup))
+    policy, findings = (
+        policy_for(bench.settings.effort, "unknown"),
+        Findings([setup], pace_of(after)),
+    )
+    return Judge(bench, lab, policy, before, findings, placer_for(bench, lab))

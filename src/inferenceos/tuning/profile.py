@@ -67,4 +67,4 @@ def profile(settings: Settings, dialogue: Dialogue) -> Profile:
         memory_bandwidth_bytes_per_second=measure_bandwidth(machine.working_threads),
         engines=describe_engines(builds, machine).engines,
     )
-    return write_report("profile", result, settings.data_dir, dialogue)
+    return write_report("profile", result, settings, dialogue)

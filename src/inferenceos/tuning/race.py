@@ -1,7 +1,7 @@
 """Tries the offered changes one at a time, best first, on short requests."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
@@ -48,6 +48,8 @@ class Race:
     outlook: Callable[[Trial], Shape]
     """A trial's speeds at full length, with the speculation that would suit it best."""
     reserve_seconds: float
+    leads: Collection[str] = ()
+    """Cards that a finding names, which go first."""
     leaders: list[Trial] = field(default_factory=list)
     """Trials of the best setup so far."""
     gain: float = 1.0
@@ -108,9 +110,11 @@ class Race:
         return self.ledger.affords(seconds + self.reserve_seconds)
 
     def _next(self) -> _Entry | None:
-        def promise(entry: _Entry) -> float:
-            earlier = self.ledger.earlier_gain(entry.setup.changes_from(self.best))
-            return geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
+        def promise(entry: _Entry) -> tuple[bool, float]:
+            changes = entry.setup.changes_from(self.best)
+            earlier = self.ledger.earlier_gain(changes)
+            gain = geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
+            return any(card_id in self.leads for card_id in changes), gain
 
         return max(self._entries(), key=promise, default=None)
 
@@ -120,8 +124,9 @@ class Race:
         for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
             predicted = self.costs.gain(option.card, option.offer)
             solved = option.card.id in SOLVED_TOO and self._placed
+            named = option.card.id in self.leads and predicted >= _LEAST_GAIN
             if self.policy.tries_everything or (
-                predicted >= self.policy.worthwhile_gain and not solved
+                (named or predicted >= self.policy.worthwhile_gain) and not solved
             ):
                 entries.append(_Entry(option.setup, option.offer.why, predicted))
             elif solved:

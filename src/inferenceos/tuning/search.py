@@ -20,6 +20,7 @@ from inferenceos.prediction.cost import (
 from inferenceos.prediction.speculation import PassCost
 from inferenceos.setup import Setup, changes_text
 from inferenceos.tuning.bench import Bench
+from inferenceos.tuning.leads import leads
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import options, without_speculation
 from inferenceos.tuning.placer import Placer
@@ -100,6 +101,7 @@ def search(
         lambda trial: situation_of(bench, trial, observed),
         speculator.outlook,
         reserve_seconds=speculator.has_trials * 2 * plan_seconds(check, observed),
+        leads=leads(bench, observed),
     )
     best, plain = race.run(observed), race.leaders[0]
     choices = [Choice(best, 1.0)]

@@ -22,12 +22,11 @@ from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import write_report
 from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.confirm import REASONS, Judge
+from inferenceos.tuning.confirm import REASONS, judge_for
 from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.policy import State, policy_for
-from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
-from inferenceos.tuning.search import Findings, search_plan, sized
+from inferenceos.tuning.scout import first_that_loads, pace_of, pilot_seconds
+from inferenceos.tuning.search import search_plan, sized
 from inferenceos.tuning.tune import baseline_key, state_of
 
 
@@ -95,7 +94,7 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
             cache_check=trial.cache_check,
             loaded=trial.loaded,
         )
-        result = write_report("baseline", result, settings.data_dir, dialogue)
+        result = write_report("baseline", result, settings, dialogue)
         run.finish(result)
         return result
 
@@ -115,25 +114,16 @@ def experiment(
             other = open_build(str(changes[ENGINE]), settings)
             bench, changes[ENGINE] = replace(bench, builds=[*bench.builds, other]), other.program
         wanted = bench.start.changed(changes)
-        build = next(build for build in bench.builds if build.program == wanted.engine)
+        build = bench.build_of(wanted)
         setup, lacking = supported_part(wanted, build)
         for card_id in lacking.keys() & changes.keys():
             raise BadInput(f"{card_id} cannot be tried on {build.name}: {lacking[card_id]}.")
         with bench.measuring("experiment") as (lab, run):
             comparison = quality = None
             try:
-                before, after = (lab.trials([each], PILOT)[0] for each in (bench.start, setup))
-                policy = policy_for(settings.effort, "unknown")
-                judge = Judge(
-                    bench,
-                    lab,
-                    policy,
-                    before,
-                    Findings([setup], pace_of(after)),
-                    placer_for(bench, lab),
-                )
+                judge = judge_for(bench, lab, setup)
                 quality = judge.quality(setup)
-                comparison = judge.experiment(pace_of(before)).run(bench.start, setup)
+                comparison = judge.experiment(pace_of(judge.baseline)).run(bench.start, setup)
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]
                 if outcome == "improved" and comparison.slower_classes:
                     outcome, reason = "retained", f"it slows {', '.join(comparison.slower_classes)}"
@@ -153,6 +143,6 @@ def experiment(
                 comparison=comparison,
                 quality=quality,
             )
-            result = write_report("experiment", result, settings.data_dir, dialogue)
+            result = write_report("experiment", result, settings, dialogue)
             run.finish(result)
             return result

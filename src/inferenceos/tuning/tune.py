@@ -1,13 +1,13 @@
 """The main job: find a faster setup, prove it, ask, and save it."""
 
 import math
-import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import text_digest
+from inferenceos.measure.lab import Lab
 from inferenceos.measure.statistics import Interval, Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
@@ -18,6 +18,7 @@ from inferenceos.store import Run, Saved, Step, write_report
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import Judge, Verdict
 from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.payoff import Payoff, Stopwatch
 from inferenceos.tuning.placer import placer_for
 from inferenceos.tuning.policy import Policy, State, performance_state, policy_for
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
@@ -59,6 +60,7 @@ class TuneResult(Report):
     skipped: dict[str, str]
     notes: tuple[str, ...]
     accounts: Accounts
+    payoff: Payoff | None = None
 
 
 def baseline_key(bench: Bench, setup: Setup) -> str:
@@ -81,20 +83,40 @@ def tune(
     build_engine: bool = False,
     fresh: bool = False,
 ) -> TuneResult:
-    started = time.monotonic()
-    with (
-        open_bench(settings, flags, dialogue, tuning=True, compile_engine=build_engine) as bench,
-        bench.measuring("tune") as (lab, run),
-    ):
+    stopwatch = Stopwatch(dialogue)
+    with open_bench(settings, flags, dialogue, tuning=True, compile_engine=build_engine) as bench:
+        return tune_on(bench, stopwatch, yes, fresh)
+
+
+def tune_on(
+    bench: Bench, stopwatch: Stopwatch, yes: bool, fresh: bool, also: Stopwatch | None = None
+) -> TuneResult:
+    with bench.measuring("tune") as (lab, run):
         job = _Tune(bench, run, Ledger(lab, run), yes, fresh)
         try:
             job.work()
         except Spoiled as error:
             job.ending = ("inconclusive", str(error))
-        result = job.result(time.monotonic() - started)
-        result = write_report("tune", result, settings.data_dir, dialogue)
+        for each in filter(None, (stopwatch, also)):
+            each.count(lab)
+        result = write_report("tune", job.result(stopwatch), bench.settings, bench.dialogue)
         run.finish(result, job.saved)
         return result
+
+
+def saved_from(winner: Verdict, bench: Bench, lab: Lab, run: Run) -> Saved:
+    assert winner.comparison
+    run.remember(baseline_key(bench, winner.setup), str(winner.pilot_seconds))
+    return Saved(
+        subject=bench.subject,
+        setup=winner.setup,
+        prior=bench.start,
+        engine_digest=lab.build_of(winner.setup).digest,
+        draft_digest=draft_digest(winner.setup, bench.settings),
+        speedup=winner.comparison.speedup,
+        device_bytes=winner.stress.needed_bytes if winner.stress else 0,
+        saved_at=datetime.now(UTC),
+    )
 
 
 class _Tune:
@@ -137,9 +159,10 @@ class _Tune:
             self.bench.dialogue.show(winner)
             accepted = self._accepted_part(winner.setup)
             if accepted == winner.setup:
-                return self._save(winner)
+                self.saved = saved_from(winner, self.bench, self.ledger.lab, self.run)
+                return
             if accepted == self.bench.start or accepted in confirmed:
-                return None
+                return
             self.bench.dialogue.say(
                 "That combination has not been measured, so it is confirmed first."
             )
@@ -150,7 +173,6 @@ class _Tune:
             and self._accepted_part(self.baseline) == self.baseline
         ):
             self.run.replace_subject(self.bench.subject.model_copy(update={"start": self.baseline}))
-        return None
 
     def _without_searching(self, baseline: Trial) -> Findings | None:
         """A search whose every input is the same as last time would find the same."""
@@ -196,20 +218,6 @@ class _Tune:
         part = self.bench.start.changed(accepted)
         return supported_part(part, self.ledger.lab.build_of(part))[0]
 
-    def _save(self, winner: Verdict) -> None:
-        assert winner.comparison
-        self.run.remember(baseline_key(self.bench, winner.setup), str(winner.pilot_seconds))
-        self.saved = Saved(
-            subject=self.bench.subject,
-            setup=winner.setup,
-            prior=self.bench.start,
-            engine_digest=self.ledger.lab.build_of(winner.setup).digest,
-            draft_digest=draft_digest(winner.setup, self.bench.settings),
-            speedup=winner.comparison.speedup,
-            device_bytes=winner.stress.needed_bytes if winner.stress else 0,
-            saved_at=datetime.now(UTC),
-        )
-
     def _outcome(self) -> tuple[Outcome, str]:
         if self.ending:
             return self.ending
@@ -224,7 +232,7 @@ class _Tune:
             return "retained", f"the faster setup failed the quality gate ({last.reason})"
         return last.outcome, last.reason
 
-    def result(self, seconds: float) -> TuneResult:
+    def result(self, stopwatch: Stopwatch) -> TuneResult:
         bench, ledger = self.bench, self.ledger
         winner = None if self.ending else self._winner
         comparison = winner.comparison if winner else None
@@ -240,7 +248,7 @@ class _Tune:
             speedup=comparison.speedup if comparison else None,
             saved=self.saved is not None,
             loads=ledger.lab.loads,
-            seconds=seconds,
+            seconds=stopwatch.seconds,
             model=str(bench.model.path),
             workload=bench.workload.name,
             goal=bench.settings.goal,
@@ -263,5 +271,8 @@ class _Tune:
                 trials=ledger.trials,
                 resumed_trials=ledger.resumed,
                 retries=ledger.lab.retries,
+            ),
+            payoff=stopwatch.payoff(
+                [comparison] if comparison else None if outcome == "inconclusive" else []
             ),
         )

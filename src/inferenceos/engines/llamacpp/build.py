@@ -7,7 +7,8 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from inferenceos.atomic import write_text
@@ -15,15 +16,17 @@ from inferenceos.digests import files_digest, text_digest
 from inferenceos.engines.llamacpp import log
 from inferenceos.engines.llamacpp.usage import Flag, parse_usage
 from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervised
-from inferenceos.engines.protocol import Device, Estimate, Launch, Server, Timeouts
+from inferenceos.engines.protocol import Chat, Device, Estimate, Launch, Server
 from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine import host
 from inferenceos.record import Record
+from inferenceos.settings import Timeouts
 from inferenceos.units import MIB
 
 _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
 _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _ESTIMATE_SECONDS = 60
+_SLOTS = "--slot-save-path"
 _TRACE = ("-lv", "4")
 
 
@@ -169,21 +172,37 @@ class LlamaBuild:
 
     def _command(self, launch: Launch, port: int) -> list[str]:
         address = ("--host", LOOPBACK, "--port", str(port))
-        return [self.program, *self.arguments(launch), *self._abilities.log_flags, *address]
+        ours = [_SLOTS, str(launch.scratch)] if launch.scratch else []
+        return [self.program, *self.arguments(launch), *ours, *self._abilities.log_flags, *address]
+
+    def time_operations(
+        self, launch: Launch, timeouts: Timeouts, request: Chat
+    ) -> dict[str, float]:
+        lines: list[str] = []
+        timed = replace(launch, environment={**launch.environment, "GGML_VK_PERF_LOGGER": "1"})
+        with self.serve(timed, timeouts, on_line=lines.append) as server:
+            lines.clear()  # The load ran the model too.
+            server.chat(request, timeouts.stall_seconds)
+        if not (seconds := log.operation_seconds(lines)):
+            raise Unsupported("only a model on a Vulkan device has its operations timed")
+        return seconds
 
     @contextlib.contextmanager
     def serve(
-        self, launch: Launch, timeouts: Timeouts, port: int = 0, key: str | None = None
+        self, launch: Launch, timeouts: Timeouts, on_line: Callable[[str], None] = lambda _: None
     ) -> Iterator[Server]:
-        from inferenceos.engines.llamacpp.server import LlamaServer
+        if _SLOTS in launch.flags or not self.help_for(_SLOTS):
+            launch = replace(launch, scratch=None)  # No prompt is saved in the user's own folder.
+        port, key = free_port(), secrets.token_urlsafe(32)
+        with supervised(self._command(launch, port), _environment(launch, key), on_line) as child:
+            # Only now, so that the engine loads while the HTTP library does.
+            from inferenceos.engines.llamacpp.server import LlamaServer
 
-        port, key = free_port(port), key or secrets.token_urlsafe(32)
-        with (
-            supervised(self._command(launch, port), _environment(launch, key)) as child,
-            contextlib.closing(LlamaServer(child, port, key, timeouts)) as server,
-        ):
-            server.wait_until_ready()
-            yield server
+            with contextlib.closing(
+                LlamaServer(child, port, key, timeouts, launch.scratch)
+            ) as server:
+                server.wait_until_ready()
+                yield server
 
 
 def _program_files(program: Path) -> list[Path]:

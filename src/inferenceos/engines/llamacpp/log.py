@@ -1,6 +1,8 @@
 """Reads from a load log what the engine really did. Builds differ in prefixes, not messages."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from inferenceos.engines.protocol import Buffer, Device, Estimate, Loaded
@@ -18,6 +20,7 @@ _USING_DEVICE = re.compile(r"using device (\S+) \((.*?)\)(?: \([^()]*\))? - (\d+
 _COMPLAINT = re.compile(
     r"failed to (?:set|mlock).*|\S+ is not supported by .*|speculative decoding not supported.*"
 )
+_TIMING = re.compile(r"([A-Z_0-9]+).*: \d+ x \S+ us = ([\d.e+]+) us")
 _ERROR = re.compile(r"\b(error|failed|out of memory|invalid|couldn't)\b|ASSERT", re.IGNORECASE)
 
 
@@ -54,6 +57,8 @@ def parse_load_log(log: str) -> Loaded:
         drafters=tuple(drafters) or None,
         has_draft_model=bool(has_draft),
         buffers=(*_buffers(main, False), *_buffers("".join(contexts[1:]) + draft, True)),
+        graph_splits=max(map(int, re.findall(r"splits = (\d+)", main)), default=None),
+        blas=bool(re.search(r"loaded BLAS backend|\bBLAS +compute buffer|\| BLAS :", log)),
         complaints=tuple(dict.fromkeys(_COMPLAINT.findall(log))),
         config_files=tuple(re.findall(r"using config file: (.+)", log)),
     )
@@ -69,6 +74,14 @@ def parse_estimate(log: str) -> Estimate | None:
         (int(total[2]), int(total[1]))
     ]
     return Estimate(*(tuple(mib * MIB for mib in column) for column in zip(*pairs, strict=True)))
+
+
+def operation_seconds(lines: Iterable[str]) -> dict[str, float]:
+    """From the Vulkan backend's timings, whose names go on to give types and sizes."""
+    totals: Counter[str] = Counter()
+    for timing in filter(None, map(_TIMING.match, lines)):
+        totals[timing[1]] += round(float(timing[2]) * 1000)
+    return {name: nanoseconds / 1e9 for name, nanoseconds in totals.most_common()}
 
 
 def cpu_features(log: str) -> tuple[str, ...] | None:

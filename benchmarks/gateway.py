@@ -1,0 +1,77 @@
+"""`start` against the bare engine behind it, request by request.
+
+python benchmarks/gateway.py [--engine ENGINE] [--requests N]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import psutil
+from models import smollm
+
+from inferenceos.engines.connection import Connection
+from inferenceos.engines.installed import open_build
+from inferenceos.engines.llamacpp.client import LlamaClient
+from inferenceos.measure.statistics import interval
+from inferenceos.measure.workload import ask
+from inferenceos.settings import Settings
+from inferenceos.units import MIB
+
+
+def pairs(clients, request, count):
+    rounds = []
+    for number in range(count):
+        step = -1 if number % 2 else 1
+        rounds.append([client.chat(request) for client in clients[::step]][::step])
+    return rounds
+
+
+def run(given, home):
+    build = open_build(given.engine, Settings())
+    command = [sys.executable, "-m", "inferenceos", "start", "--json", "--port", "0"]
+    command += ["--engine", build.program, "--model", smollm(given.size, "Q8_0", build)]
+    environment = {**os.environ, "INFERENCEOS_HOME": home}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as start:
+        try:
+            ready = json.loads(start.stdout.readline())
+            ours, engine = psutil.Process(start.pid), psutil.Process(ready["engine_pid"])
+            bare = f"http://127.0.0.1:{engine.cmdline()[-1]}", engine.environ()["LLAMA_API_KEY"]
+            through = ready["url"], Path(ready["key_file"]).read_text()
+            clients = [LlamaClient(Connection(*each, 60)) for each in (bare, through)]
+            short, long = (ask("Tell a story.", count, ignore_eos=True) for count in (1, 64))
+            delays = [
+                b.first_token_seconds - a.first_token_seconds for a, b in pairs(clients, short, 300)
+            ]
+            print(f"first token: {median(delays) * 1000:+.2f} ms (target: under 2)")
+            share = interval(
+                [a.token_seconds / b.token_seconds for a, b in pairs(clients, long, 40)]
+            )
+            print(
+                f"throughput: {share.estimate:.1%} ({share.low:.1%}-{share.high:.1%}; target 98%)"
+            )
+            sizes = []
+            for _ in range(4 * bool(given.requests)):
+                for _ in range(given.requests // 4):
+                    clients[1].chat(short)
+                sizes.append(f"{ours.memory_info().rss / MIB:.1f}")
+            print(
+                f"MiB over {given.requests} requests: {', '.join(sizes)} (target: flat, under "
+                "100 MB)"
+            )
+        finally:
+            start.terminate()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--engine", default="source")
+    parser.add_argument("--size", default="135M")
+    parser.add_argument("--requests", type=int, default=10_000)
+    with tempfile.TemporaryDirectory() as temporary:
+        run(parser.parse_args(), temporary)

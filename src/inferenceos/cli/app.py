@@ -1,0 +1,17 @@
+"""The command tree. Each command imports its work when it runs, so that `--help` stays quick."""
+
+from typing import Annotated
+
+from cyclopts import App, Group, Parameter
+
+EVERYDAY = Group("Everyday", sort_key=0)
+KEEPING = Group("Unattended and shared", sort_key=1)
+STEPS = Group("Single steps", sort_key=2)
+Seconds = Annotated[float | None, Parameter(metavar="SECONDS")]
+
+app = App(
+    name="inferenceos",
+    help="Makes a local LLM faster on this machine, and proves the gain.",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)

@@ -1,0 +1,112 @@
+"""Commands that describe and explain."""
+
+from inferenceos.cli.app import EVERYDAY, STEPS, Seconds, app
+from inferenceos.cli.invocation import current
+from inferenceos.cli.options import DiagnoseOptions, ModelOptions, Output, WatchOptions
+
+
+@app.command(group=EVERYDAY, sort_key=2)
+def diagnose(options: DiagnoseOptions = DiagnoseOptions(), *, ops: bool = False) -> None:
+    """Say why a model is slow here, with the evidence and the fix.
+
+    Parameters
+    ----------
+    ops
+        On Vulkan, break the GPU's time down by operation.
+    """
+    run, settings = current.get(), options.settings()
+    from inferenceos.tuning.diagnose import diagnose
+
+    run.finish(diagnose(settings, run.flags, run.terminal, ops=ops))
+
+
+@app.command(group=STEPS)
+def deep_diagnose(options: DiagnoseOptions = DiagnoseOptions()) -> None:
+    """Diagnose, then ask a local model for a second opinion."""
+    run, settings = current.get(), options.settings()
+    from inferenceos.tuning.diagnose import diagnose
+
+    run.finish(diagnose(settings, run.flags, run.terminal, deep=True))
+
+
+@app.command(group=STEPS)
+def external(
+    options: WatchOptions = WatchOptions(),
+    *,
+    duration: Seconds = None,
+    approval: str | None = None,
+) -> None:
+    """Find out whether other programs slow the model. It changes none of them.
+
+    Parameters
+    ----------
+    duration
+        How long to watch. Default: 20.
+    approval
+        interactive (the default), accept or reject. It is stored as your intent, and no more.
+    """
+    run, settings = current.get(), options.settings(duration=duration, approval=approval)
+    from inferenceos.tuning.external import external
+
+    run.finish(external(settings, run.flags, run.terminal))
+
+
+@app.command(group=STEPS)
+def profile(options: Output = Output(), *, engine: list[str] | None = None) -> None:
+    """Describe this machine, and what each engine sees of it.
+
+    Parameters
+    ----------
+    engine
+        Describe only this engine. May be repeated.
+    """
+    run = current.get()
+    run.refuse_flags()
+    from inferenceos.tuning.profile import profile
+
+    run.finish(profile(options.settings(engine=engine), run.terminal))
+
+
+@app.command(group=STEPS)
+def model_info(options: ModelOptions = ModelOptions(), *, kv_type: str = "f16") -> None:
+    """Describe a model and the memory that it needs, from its file alone.
+
+    Parameters
+    ----------
+    kv_type
+        The cache's number format, such as f16 (the default), q8_0 or q4_0.
+    """
+    run, settings = current.get(), options.settings()
+    run.refuse_flags()
+    from inferenceos.models.find import find_model, offer_model
+    from inferenceos.models.info import describe_model
+
+    cache, name = settings.cache_dir, settings.model
+    model = find_model(name, cache, run.terminal) if name else offer_model(cache, run.terminal)
+    run.finish(describe_model(model, settings.context, kv_type.lower()))
+
+
+@app.command(group=STEPS)
+def verify(
+    check: str | None = None,
+    /,
+    options: ModelOptions = ModelOptions(),
+    *,
+    engine: list[str] | None = None,
+) -> None:
+    """Prove the safety claims on this machine.
+
+    Parameters
+    ----------
+    check
+        Only one of: memory, validity, recovery, storage, accounting, hardening, deployment,
+        cards, contracts, reasoning.
+    engine
+        The engine to check with.
+    """
+    run, settings = current.get(), options.settings(engine=engine)
+    run.refuse_flags()
+    from inferenceos.verification.verify import verify
+
+    run.finish(result := verify(settings, run.terminal, check))
+    run.exit_status = int(not result.passed)

@@ -1,0 +1,64 @@
+"""Commands that manage engines."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cyclopts import App
+
+from inferenceos.cli.app import EVERYDAY, app
+from inferenceos.cli.invocation import current
+from inferenceos.cli.options import Output
+
+if TYPE_CHECKING:
+    from inferenceos.engines import Build
+
+engine = App(
+    name="engine", help="List, install, compile or remove engines.", group=EVERYDAY, sort_key=9
+)
+app.command(engine)
+
+
+@engine.command(name="list")
+def list_engines(options: Output = Output()) -> None:
+    """Show the engines on this machine."""
+    run = current.get()
+    from inferenceos.engines.installed import known_builds
+
+    _show_engines(known_builds(options.settings(), run.terminal))
+
+
+@engine.command(name="install")
+def install_engine(options: Output = Output(), *, conda: str | None = None) -> None:
+    """Install the official release for this machine, or else conda-forge's build.
+
+    Parameters
+    ----------
+    conda
+        Install this version from conda-forge instead, such as 9222.
+    """
+    from inferenceos.engines.installed import install_engine
+    from inferenceos.machine import describe_machine
+
+    settings = options.settings()
+    _show_engines([install_engine(settings, describe_machine(), current.get().terminal, conda)])
+
+
+@engine.command(name="build")
+def build_engine(options: Output = Output(), *, source: Path | None = None) -> None:
+    """Compile an engine for this machine's CPU, and for CUDA if the toolkit is here.
+
+    Parameters
+    ----------
+    source
+        A llama.cpp source tree to use in place of the pinned one.
+    """
+    from inferenceos.engines.installed import build_engine
+
+    _show_engines([build_engine(options.settings(), current.get().terminal, source)])
+
+
+def _show_engines(builds: "list[Build]") -> None:
+    from inferenceos.machine import describe_machine
+    from inferenceos.tuning.profile import describe_engines
+
+    current.get().finish(describe_engines(builds, describe_machine()))

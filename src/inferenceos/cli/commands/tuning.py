@@ -1,0 +1,132 @@
+"""Commands that measure and search."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from inferenceos.cli.app import EVERYDAY, KEEPING, STEPS, Seconds, app
+from inferenceos.cli.invocation import current
+from inferenceos.cli.options import MeasureOptions, Output, SearchOptions
+from inferenceos.errors import BadInput
+
+
+@app.command(group=EVERYDAY, sort_key=0)
+def tune(
+    options: SearchOptions = SearchOptions(),
+    *,
+    time: Seconds = None,
+    yes: bool = False,
+    build_engine: bool = False,
+    fresh: bool = False,
+) -> None:
+    """Find, confirm and save a faster setup.
+
+    Put the llama-server flags that you use now after `--`.
+
+    Parameters
+    ----------
+    time
+        A limit for the search. Confirmation and the quality gate always finish.
+    yes
+        Save a confirmed setup without asking. It never compiles, nor takes a trade-off.
+    build_engine
+        Compile an engine if those here do not use this CPU's instructions.
+    fresh
+        Search again even if nothing has changed since the last tune.
+    """
+    run, settings = current.get(), options.settings(time=time)
+    from inferenceos.tuning.tune import tune
+
+    run.finish(tune(settings, run.flags, run.terminal, yes, build_engine, fresh))
+
+
+@app.command(group=STEPS)
+def baseline(options: MeasureOptions = MeasureOptions()) -> None:
+    """Time the current setup, and store that as its baseline."""
+    run, settings = current.get(), options.settings()
+    from inferenceos.tuning.steps import baseline
+
+    run.finish(baseline(settings, run.flags, run.terminal))
+
+
+@app.command(group=STEPS)
+def candidates(options: SearchOptions = SearchOptions()) -> None:
+    """Rank what a tune would try by benefit, cost and risk. Loads no model."""
+    run, settings = current.get(), options.settings()
+    from inferenceos.tuning.candidates import candidates
+
+    run.finish(candidates(settings, run.flags, run.terminal))
+
+
+@app.command(group=STEPS)
+def experiment(
+    options: MeasureOptions = MeasureOptions(),
+    *,
+    values: Annotated[list[str], Parameter(name="--set", metavar="NAME=VALUE")],
+) -> None:
+    """Compare one change with the current setup. Saves nothing.
+
+    Parameters
+    ----------
+    values
+        A card and its value, such as threads=4 or kv_type=q8_0. May be repeated.
+    """
+    run, settings = current.get(), options.settings()
+    if unpaired := next((each for each in values if "=" not in each), None):
+        raise BadInput(f"--set takes NAME=VALUE, such as threads=4, and got {unpaired!r}.")
+    from inferenceos.tuning.steps import experiment
+
+    changes = dict(each.split("=", 1) for each in values)
+    run.finish(experiment(settings, run.flags, run.terminal, changes))
+
+
+@app.command(group=STEPS)
+def optimization_policy(
+    options: Output = Output(),
+    *,
+    model: str | None = None,
+    effort: str | None = None,
+    time: Seconds = None,
+) -> None:
+    """Show the time limit and the rules that a tune would run under.
+
+    Parameters
+    ----------
+    model
+        Take the performance state from this model's last measurement.
+    effort
+        quick, balanced (the default) or thorough.
+    time
+        A limit for the search.
+    """
+    run, settings = current.get(), options.settings(model=model, effort=effort, time=time)
+    run.refuse_flags()
+    from inferenceos.tuning.rules import policy_in_force
+
+    run.finish(policy_in_force(settings, run.terminal))
+
+
+@app.command(group=KEEPING, sort_key=0)
+def optimize(
+    options: SearchOptions = SearchOptions(),
+    *,
+    time: Seconds = None,
+    yes: bool = False,
+    output: Path | None = None,
+) -> None:
+    """Diagnose and tune with no questions, and write a signed deployment.
+
+    Parameters
+    ----------
+    time
+        No new round starts after this. Confirmation always finishes.
+    yes
+        Also save each confirmed setup, for `start`.
+    output
+        Where to write the deployment. Default: in InferenceOS's own folder.
+    """
+    run, settings = current.get(), options.settings(time=time)
+    from inferenceos.tuning.optimize import optimize
+
+    run.finish(optimize(settings, run.flags, run.terminal, yes, output))

@@ -1,0 +1,184 @@
+"""Sends a few real requests, in a bounded time however slow the model, and watches them."""
+
+import contextlib
+import itertools
+import operator
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from inferenceos.diagnosis.evidence import Reuse, Speeds, speeds_of
+from inferenceos.engines import Chat, Endpoint, Reply
+from inferenceos.errors import Refused, TooSlow
+from inferenceos.measure.builtin import BUILT_IN
+from inferenceos.measure.documents import document
+from inferenceos.measure.workload import Purpose, Workload, ask
+
+LIMIT_SECONDS = 25
+_FIRST_SECONDS, _FIRST_TOKENS = 12, 4
+_ANSWER_SECONDS, _READING_SECONDS, _USERS_PROMPT_SECONDS = 1.5, 2.0, 5
+_ANSWERS, _LEAST_TOKENS, _MOST_TOKENS, _USUAL_ANSWER = 3, 6, 128, 128
+_SHORTEST_DOCUMENT, _LONGEST_DOCUMENT = 128, 2048
+_CHARACTERS_PER_TOKEN = 4
+_PHRASE_WORDS, _PAIRS = 8, 16
+_READING_GAIN = 4  # About how many times faster a CPU reads a prompt than it writes.
+
+
+@dataclass
+class Observer:
+    endpoint: Endpoint
+    sent: list[tuple[Chat, Reply]] = field(default_factory=list)
+    """The requests that owed nothing to a cache, which a control run repeats."""
+    replies: list[Reply] = field(default_factory=list)
+    reuse: list[Reuse] = field(default_factory=list)
+    bound: float | None = None
+    """The most tokens a second that a request which ran out of time can have had."""
+    _first: Reply | None = None
+    _deadline: float = field(default_factory=lambda: time.monotonic() + LIMIT_SECONDS)
+
+    @property
+    def speeds(self) -> Speeds:
+        speeds = speeds_of([reply for _, reply in self.sent] or self.replies)
+        return speeds if speeds.generating else speeds.model_copy(update={"generating": self.bound})
+
+    def warm_up(self) -> bool:
+        """Whether the model answered in time."""
+        with contextlib.suppress(TooSlow):
+            request = ask("Count to twenty.", _FIRST_TOKENS, ignore_eos=True)
+            self._first = self._send(request, _FIRST_SECONDS)
+        return self._first is not None
+
+    def run(self, workload: Workload) -> None:
+        with contextlib.suppress(TooSlow):
+            for request in self._questions(workload):
+                self.sent.append((request, self._send(request)))
+            self._converse()
+            if workload.name not in BUILT_IN:
+                self._repeat_users_pair(workload)
+
+    def sample(self) -> Reply:
+        """One more short answer, with a time limit of its own."""
+        request = ask(f"Tell story {secrets.randbelow(10**6)}.", _MOST_TOKENS, ignore_eos=True)
+        return self._send(self._shortened(request, _ANSWER_SECONDS / 3), _FIRST_SECONDS)
+
+    def _send(self, request: Chat, limit: float | None = None) -> Reply:
+        limit = limit or max(0.1, self._deadline - time.monotonic())
+        try:
+            self.replies.append(self.endpoint.chat(request, limit))
+        except TooSlow:
+            self.bound = (request.max_tokens + _tokens_in(request) / _READING_GAIN) / limit
+            raise
+        return self.replies[-1]
+
+    @property
+    def _generating(self) -> float:
+        assert self._first
+        return self.speeds.generating or self._first.tokens / self._first.seconds
+
+    @property
+    def _reading(self) -> float:
+        rates = [(r.prompt_tokens - r.cached_tokens) / r.first_token_seconds for _, r in self.sent]
+        return max([*rates, self._generating])
+
+    def _shortened(self, request: Chat, seconds: float) -> Chat:
+        affordable = max(_LEAST_TOKENS, round(seconds * self._generating))
+        tokens = min(request.max_tokens, _MOST_TOKENS, affordable)
+        return request.model_copy(update={"max_tokens": tokens})
+
+    def _affords(self, request: Chat, seconds: float) -> bool:
+        tokens, context = _tokens_in(request), self.endpoint.loaded.context or 4096
+        return tokens < 0.7 * context and tokens / self._reading <= seconds
+
+    def _questions(self, workload: Workload) -> Iterator[Chat]:
+        """The workload's own, as speculation depends on the text; plain chat if they are long."""
+        own, chat = (
+            [each.task("search", index)[0] for index in range(_ANSWERS) for each in source.classes]
+            for source in (workload, BUILT_IN["chat"])
+        )
+        distinct = {str(request.messages): request for request in (*own, *chat)}.values()
+        affordable = (
+            r for r in distinct if r in chat or self._affords(r, _USERS_PROMPT_SECONDS / 2)
+        )
+        for request in itertools.islice(affordable, _ANSWERS):
+            yield self._shortened(request, _ANSWER_SECONDS)
+
+    def _converse(self) -> None:
+        """A long prompt, new to any cache, and then a second turn that should reuse all of it."""
+        room = min(_LONGEST_DOCUMENT, (self.endpoint.loaded.context or 4096) // 2)
+        tokens = min(room, max(_SHORTEST_DOCUMENT, round(self._reading * _READING_SECONDS)))
+        notes = document(secrets.token_hex(), tokens * _CHARACTERS_PER_TOKEN)
+        first = ask(f"{notes}\nWhat happened here?", 2)
+        self.sent.append((first, self._send(first)))
+        turns = ({"role": "assistant", "content": "Repairs."}, {"role": "user", "content": "Why?"})
+        second = first.model_copy(update={"messages": (*first.messages, *turns)})
+        self._note_reuse(first, second, self._send(second), _USUAL_ANSWER, users_own=False)
+
+    def _repeat_users_pair(self, workload: Workload) -> None:
+        pairs = sorted(_neighbours(workload), key=lambda pair: _lost(*pair))
+        first, second = pairs[len(pairs) // 2]  # The middle one, so that an odd pair is no finding.
+        reply = None
+        if _lost(first, second) > 0 and self._affords(second, _USERS_PROMPT_SECONDS):
+            with contextlib.suppress(TooSlow, Refused):
+                for request in (first, second):
+                    reply = None
+                    reply = self._send(request.model_copy(update={"max_tokens": 1}))
+        self._note_reuse(first, second, reply, second.max_tokens, users_own=True)
+
+    def _note_reuse(
+        self, first: Chat, second: Chat, reply: Reply | None, answer: int, users_own: bool
+    ) -> None:
+        shared, prefix = overlap(first, second)
+        # Not every engine counts what it had cached, but none can hide the time.
+        reread = reply and min(
+            reply.prompt_tokens - reply.cached_tokens,
+            round(reply.first_token_seconds * self._reading),
+        )
+        self.reuse.append(
+            Reuse(
+                users_own=users_own,
+                shared=shared,
+                prefix=prefix,
+                prompt_tokens=reply.prompt_tokens if reply else _tokens_in(second),
+                answer_tokens=answer,
+                reread_tokens=reread,
+            )
+        )
+
+
+def _text(request: Chat) -> str:
+    contents = (str(message.get("content") or "") for message in request.messages)
+    return "\n".join([str(request.options.get("tools", "")), *contents])
+
+
+def _tokens_in(request: Chat) -> int:
+    return len(_text(request)) // _CHARACTERS_PER_TOKEN
+
+
+def overlap(first: Chat, second: Chat) -> tuple[float, float]:
+    """The parts of the second's words that the first has anywhere, and has from its start."""
+    old, new = _text(first).split(), _text(second).split()
+    old_phrases, new_phrases = (
+        [tuple(words[at : at + _PHRASE_WORDS]) for at in range(len(words))] for words in (old, new)
+    )
+    known = set(old_phrases)
+    prefix = len(list(itertools.takewhile(bool, map(operator.eq, old, new))))
+    shared = max(prefix, sum(phrase in known for phrase in new_phrases))
+    return shared / max(len(new), 1), prefix / max(len(new), 1)
+
+
+def _lost(first: Chat, second: Chat) -> float:
+    shared, prefix = overlap(first, second)
+    return shared - prefix
+
+
+def _neighbours(workload: Workload) -> Iterator[tuple[Chat, Chat]]:
+    """In order of length, which is the order of a conversation's turns."""
+    heaviest = max(workload.classes, key=lambda each: each.weight)
+    purposes: tuple[Purpose, ...] = ("search", "confirm")
+    requests = [
+        heaviest.task(purpose, index)[0]
+        for purpose in purposes
+        for index in range(min(_PAIRS // 2, heaviest.distinct[purpose]))
+    ]
+    return itertools.pairwise(sorted(requests, key=_tokens_in))

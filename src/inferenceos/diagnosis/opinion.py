@@ -1,0 +1,127 @@
+"""A local model's second opinion. It can only rank what the rules and the cards already know."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from inferenceos.cards import all_cards
+from inferenceos.diagnosis.evidence import LARGE_GAP, Evidence
+from inferenceos.diagnosis.findings import Finding, unexplained_gap
+from inferenceos.diagnosis.rules import RULES
+from inferenceos.engines import Chat, Endpoint
+from inferenceos.errors import EngineFailure
+from inferenceos.measure.quality.probes import plainly
+from inferenceos.record import Record
+from inferenceos.units import size_text
+
+_CONFLICT = 1.25
+_ANSWER_TOKENS, _MOST_ITEMS = 120, 3
+AFFORDABLE_SECONDS, LIMIT_SECONDS = 20, 300
+
+
+class Advice(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    findings: tuple[str, ...] = Field(min_length=1, max_length=_MOST_ITEMS)
+    evidence: tuple[str, ...] = Field(min_length=1, max_length=_MOST_ITEMS)
+    cards: tuple[str, ...] = Field(max_length=_MOST_ITEMS)
+
+
+class Opinion(Record):
+    """A model's advice, and no measurement. Only an experiment can act on it."""
+
+    model: str | None = None
+    asked_because: str
+    advice: Advice | None = None
+    problem: str | None = None
+    """Why there is no advice."""
+
+
+def reason_to_escalate(seen: Evidence, findings: Sequence[Finding]) -> str | None:
+    if seen.spoiled:
+        return None
+    costly = [each for each in findings if each.cost]
+    guessed = [each.cost or 0 for each in costly[:2] if each.basis == "predicted"]
+    if len(guessed) == 2 and guessed[0] < _CONFLICT * guessed[1]:
+        return f"{costly[0].id} and {costly[1].id} explain the same loss"
+    if not costly and (unexplained_gap(seen) or 0) >= LARGE_GAP:
+        return "no rule explains a large gap"
+    return None
+
+
+def seconds_to_answer(seen: Evidence, findings: Sequence[Finding]) -> float | None:
+    """For the model under test, at the speed that it has just shown."""
+    if not (generating := seen.speeds.generating) or seen.timed_out:
+        return None
+    read = len(str(question(seen, findings).messages)) / 4
+    return read / (seen.speeds.reading or generating) + _ANSWER_TOKENS / 2 / generating
+
+
+def observations(seen: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
+    """What the model may cite, by id. No text from a file or a prompt is among it."""
+    usage, loaded, ceiling = seen.usage, seen.loaded, seen.ceiling
+    figures: dict[str, tuple[float | None, str]] = {
+        "generation": (seen.speeds.generating, "it writes {:.1f} tokens/s"),
+        "generation_limit": (ceiling.generating, "the hardware could write {:.0f} tokens/s"),
+        "reading": (seen.speeds.reading, "it reads {:.0f} tokens/s"),
+        "reading_limit": (ceiling.reading, "the hardware could read {:.0f} tokens/s"),
+        "threads": (loaded.threads, "it runs {} threads"),
+        "cpus": (seen.machine.usable_threads if seen.machine else None, "it may use {} CPUs"),
+        "other_load": (usage.foreign_load, "other programs use {:.0%} of the CPU"),
+        "faults": (usage.faults_per_second, "it waits for the disk {:.0f} times a second"),
+        "gpu_busy": (usage.gpu_busy, "the GPU is {:.0%} busy"),
+        "host_share": (seen.host_share, "{:.0%} of the weights are on the CPU"),
+    }
+    known = {key: text.format(value) for key, (value, text) in figures.items() if value is not None}
+    if usage.available_memory_bytes is not None:
+        known["free_memory"] = f"{size_text(usage.available_memory_bytes)} of memory is free"
+    return known | {f"{each.id}_signal": "; ".join(each.evidence) for each in findings}
+
+
+def _choices(seen: Evidence, findings: Sequence[Finding]) -> dict[str, list[str]]:
+    causes = sorted(each.id for each in findings if each.cost) or sorted(RULES)
+    cards = [card.id for card in all_cards().values() if set(card.treats) & set(causes)]
+    return {"findings": causes, "evidence": list(observations(seen, findings)), "cards": cards}
+
+
+def question(seen: Evidence, findings: Sequence[Finding]) -> Chat:
+    choices = _choices(seen, findings)
+    lines = [
+        "A language model runs slowly on this computer. Evidence:",
+        *(f"- {key}: {text}" for key, text in observations(seen, findings).items()),
+        "Possible causes:",
+        *(f"- {key}: {RULES[key].title}" for key in choices["findings"]),
+        "Give JSON with the likeliest causes first, the evidence for them, and the cards to try.",
+    ]
+    properties: dict[str, Any] = {
+        name: {
+            "type": "array",
+            "items": {"enum": allowed} if allowed else {"type": "string"},
+            "minItems": int(name != "cards"),
+            "maxItems": min(_MOST_ITEMS, len(allowed)),
+        }
+        for name, allowed in choices.items()
+    }
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+    shape = {"type": "json_schema", "json_schema": {"name": "advice", "schema": schema}}
+    return plainly("\n".join(lines), _ANSWER_TOKENS, response_format=shape)
+
+
+def consult(endpoint: Endpoint, seen: Evidence, findings: Sequence[Finding]) -> Advice:
+    """Raises EngineFailure for no answer, or one that strays: an engine may ignore the schema."""
+    text = endpoint.chat(question(seen, findings), LIMIT_SECONDS).text
+    try:
+        advice = Advice.model_validate(json.loads(text))
+    except (ValueError, ValidationError) as error:
+        raise EngineFailure("Its answer does not follow the schema.") from error
+    chosen = {name: tuple(dict.fromkeys(items)) for name, items in advice}
+    if any(set(chosen[name]) - set(allowed) for name, allowed in _choices(seen, findings).items()):
+        raise EngineFailure("Its answer names a finding, a card or evidence that does not exist.")
+    return Advice(**chosen)

@@ -1,0 +1,138 @@
+"""Other programs' part in a bottleneck. They are only ever read, and advice is only advice."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean, median
+from typing import Literal, NamedTuple
+
+import psutil
+
+from inferenceos.diagnosis.evidence import WORTH_NAMING
+from inferenceos.diagnosis.findings import Finding
+from inferenceos.machine.gpu_readings import gpu_bytes_by_process
+from inferenceos.record import Record
+from inferenceos.units import MIB
+
+Resource = Literal["cpus", "memory_bytes", "gpu_bytes"]
+_CONTESTED: dict[str, Resource] = {
+    "cpu_contention": "cpus",
+    "memory_pressure": "memory_bytes",
+    "paging": "memory_bytes",
+    "vram_limited": "gpu_bytes",
+    "vram_spill": "gpu_bytes",
+}
+_NOTABLE: dict[Resource, float] = {"cpus": 0.1, "memory_bytes": 256 * MIB, "gpu_bytes": 128 * MIB}
+_LEAST_SHARE, _LEAST_SPELLS, _LISTED = 0.1, 3, 10
+
+
+class SuggestionCard(NamedTuple):
+    """Nothing can apply one of these."""
+
+    text: str
+    eases: tuple[Resource, ...]
+
+
+SUGGESTIONS = {
+    "close_program": SuggestionCard("Close it", ("cpus", "memory_bytes", "gpu_bytes")),
+    "lower_priority": SuggestionCard("Lower its priority", ("cpus",)),
+    "suspend_program": SuggestionCard("Suspend it while the model works", ("cpus",)),
+    "enlarge_swap": SuggestionCard("Enlarge the page file or swap", ("memory_bytes",)),
+}
+
+
+class Identity(NamedTuple):
+    pid: int
+    started: float
+    name: str
+
+
+class Use(NamedTuple):
+    cpus: float = 0.0
+    memory_bytes: int = 0
+    gpu_bytes: int = 0
+
+
+class Spell(NamedTuple):
+    """One request's speed, and what the others used meanwhile."""
+
+    generating: float | None
+    others: Mapping[Identity, Use]
+
+
+class Program(Record):
+    pid: int
+    name: str
+    cpus: float
+    memory_bytes: int
+    gpu_bytes: int
+    slowdown: float | None
+    """The model's speed in this program's quiet spells over that in its busy ones."""
+    bottleneck: str | None = None
+    share: float | None = None
+    """Of what other programs take of the resource in that bottleneck."""
+    suggestions: tuple[str, ...] = ()
+    """Empty means that this is information only."""
+
+
+class Census:
+    """Each count covers the time since the one before. No command line is ever read."""
+
+    def __init__(self, ours: Collection[int]) -> None:
+        self._ours = {0, *ours}  # Windows counts idle time as process 0.
+        self._spent: dict[Identity, float] = {}
+        self._at = time.perf_counter()
+        self.count()
+
+    def count(self) -> dict[Identity, Use]:
+        before, self._spent, uses = self._spent, {}, {}
+        seconds, self._at = time.perf_counter() - self._at, time.perf_counter()
+        on_gpu = gpu_bytes_by_process()
+        for process in psutil.process_iter(["name", "create_time", "cpu_times", "memory_info"]):
+            info = process.info
+            if process.pid not in self._ours and info["cpu_times"] and info["memory_info"]:
+                who = Identity(process.pid, info["create_time"], info["name"] or "")
+                self._spent[who] = sum(info["cpu_times"][:2])
+                cpus = (self._spent[who] - before.get(who, 0.0)) / max(seconds, 1e-3)
+                uses[who] = Use(cpus, info["memory_info"].rss, on_gpu[process.pid])
+        return uses
+
+
+def attribute(spells: Sequence[Spell], bottlenecks: Sequence[Finding]) -> list[Program]:
+    """The notable programs, the culprits first."""
+    everyone = {who for spell in spells for who in spell.others}
+    programs = [_program(who, spells) for who in sorted(everyone)]
+    notable = [p for p in programs if any(getattr(p, k) >= v for k, v in _NOTABLE.items())]
+    if finding := next((each for each in bottlenecks if each.id in _CONTESTED), None):
+        resource = _CONTESTED[finding.id]
+        total = sum(getattr(each, resource) for each in programs)
+        notable = [_blamed(each, finding.id, resource, total) for each in notable]
+    return sorted(notable, key=lambda p: (-(p.share or 0), -p.cpus, -p.memory_bytes))[:_LISTED]
+
+
+def _program(who: Identity, spells: Sequence[Spell]) -> Program:
+    uses = [spell.others.get(who, Use()) for spell in spells]
+    high = max(_NOTABLE["cpus"], max(use.cpus for use in uses) / 2)
+    timed = [(use.cpus, s.generating) for use, s in zip(uses, spells, strict=True) if s.generating]
+    busy = [speed for cpus, speed in timed if cpus >= high]
+    quiet = [speed for cpus, speed in timed if cpus < _NOTABLE["cpus"]]
+    return Program(
+        pid=who.pid,
+        name=who.name,
+        cpus=fmean(use.cpus for use in uses),
+        memory_bytes=max(use.memory_bytes for use in uses),
+        gpu_bytes=max(use.gpu_bytes for use in uses),
+        slowdown=median(quiet) / median(busy)
+        if min(len(busy), len(quiet)) >= _LEAST_SPELLS
+        else None,
+    )
+
+
+def _blamed(program: Program, finding: str, resource: Resource, total: float) -> Program:
+    used = getattr(program, resource)
+    cleared = resource == "cpus" and (program.slowdown or WORTH_NAMING) < WORTH_NAMING
+    if cleared or used < max(_NOTABLE[resource], _LEAST_SHARE * total):
+        return program
+    cards = tuple(key for key, card in SUGGESTIONS.items() if resource in card.eases)
+    return program.model_copy(
+        update={"bottleneck": finding, "share": used / total, "suggestions": cards}
+    )

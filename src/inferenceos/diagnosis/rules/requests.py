@@ -1,0 +1,81 @@
+"""Causes in the requests, and in how the server handles them."""
+
+from inferenceos.diagnosis.evidence import LARGE_GAP, Evidence, Reuse
+from inferenceos.diagnosis.rules._rule import Suspicion, rule
+
+_WASTED_SHARE = 0.3
+_RELOAD_SECONDS = 0.5
+
+
+def _wasted_tokens(reuse: Reuse) -> float:
+    new = reuse.prompt_tokens * (1 - reuse.shared)
+    reread = reuse.reread_tokens
+    return (reuse.prompt_tokens * (1 - reuse.prefix) if reread is None else reread) - new
+
+
+@rule("Text that the model has read is read again on every turn")
+def prompt_cache_misses(seen: Evidence) -> Suspicion | None:
+    worst = max(seen.reuse, key=lambda r: _wasted_tokens(r) / r.prompt_tokens, default=None)
+    if not worst or (wasted := _wasted_tokens(worst)) < _WASTED_SHARE * worst.prompt_tokens:
+        return None
+    reading, generating, cost = seen.speeds.reading, seen.speeds.generating, None
+    if reading and generating:
+        needed = worst.prompt_tokens * (1 - worst.shared) / reading
+        cost = 1 + wasted / reading / (needed + worst.answer_tokens / generating)
+    verb = "would be" if worst.reread_tokens is None else "were"
+    waste = f"{wasted:.0f} of a request's {worst.prompt_tokens} tokens {verb} read again"
+    if worst.shared - worst.prefix >= _WASTED_SHARE:
+        return Suspicion(
+            (
+                waste,
+                f"{worst.shared:.0%} repeats the last, but it differs after {worst.prefix:.0%}",
+            ),
+            "In the client, move whatever changes, such as the time, to the end of the prompt.",
+            cost=cost,
+            command=None,
+        )
+    kinds = seen.model
+    cause = (
+        "a sliding window cannot be rewound"
+        if kinds and kinds.windowed
+        else "recurrent state cannot be rewound"
+        if kinds and kinds.recurrent
+        else "the engine did not keep the earlier turn"
+    )
+    return Suspicion(
+        (waste, cause),
+        "Turn the prompt cache on, with the full window or more checkpoints if the model has them.",
+        relief={"full_window": True} if kinds and kinds.windowed else None,
+        cost=cost,
+        command=("tune", "--workload", "agent"),
+    )
+
+
+@rule("Speculation costs more than it saves")
+def speculation_losing(seen: Evidence) -> Suspicion | None:
+    if not (drafted := sum(reply.drafted for reply in seen.replies)):
+        return None
+    accepted = sum(reply.accepted for reply in seen.replies)
+    # Acceptance alone misleads. Only a control run or a gap to the ceiling can tell.
+    if not seen.can_reload and (seen.gap or 0) < LARGE_GAP:
+        return None
+    return Suspicion(
+        (f"{accepted} of {drafted} drafted tokens were accepted",),
+        "Turn speculation off, or let a tune size it for your requests.",
+        remedy=dict.fromkeys(("draft", "ngram", "draft_heads")),
+        explains=5,
+    )
+
+
+@rule("The model is loaded again between requests")
+def model_reloads(seen: Evidence) -> Suspicion | None:
+    reloads = [r.load_seconds for r in seen.replies[1:] if r.load_seconds > _RELOAD_SECONDS]
+    if not reloads:
+        return None
+    whole = sum(reply.seconds for reply in seen.replies[1:])
+    return Suspicion(
+        (f"{len(reloads)} warm requests waited {sum(reloads):.1f} s for a load",),
+        "Have every client send the same load options and model, and a keep-alive above 0.",
+        cost=whole / max(whole - sum(reloads), 0.01),
+        command=None,
+    )

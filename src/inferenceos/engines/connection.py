@@ -1,0 +1,100 @@
+"""HTTP to an engine, with each way of failing turned into an EngineFailure."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx
+
+from inferenceos.errors import EngineFailure, Refused, TooSlow
+from inferenceos.settings import Timeouts
+
+_POLL_SECONDS, _PEEK_SECONDS = 0.02, 2
+
+
+class Connection:
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        stall_seconds: float,
+        check_alive: Callable[[float], None] = time.sleep,
+    ) -> None:
+        """`check_alive` waits that long for the engine to exit, and raises if it has."""
+        self.url = url
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._stall_seconds = stall_seconds
+        self._check_alive = check_alive
+        self._client = httpx.Client(
+            base_url=url,
+            headers=self.headers,
+            timeout=stall_seconds,
+            # Some builds drop a connection after a stream without saying so.
+            limits=httpx.Limits(max_keepalive_connections=0),
+            trust_env=False,  # No prompt may go through a proxy.
+            verify=url.startswith("https"),  # Loading certificates takes time.
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def get(self, path: str) -> Any:
+        return _checked(self._client.get(path, timeout=_PEEK_SECONDS)).json()
+
+    def peek(self, path: str) -> Any:
+        """None if there is no good answer at once."""
+        with contextlib.suppress(httpx.HTTPError, ValueError, Refused):
+            return self.get(path)
+        return None
+
+    def wait_for(self, path: str, timeouts: Timeouts) -> Any:
+        seconds = timeouts.load_seconds
+        deadline = time.monotonic() + seconds
+        while not (answer := self.peek(path)):
+            self._check_alive(_POLL_SECONDS)
+            if timeouts.cancel and timeouts.cancel.is_set():
+                raise EngineFailure("The load was cancelled.")
+            if time.monotonic() > deadline:
+                raise EngineFailure(f"The engine hung: not ready in {seconds:.0f} s.")
+        return answer
+
+    def post(self, path: str, limit_seconds: float | None = None, /, **body: object) -> Any:
+        timeout = limit_seconds or self._stall_seconds
+        return _checked(self._client.post(path, json=body, timeout=timeout)).json()
+
+    def stream(
+        self, path: str, body: object, limit_seconds: float | None
+    ) -> list[tuple[float, str]]:
+        """Each line, with the time that it came."""
+        timeout, arrivals = limit_seconds or self._stall_seconds, []
+        started = time.perf_counter()
+        with self._client.stream("POST", path, json=body, timeout=timeout) as response:
+            # Only the clock runs here; parsing would take CPU time from the engine.
+            for line in _checked(response).iter_lines():
+                arrivals.append((time.perf_counter() - started, line))
+                if arrivals[-1][0] > (limit_seconds or math.inf):
+                    raise httpx.ReadTimeout("too slow")
+        return arrivals
+
+    @contextlib.contextmanager
+    def failures(self, limit_seconds: float | None = None) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TimeoutException as error:
+            seconds = limit_seconds or self._stall_seconds
+            raise TooSlow(f"Too slow, or hung: no whole answer in {seconds:.1f} s.") from error
+        except (httpx.HTTPError, ValueError, LookupError) as error:
+            self._check_alive(1)
+            raise EngineFailure(f"The engine's answer was cut or malformed: {error!r}") from error
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        response.read()
+        said = response.text
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            said = response.json()["error"]["message"]
+        raise Refused(f"The server refused: {str(said)[:300]}", response.status_code)
+    return response

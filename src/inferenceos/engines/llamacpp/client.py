@@ -1,0 +1,64 @@
+"""Chat with any llama-server, ours or the user's."""
+
+import json
+from typing import Any
+
+from inferenceos.engines.connection import Connection
+from inferenceos.engines.protocol import Chat, Loaded, Reply
+from inferenceos.errors import Refused
+
+
+class LlamaClient:
+    def __init__(self, http: Connection) -> None:
+        self._http = http
+        self.url = http.url
+        self.loaded = Loaded()
+
+    def described_by(self, properties: Any) -> dict[str, Any]:
+        """What the API says of the load, as fields of Loaded."""
+        slots = self._http.peek("/slots")
+        return {
+            "context": properties.get("default_generation_settings", {}).get("n_ctx"),
+            "slots": properties.get("total_slots"),
+            "speculating": slots[0].get("speculative") if slots else None,
+        }
+
+    def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply:
+        body = {**chat_body(request), "max_tokens": request.max_tokens, "stream": True}
+        with self._http.failures(limit_seconds):
+            arrivals = self._http.stream("/v1/chat/completions", body, limit_seconds)
+            return _reply([(at, json.loads(ln[6:])) for at, ln in arrivals if ln[:7] == "data: {"])
+
+
+def chat_body(request: Chat) -> dict[str, Any]:
+    return {**request.options, "messages": request.messages}
+
+
+def _reply(events: list[tuple[float, Any]]) -> Reply:
+    if error := next((event["error"] for _, event in events if "error" in event), None):
+        raise Refused(f"The engine gave up on a request: {str(error)[:300]}")
+    text, calls, times = [], [], []
+    for at, event in events:
+        delta = event["choices"][0]["delta"] if event.get("choices") else {}
+        piece = (delta.get("reasoning_content") or "") + (delta.get("content") or "")
+        functions = [call.get("function", {}) for call in delta.get("tool_calls") or ()]
+        text.append(piece)
+        calls += [
+            function.get("name", "") + function.get("arguments", "") for function in functions
+        ]
+        if piece or functions:
+            times.append(at)
+    ended, last = events[-1]
+    timings = last["timings"]
+    return Reply(
+        text="".join(text),
+        tool_calls="".join(calls),
+        prompt_tokens=timings["prompt_n"] + timings.get("cache_n", 0),
+        cached_tokens=timings.get("cache_n", 0),
+        tokens=timings["predicted_n"],
+        # A reply with no visible text still had a first token: the stream opened with it.
+        first_token_seconds=times[0] if times else events[0][0],
+        seconds=ended,
+        drafted=timings.get("draft_n", 0),
+        accepted=timings.get("draft_n_accepted", 0),
+    )

@@ -1,0 +1,37 @@
+"""The log file, which holds what the commands said."""
+
+import logging
+import sys
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from inferenceos.settings import Settings
+from inferenceos.units import MIB
+
+
+class _Handler(RotatingFileHandler):
+    failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return self.handleError(record)
+        return super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self.failed:
+            sys.stderr.write(f"{self.baseFilename} cannot be written; logging here instead.\n")
+        self.failed = True
+        if not getattr(record, "shown", False):
+            sys.stderr.write(f"{self.format(record)}\n")
+
+
+def start_log(settings: Settings) -> None:
+    path, size = settings.data_dir / "logs" / "inferenceos.log", int(settings.log_mib * MIB)
+    handler = _Handler(path, "a", size, settings.log_backups, "utf-8", delay=True)
+    # As Python would write it, so that no text from a file can forge a line or drive a terminal.
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(message)a"))
+    logger = logging.getLogger("inferenceos")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,117 @@
+"""How another command of ours speaks to a running `start`, with a key that no client has."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from inferenceos.engines import Loaded
+from inferenceos.engines.connection import Connection
+from inferenceos.errors import EngineFailure
+from inferenceos.record import Record
+from inferenceos.serving.traffic import Sample
+from inferenceos.settings import HARD_CAP_SECONDS, Settings
+from inferenceos.setup import Setup
+from inferenceos.store.keys import ProcessId, owners
+
+CONTROL_PATH = "/_inferenceos/"
+State = Literal["serving", "recovering", "paused", "unrecoverable", "stopped"]
+_LEAST_PAUSE_SECONDS, _PAUSE_SLACK = 120, 3
+
+
+class Address(Record):
+    url: str
+    key: str
+
+
+class Served(Record):
+    model_path: str
+    manifest: str | None = None
+    workload: str
+    setup: Setup
+    pinned: bool = False
+    """A deployment or a reviewed profile, which is served as it is or not at all."""
+
+
+class Status(Record):
+    state: State
+    served: Served
+    engine: ProcessId | None
+    loaded: Loaded
+    load_seconds: float
+    in_flight: int
+    samples: tuple[Sample, ...] = ()
+    failure: str | None = None
+
+
+class Approval(Record):
+    """Good for one pause of one process, serving one setup, until it lapses."""
+
+    proposal: str
+    setup: Setup
+    """As it was served when the proposal was made, with its context."""
+    candidate: Setup
+    engine: ProcessId
+    lapses_at: float
+
+
+class Pause(Record):
+    approval: Approval
+    holder: ProcessId
+    seconds: float
+    """After this, or once the holder is gone, the service resumes by itself."""
+
+
+class Resume(Record):
+    proposal: str
+    keep: bool
+
+
+def pause_seconds(expected_seconds: float) -> float:
+    return min(HARD_CAP_SECONDS, _LEAST_PAUSE_SECONDS + _PAUSE_SLACK * expected_seconds)
+
+
+def keys_dir(settings: Settings) -> Path:
+    return settings.data_dir / "keys"
+
+
+class Remote:
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.url = address.url
+        patience = 2 * settings.load_timeout_seconds + settings.stall_timeout_seconds
+        self._http = Connection(address.url, address.key, patience)
+
+    def status(self, after: int = 0) -> Status:
+        return self._call("status", after=after)
+
+    @contextlib.contextmanager
+    def paused(self, approval: Approval, expected_seconds: float) -> Iterator[None]:
+        """Unless `keep` is called meanwhile, the setup from before comes back."""
+        holder = ProcessId.of(psutil.Process())
+        pause = Pause(approval=approval, holder=holder, seconds=pause_seconds(expected_seconds))
+        self._call("pause", **pause.model_dump(mode="json"))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(EngineFailure):  # It has resumed already.
+                self._call("resume", proposal=approval.proposal, keep=False)
+
+    def keep(self, approval: Approval) -> None:
+        """Resumes with the candidate, or raises with the setup from before in place."""
+        self._call("resume", proposal=approval.proposal, keep=True)
+
+    def _call(self, name: str, **body: object) -> Status:
+        with self._http.failures():
+            return Status.model_validate(self._http.post(CONTROL_PATH + name, **body))
+
+
+def running_services(settings: Settings) -> list[tuple[Remote, Status]]:
+    found = []
+    for path, owner in sorted(owners(keys_dir(settings)), key=lambda pair: -pair[1].started):
+        if path.suffix == ".service" and not owner.is_gone():
+            with contextlib.suppress(OSError, ValueError, EngineFailure):
+                remote = Remote(Address.model_validate_json(path.read_bytes()), settings)
+                found.append((remote, remote.status()))
+    return found

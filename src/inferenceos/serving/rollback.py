@@ -1,0 +1,108 @@
+"""Undoes the last applied change, once the setup from before it has really run again."""
+
+import time
+from datetime import UTC, datetime
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.errors import EngineFailure, InferenceOSError
+from inferenceos.machine import host
+from inferenceos.measure.workload import Pace
+from inferenceos.record import Report
+from inferenceos.serving.choice import find_tuned
+from inferenceos.serving.control import Approval, running_services
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup, changes_text
+from inferenceos.store import Saved, open_store, write_report
+from inferenceos.tuning.bench import open_bench
+from inferenceos.tuning.policy import State
+from inferenceos.tuning.scout import PILOT, pace_of
+from inferenceos.tuning.target import draft_digest
+from inferenceos.tuning.tune import state_of
+
+
+class RollbackResult(Report):
+    rolled_back: bool
+    model: str
+    undone: Setup
+    setup: Setup
+    """The one from before the change."""
+    pace: Pace | None = None
+    state: State = "unknown"
+    """Its speed now, against its stored baseline."""
+    service: str | None = None
+    """The running service that was reloaded with it."""
+
+
+def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> RollbackResult:
+    with open_store(settings.data_dir) as store:
+        model, last = find_tuned(settings, store, dialogue)
+        power = host.power_source() or "mains"
+        latest = store.saved(last.model_digest, last.context, last.workload, power)
+        change = latest and store.last_change(latest.subject)
+    if not (latest and change):
+        raise InferenceOSError(f"No applied change is left to undo for {model.path.name}.")
+    if latest.subject.power_source != power:
+        dialogue.say(
+            f"Only the setup for {latest.subject.power_source} power has a change to undo."
+        )
+    now, prior = latest.setup, change.saved.prior
+    result = RollbackResult(rolled_back=False, model=str(model.path), undone=now, setup=prior)
+    serving = [
+        (
+            remote,
+            Approval(
+                proposal="rollback",
+                setup=now,
+                candidate=prior,
+                engine=on.engine,
+                lapses_at=time.time() + 2 * settings.approval_seconds,
+            ),
+            on.load_seconds,
+        )
+        for remote, on in running_services(settings)
+        if on.engine
+        and (on.served.setup, on.served.model_path) == (now, str(model.path))
+        and not on.served.pinned
+    ]
+    also = f", and reload the service at {serving[0][0].url}" if serving else ""
+    question = f"Go back to {changes_text(prior.changes_from(now))}{also}?"
+    if not (yes or dialogue.ask(question, settings.approval_seconds)):
+        return result
+    remote, approval, load_seconds = serving[0] if serving else (None, None, 0.0)
+    pause = remote.paused(approval, 3 * load_seconds) if remote and approval else None
+    settings = settings.model_copy(update={"workload": None})  # Its file may be gone by now.
+    with (
+        open_bench(settings, (), dialogue, at=(model, prior)) as bench,
+        bench.measuring("rollback", pause) as (lab, run),
+    ):
+        if bench.store.last_change(latest.subject) != change:
+            raise InferenceOSError("Another command changed the setup meanwhile. Run this again.")
+        trial = lab.trial(prior, PILOT)
+        if trial.failure:
+            raise EngineFailure(
+                f"The earlier setup does not run, so nothing changed. {trial.failure}"
+            )
+        if remote and approval:
+            remote.keep(approval)
+        subject = latest.subject.model_copy(update={"model_path": str(model.path), "start": prior})
+        run.replace_subject(subject)
+        earlier = change.earlier
+        saved = Saved(
+            subject=subject,
+            setup=prior,
+            prior=now,
+            engine_digest=lab.build_of(prior).digest,
+            draft_digest=draft_digest(prior, settings),
+            speedup=earlier.speedup if earlier else None,
+            device_bytes=earlier.device_bytes if earlier else 0,
+            saved_at=datetime.now(UTC),
+        )
+        measured = {
+            "rolled_back": True,
+            "pace": pace_of(trial),
+            "state": state_of(bench, run, trial),
+            "service": remote.url if remote else None,
+        }
+        result = write_report("rollback", result.model_copy(update=measured), settings, dialogue)
+        run.finish(result, saved, undoes=change.id)
+    return result

@@ -1,0 +1,147 @@
+"""What was tried and learned, and the store's health. Both only read."""
+
+import contextlib
+import json
+import math
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.digests import files_digest
+from inferenceos.models.find import find_model
+from inferenceos.record import Record
+from inferenceos.settings import Settings
+from inferenceos.setup import Value
+from inferenceos.store.migrations import MIGRATIONS, checksum, open_database, store_path, version_of
+
+_LISTED_EVENTS, _LISTED_SETUPS, _RECENT_STEPS = 20, 100, 2000
+
+
+class Lesson(Record):
+    model: str
+    changes: dict[str, Value | None]
+    tries: int
+    measured: float | None
+    """The geometric mean of its gains in searches."""
+    verdict: str
+    """The latest."""
+
+
+class Change(Record):
+    at: str
+    model: str
+    context: int
+    workload: str
+    settings: dict[str, Value]
+    speedup: float | None
+    state: str
+
+
+class Event(Record):
+    at: str
+    kind: str
+    detail: dict[str, Any]
+
+
+class Knowledge(Record):
+    setups: tuple[Change, ...] = ()
+    lessons: tuple[Lesson, ...] = ()
+    events: tuple[Event, ...] = ()
+
+
+class Health(Record):
+    path: str
+    version: int | None = None
+    rows: dict[str, int] = {}  # noqa: RUF012 - pydantic copies it
+    problems: tuple[str, ...] = ()
+    healthy: bool = True
+
+
+def knowledge(settings: Settings, dialogue: Dialogue) -> Knowledge:
+    digest = None
+    if settings.model:
+        model = find_model(settings.model, settings.cache_dir, dialogue)
+        digest = files_digest(model.files, settings.cache_dir)
+    with open_database(settings.data_dir) as database:
+        lessons = sorted(_lessons(database, digest), key=lambda each: -(each.measured or 0))
+        events = database.execute(f"SELECT * FROM events ORDER BY id DESC LIMIT {_LISTED_EVENTS}")
+        return Knowledge(
+            setups=tuple(_changes(database, digest)),
+            lessons=tuple(lessons),
+            events=tuple(Event(at=at, kind=k, detail=json.loads(b)) for _, at, k, b in events),
+        )
+
+
+def _changes(database: sqlite3.Connection, digest: str | None) -> Iterator[Change]:
+    rows = database.execute(
+        f"""SELECT id, undoes, body, model_digest, context, workload, power_source FROM setups
+        WHERE model_digest = coalesce(?, model_digest) ORDER BY id DESC LIMIT {_LISTED_SETUPS}""",
+        (digest,),
+    )
+    seen, undone = set(), set()
+    for number, undoes, body, *key in rows:
+        saved = json.loads(body)
+        state = (
+            "rolled back" if number in undone else "replaced" if tuple(key) in seen else "in use"
+        )
+        seen.add(tuple(key))
+        undone.add(undoes)
+        yield Change(
+            at=saved["saved_at"],
+            model=Path(saved["subject"]["model_path"]).name,
+            context=key[1],
+            workload=key[2],
+            settings=saved["setup"]["settings"],
+            speedup=saved["speedup"] and saved["speedup"]["estimate"],
+            state=f"restored, {state}" if undoes else state,
+        )
+
+
+def _lessons(database: sqlite3.Connection, digest: str | None) -> Iterator[Lesson]:
+    rows = database.execute(
+        f"""SELECT json_extract(subject, '$.model_path'), body FROM steps JOIN runs ON run = runs.id
+        WHERE model_digest = coalesce(?, model_digest)
+        ORDER BY steps.id DESC LIMIT {_RECENT_STEPS}""",
+        (digest,),
+    )
+    grouped = defaultdict(list)
+    for path, body in rows:
+        step = json.loads(body)
+        grouped[path, str(step["changes"])].append(step)
+    for (path, _), steps in grouped.items():
+        gains = [step["measured"] for step in steps if step["measured"]]
+        yield Lesson(
+            model=Path(path).name,
+            changes=steps[0]["changes"],
+            tries=len(steps),
+            measured=math.exp(sum(map(math.log, gains)) / len(gains)) if gains else None,
+            verdict=steps[0]["verdict"],
+        )
+
+
+def health(folder: Path) -> Health:
+    """It neither makes a store nor migrates one."""
+    path, version, rows, problems = store_path(folder), None, {}, []
+    if not path.exists():
+        return Health(path=str(path))
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            if (version := version_of(database)) > len(MIGRATIONS):
+                raise sqlite3.DatabaseError("it is from a newer InferenceOS")
+            problems += [
+                row for (row,) in database.execute("PRAGMA integrity_check") if row != "ok"
+            ]
+            orphans = database.execute("PRAGMA foreign_key_check")
+            problems += [f"a row of {table} refers to nothing" for table, *_ in orphans]
+            for table in ("runs", "trials", "steps", "setups") if version else ():
+                rows[table] = database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+            setups = database.execute("SELECT id, body, checksum FROM setups") if version else ()
+            problems += [f"setup {n} fails its check" for n, b, c in setups if checksum(b) != c]
+    except sqlite3.DatabaseError as error:
+        problems.append(str(error))
+    return Health(
+        path=str(path), version=version, rows=rows, problems=tuple(problems), healthy=not problems
+    )

@@ -1,0 +1,92 @@
+"""The `external` command: which other programs, if any, slow the model."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from inferenceos.diagnosis.findings import bottlenecks
+from inferenceos.diagnosis.observe import Observer
+from inferenceos.diagnosis.others import SUGGESTIONS, Census, Program, Spell, attribute
+from inferenceos.dialogue import Dialogue
+from inferenceos.errors import TooSlow
+from inferenceos.machine.usage import family, watching
+from inferenceos.record import Record, Report
+from inferenceos.settings import Settings
+from inferenceos.store import open_store, write_report
+from inferenceos.tuning.diagnose import Diagnosis, conclusion, with_observations
+from inferenceos.tuning.patient import examining
+
+_DEFAULT_SECONDS = 20
+
+
+class Intent(Record):
+    """What the user means to do. InferenceOS does none of it."""
+
+    pid: int
+    name: str
+    suggestion: str
+    accepted: bool
+
+
+class External(Report):
+    programs: tuple[Program, ...]
+    suggestions: dict[str, str]
+    intents: tuple[Intent, ...] = ()
+    diagnosis: Diagnosis
+
+
+def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> External:
+    # Other programs' bursts are the subject here, and spoil nothing.
+    settings = settings.model_copy(update={"foreign_load_share": float("inf")})
+    seconds = settings.duration or _DEFAULT_SECONDS
+    with examining(settings, flags, dialogue, "external") as patient:
+        with patient.visit() as (endpoint, process, known):
+            observer, spells = Observer(endpoint), list[Spell]()
+            answered = observer.warm_up()
+            ours = [*family(psutil.Process()), *patient.processes(process)]
+            census, until = Census({each.pid for each in ours}), time.monotonic() + seconds
+            dialogue.status("Watching other programs while the model works", seconds)
+            with watching(process) as usage:
+                while not spells or time.monotonic() < until:
+                    spells.append(Spell(_speed(observer, answered), census.count()))
+                seen = with_observations(known, observer, usage(), patient.referee)
+        # With no sight of the engine's process, it could be taken for a culprit.
+        programs = attribute(spells, bottlenecks(seen)) if process else []
+        used = {key: SUGGESTIONS[key].text for each in programs for key in each.suggestions}
+        diagnosis = conclusion(seen, patient, patient.unseen)
+        result = External(programs=tuple(programs), suggestions=used, diagnosis=diagnosis)
+    intents = _decide(result, settings, dialogue)
+    with open_store(settings.data_dir) as store:
+        for intent in intents:
+            store.add_event("intent", intent)
+    result = result.model_copy(update={"intents": intents})
+    return write_report("external", result, settings, dialogue)
+
+
+def _speed(observer: Observer, answered: bool) -> float | None:
+    with contextlib.suppress(TooSlow):
+        reply = observer.sample() if answered else observer.warm_up() and observer.replies[-1]
+        return 1 / reply.token_seconds if reply and reply.token_seconds else None
+    return observer.bound
+
+
+def _decide(result: External, settings: Settings, dialogue: Dialogue) -> tuple[Intent, ...]:
+    asks = settings.approval == "interactive"
+    if not result.suggestions or (asks and not dialogue.can_ask):
+        return ()
+    if asks:
+        dialogue.show(result)
+    return tuple(
+        Intent(
+            pid=each.pid,
+            name=each.name,
+            suggestion=key,
+            accepted=dialogue.ask(f"{each.name}: {SUGGESTIONS[key].text}. Will you do that?")
+            if asks
+            else settings.approval == "accept",
+        )
+        for each in result.programs
+        for key in each.suggestions
+    )

@@ -1,0 +1,144 @@
+"""Claims about what is measured, and how it is judged."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from inferenceos.cards import Card, all_cards, launch_for
+from inferenceos.diagnosis import opinion
+from inferenceos.diagnosis.evidence import Evidence, Speeds
+from inferenceos.diagnosis.findings import find
+from inferenceos.diagnosis.rules import RULES
+from inferenceos.engines.process import supervised
+from inferenceos.errors import BadInput
+from inferenceos.machine.readings import Reading, read_idle
+from inferenceos.machine.usage import Usage, watching
+from inferenceos.measure.trial import check_cache
+from inferenceos.measure.validity import Referee
+from inferenceos.models.memory import kv_heads
+from inferenceos.setup import ENGINE, Value
+from inferenceos.tuning.payoff import payoff
+from inferenceos.units import MIB, size_text
+from inferenceos.verification.rig import Proof, Rig, real, refusal, staged
+
+_SPIKE = (
+    "import time; held = b'x' * (96 << 20); time.sleep(0.5); del held; print(flush=True); "
+    "time.sleep(60)"
+)
+
+
+def memory(rig: Rig) -> Iterator[Proof]:
+    with rig.load() as server:
+        loaded, model = server.loaded, rig.model
+    check = check_cache(model, loaded)
+    ours, theirs = size_text(check.predicted_bytes), size_text(check.reported_bytes)
+    yield real(f"The cache was to take {ours}, and takes {theirs}", check.verdict == "match")
+    heads = model.number("attention.head_count")
+    shares_heads = max(kv_heads(model)) < heads
+    # Where every head has its own keys the two formulas are one, so the heads are doubled.
+    wrong = {f"{model.architecture}.attention.head_count_kv": heads * (1 if shares_heads else 2)}
+    naive = check_cache(replace(model, metadata={**model.metadata, **wrong}), loaded)
+    yield (real if shares_heads else staged)(
+        "The formula with attention heads disagrees", naive.verdict == "mismatch"
+    )
+    freed = threading.Event()
+    command = [getattr(sys, "_base_executable", sys.executable), "-S", "-c", _SPIKE]
+    with (
+        supervised(command, os.environ, lambda _: freed.set()) as child,
+        watching(child.process) as usage,
+    ):
+        freed.wait(30)
+        used = usage()
+    yield real(
+        "A peak of 96 MiB that has passed shows in the peak, and not in the final figure",
+        (used.sampled_peak_bytes or 0) - (used.final_memory_bytes or 0) > 80 * MIB,
+    )
+
+
+def validity(rig: Rig) -> Iterator[Proof]:
+    yield real("Other programs' load can be read", read_idle().foreign_load is not None)
+    calm: dict[str, Any] = {"power_source": "mains", "clock_ratio": 1.0, "foreign_load": 0.0}
+    cases: list[tuple[str, list[dict[str, Any]], bool]] = [
+        ("A calm run counts", [{}, {}], False),
+        ("One busy moment spoils nothing", [{"foreign_load": 0.9}, {}], False),
+        ("A lasting burst spoils a run", [{"foreign_load": 0.9}] * 2, True),
+        ("A fall of the clock spoils a run", [{}, *[{"clock_ratio": 0.3}] * 2], True),
+        ("Pulling the plug spoils a run", [{"power_source": "battery"}], True),
+    ]
+    for claim, changes, spoils in cases:
+        readings = [Reading(**{**calm, **each}) for each in changes]
+        objection = Referee(rig.settings, Reading(**calm)).objection(readings)
+        yield staged(claim, bool(objection) == spoils)
+
+
+def accounting(_rig: Rig) -> Iterator[Proof]:
+    before, faster = {"throughput": 1.0}, {"throughput": 2.0}
+    cases: dict[str, list[tuple[dict[str, float], dict[str, float], float, float]]] = {
+        "beneficial": [(before, faster, 0.2, 0.25), ({"memory": 9.0}, {"memory": 8.0}, 0, 0)],
+        "overhead-dominant": [(before, faster, 0.21, 0)],
+        "neutral": [
+            (before, {"throughput": 1.04}, 0, 0),
+            ({"latency": 1.0}, {"latency": 2.0}, 0, 0),
+        ],
+        "insufficient evidence": [
+            ({}, faster, 0, 0),
+            (before, {"latency": 1.0}, 0, 0),
+            (before, faster, 0, 0.26),
+        ],
+    }
+    for verdict, runs in cases.items():
+        given = {payoff(old, new, 60, *shares).verdict for old, new, *shares in runs}
+        yield staged(f"Runs that are {verdict} are called so", given == {verdict})
+    earned = payoff(before, faster, 60, 0, 0).break_even_requests
+    yield staged("Half a second a request earns a minute back in 120", earned == 120)
+
+
+def cards(rig: Rig) -> Iterator[Proof]:
+    setup, applied = rig.setup, 0
+    plain = launch_for(setup, rig.build, rig.model, setup.context)
+    for card in all_cards().values():
+        values = [] if card.id == ENGINE else list(_samples(card, rig))
+        changed = [setup.changed({card.id: value}) for value in values]
+        undone = all(each.changed(setup.changes_from(each)) == setup for each in changed)
+        given = (rig.build, rig.model, setup.context)
+        launches = [launch_for(s, *given) for s in changed if not refusal(launch_for, s, *given)]
+        applied += bool(launches)
+        complete = all((card.setting, card.gains, card.losses, card.requires, card.undo))
+        acts = card.id == ENGINE or (values and (not launches or any(x != plain for x in launches)))
+        if not (complete and acts and undone and set(card.treats) <= RULES.keys()):
+            yield real(f"The card {card.id} is complete, and is applied and undone", False)
+    yield real(
+        f"Of {len(all_cards())} cards, this engine can spell {applied}; each changes its launch",
+        applied,
+    )
+
+
+def _samples(card: Card, rig: Rig) -> Iterator[Value]:
+    for text in ("on", "off", "1", "0", "q8_0", "none", "isolate", "simple:4:8", rig.model.path):
+        try:
+            if (value := card.parse(str(text))) is not None:
+                yield value
+        except BadInput:
+            continue
+
+
+def reasoning(rig: Rig) -> Iterator[Proof]:
+    usage = Usage(faults_per_second=900)
+    seen = Evidence(staged=True, speeds=Speeds(generating=2), earlier_generating=20, usage=usage)
+    findings = find(seen)
+    with rig.load() as server:
+        problem = refusal(opinion.consult, server, seen, findings)
+    yield real("A local model's answer keeps to the schema", not problem)
+    for claim, text in (
+        ("An answer in prose is dropped", "It is the disk."),
+        ("An unknown finding is dropped", '{"findings":["x"],"evidence":["faults"],"cards":[]}'),
+        ("Made-up evidence is dropped", '{"findings":["paging"],"evidence":["x"],"cards":[]}'),
+    ):
+        model: Any = SimpleNamespace(chat=lambda *_, text=text: SimpleNamespace(text=text))
+        yield staged(claim, refusal(opinion.consult, model, seen, findings))
+    spoiled = seen.model_copy(update={"spoiled": "staged", "usage": Usage()})
+    yield staged("A spoiled run asks no model", not opinion.reason_to_escalate(spoiled, []))

@@ -1,0 +1,87 @@
+import os
+import shlex
+
+import pytest
+from faults import write_clocked_requests
+from support.harness import cli, cli_json, eventually
+
+import inferenceos
+from inferenceos.diagnosis import observe
+from inferenceos.engines.process import free_port, supervised
+
+
+def test_too_many_threads_are_measured_and_then_tried_first(engine, starter):
+    given = ["--model", starter.path, "--engine", engine.program, "--context", 512]
+    given += ["--", "-t", 8 * os.cpu_count()]
+    result = cli_json("diagnose", *given)
+    finding = next(each for each in result["findings"] if each["id"] == "too_many_threads")
+    assert (finding["basis"], finding["cost"] > 1.15) == ("measured", True)
+    assert shlex.split(finding["command"]) == [
+        "inferenceos",
+        "tune",
+        *map(str, given[:2] + given[4:6] + given[2:4] + given[6:]),
+    ]
+    first = cli_json("candidates", *given)["candidates"][0]
+    assert (first["card"], first["diagnosed"]) == ("threads", True)
+
+
+def test_a_running_server_is_read_through_its_process_and_its_key_stays_out(
+    engine, starter, tmp_path, home
+):
+    port, key_file = free_port(), tmp_path / "key"
+    key_file.write_text("open-sesame\n")
+    command = [engine.program, "-m", str(starter.path), "-c", "512", "-t", "1", "--port", str(port)]
+    with supervised([*command, "--api-key", "open-sesame"], os.environ) as child:
+        eventually(lambda: "model loaded" in child.output and "listening" in child.output)
+        assert "--api-key-file" in cli("diagnose", "--url", f"localhost:{port}", status=2).stderr
+        result = inferenceos.diagnose(
+            url=f"http://127.0.0.1:{port}/v1/", api_key_file=key_file, deep=True
+        )
+        assert child.wait(0) is None
+    usage = result.evidence.usage
+    assert result.evidence.settings == {"threads": 1}
+    assert usage.peak_memory_bytes >= usage.final_memory_bytes > starter.weight_bytes / 2
+    assert result.ceiling.generating > result.speeds.generating
+    assert any("load log" in each for each in result.unseen)
+    assert result.opinion.advice.findings
+    assert not any(b"sesame" in p.read_bytes() for p in home.rglob("*") if p.is_file())
+
+
+def test_a_clock_at_the_start_of_the_prompt_is_found(standin, tmp_path):
+    options = {**standin(), "workload": write_clocked_requests(tmp_path / "requests.jsonl")}
+    findings = {each.id: each for each in inferenceos.diagnose(**options).findings}
+    assert "end of the prompt" in findings["prompt_cache_misses"].fix
+
+
+def test_observation_ends_however_slow_the_model(standin, monkeypatch):
+    monkeypatch.setattr(observe, "_FIRST_SECONDS", 0.3)
+    result = inferenceos.diagnose(**standin({"fault": "hang"}))
+    assert result.evidence.timed_out
+    assert result.opinion.advice is None
+
+
+def test_a_spoiled_run_keeps_its_observations_and_nothing_else(standin):
+    result = inferenceos.diagnose(
+        **standin(), flags=["-t", "500"], require_telemetry=True, deep=True, low_clock_ratio=1
+    )
+    if not result.evidence.spoiled:
+        pytest.skip("this machine's clock can be read")
+    assert result.speeds.generating
+    assert (result.primary, result.opinion, result.leads) == (None, None, set())
+
+
+@pytest.mark.parametrize("reasoner", [None, "missing.gguf"])
+def test_the_rules_stand_when_the_model_is_absent_or_talks_nonsense(standin, reasoner):
+    rules = {"when": "--threads 500", "token_ms": 3}
+    result = inferenceos.diagnose(
+        **standin(rules), flags=["-t", "500"], deep=True, reasoning_model=reasoner
+    )
+    assert "too_many_threads" in [each.id for each in result.findings if each.cost]
+    assert (result.opinion.advice, bool(result.opinion.problem)) == (None, True)
+
+
+def test_bad_addresses_are_named():
+    assert (
+        "Nothing answers" in cli("diagnose", "--url", f"127.0.0.1:{free_port()}", status=1).stderr
+    )
+    assert "--url takes" in cli("diagnose", "--url", "ftp://127.0.0.1", status=2).stderr

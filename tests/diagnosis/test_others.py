@@ -1,0 +1,53 @@
+import ast
+from pathlib import Path
+
+import psutil
+import pytest
+from faults import busy_neighbour
+from support.harness import cli_json
+
+import inferenceos
+from inferenceos.diagnosis.findings import Finding
+from inferenceos.diagnosis.others import Identity, Spell, Use, attribute
+
+BIG, SMALL = Identity(1, 0, "big"), Identity(2, 0, "[red]\x1b[2J")
+CONTENTION = Finding.model_construct(id="cpu_contention")
+
+
+def test_blame_is_in_proportion_and_only_for_a_diagnosed_bottleneck():
+    spells = [Spell(10, {BIG: Use(1.5), SMALL: Use(0.5)})] * 4
+    assert [each.share for each in attribute(spells, [CONTENTION])] == [0.75, 0.25]
+    assert [each.suggestions for each in attribute(spells, [])] == [(), ()]
+
+
+@pytest.mark.parametrize(("quiet_speed", "blamed"), [(30, True), (10, False)])
+def test_busy_and_quiet_spells_decide_where_both_occur(quiet_speed, blamed):
+    spells = [Spell(10, {BIG: Use(1)}), Spell(quiet_speed, {BIG: Use(0)})] * 3
+    (program,) = attribute(spells, [CONTENTION])
+    assert (program.slowdown, bool(program.suggestions)) == (quiet_speed / 10, blamed)
+
+
+def test_a_busy_neighbour_is_named_and_left_alone(engine, starter, home):
+    with busy_neighbour() as neighbour:
+        process = psutil.Process(neighbour.pid)
+        before = process.nice()
+        given = ["--model", starter.path, "--engine", engine.program, "--context", 512]
+        result = cli_json("external", "--duration", 2, "--approval", "accept", *given)
+        assert (process.nice(), process.status()) == (before, psutil.STATUS_RUNNING)
+    programs = {each["pid"]: each for each in result["programs"]}
+    assert programs[neighbour.pid]["cpus"] > 0.3
+    assert not any("llama" in each["name"] for each in programs.values())
+    stored = [each["detail"] for each in cli_json("knowledge")["events"]]
+    assert sorted(stored, key=str) == sorted(result["intents"], key=str)
+    assert not any(b"while True" in p.read_bytes() for p in home.rglob("*") if p.is_file())
+
+
+def test_no_code_acts_on_a_process_except_where_it_is_our_own_child():
+    acts = "kill killpg terminate suspend resume send_signal nice ionice rlimit setpriority".split()
+    acts += "sched_setaffinity TerminateProcess SetPriorityClass SetProcessInformation".split()
+    root, found = Path(inferenceos.__file__).parent, set()
+    for path in root.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Attribute) and node.attr in acts:
+                found.add(path.relative_to(root).as_posix())
+    assert found == {"engines/process.py", "machine/windows/jobs.py", "verification/serving.py"}

@@ -1,0 +1,52 @@
+import logging
+
+import pytest
+
+from inferenceos.log import start_log
+from inferenceos.settings import load_settings
+from inferenceos.store.reports import clean_reports
+
+
+@pytest.fixture
+def reports(home):
+    (folder := home / "reports").mkdir(parents=True)
+    paths = [folder / f"2027010{n}T000000.000000Z-tune.json" for n in range(1, 7)]
+    for path in paths:
+        path.write_bytes(bytes(1 << 18))
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("limits", "gone"),
+    [
+        ({}, 0),
+        ({"max_reports": 4}, 2),
+        ({"max_reports_mib": 0.75}, 3),
+        ({"free_disk_mib": 1e12}, 6),
+        ({"free_disk_mib": 1e12, "max_removals": 2}, 2),
+        ({"max_reports": 1, "retention": False}, 0),
+    ],
+)
+def test_the_oldest_reports_go_past_each_limit(reports, limits, gone):
+    assert clean_reports(load_settings(**{"free_disk_mib": 0, **limits})) == reports[:gone]
+
+
+def test_nothing_behind_a_link_is_removed(reports, home):
+    reports[0].unlink()
+    reports[0].symlink_to(reports[-1])
+    assert reports[0] not in clean_reports(load_settings(max_reports=2))
+    (home / "reports").rename(home / "elsewhere")
+    (home / "reports").symlink_to(home / "elsewhere")
+    assert clean_reports(load_settings(max_reports=1)) == []
+
+
+def test_the_log_rotates_and_falls_back_to_standard_error(home, tmp_path, capsys):
+    start_log(load_settings(log_mib=0.001))
+    for _ in range(100):
+        logging.getLogger("inferenceos").info("a\n\x1b[2J" * 10)
+    assert len(list(home.glob("logs/*"))) == 4
+    assert b"\x1b" not in (home / "logs/inferenceos.log").read_bytes()
+    (tmp_path / "file").touch()
+    start_log(load_settings(home=tmp_path / "file"))
+    logging.getLogger("inferenceos").info("still heard")
+    assert "still heard" in capsys.readouterr().err
