@@ -23,6 +23,7 @@ from faults import busy_neighbour
 import inferenceos
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
+from inferenceos.machine.owned import sweep
 from inferenceos.measure.statistics import Interval
 from inferenceos.models.find import find_model
 from inferenceos.models.hub import STARTER
@@ -31,7 +32,6 @@ from inferenceos.serving.control import Approval
 from inferenceos.serving.monitor import monitor
 from inferenceos.settings import Settings, load_settings
 from inferenceos.store import Saved, open_store
-from inferenceos.store.keys import sweep
 from inferenceos.store.knowledge import health
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.steps import baseline

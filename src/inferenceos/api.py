@@ -13,7 +13,7 @@ from inferenceos.settings import load_settings
 from inferenceos.tuning import diagnose as diagnosing
 from inferenceos.tuning import tune as tuning
 from inferenceos.tuning.diagnose import Diagnosis
-from inferenceos.tuning.tune import TuneResult
+from inferenceos.tuning.result import TuneResult
 
 __all__ = [
     "BadInput",

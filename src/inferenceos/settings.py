@@ -60,6 +60,8 @@ class Settings(BaseSettings):
     port: int = Field(8080, ge=0, le=65535)
     api_key_file: Path | None = None
 
+    catalog: Path | None = None
+    memory_percent: int = Field(80, ge=1, le=100)
     url: str | None = None
     reasoning_model: str | None = None
     duration: float | None = Field(None, gt=0, le=366 * 86400)

@@ -10,10 +10,10 @@ from support.harness import User, chat, cli_json, client, eventually, is_gone, r
 
 import inferenceos
 from inferenceos.errors import EngineFailure
+from inferenceos.machine.owned import ProcessId
 from inferenceos.serving.control import Pause
 from inferenceos.serving.serve import serve
 from inferenceos.settings import load_settings
-from inferenceos.store.keys import ProcessId
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from inferenceos.errors import InferenceOSError
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
 from inferenceos.store.knowledge import health
-from inferenceos.tuning.tune import TuneResult
+from inferenceos.tuning.result import TuneResult
 
 values = st.dictionaries(st.sampled_from("abcd"), st.booleans() | st.integers() | st.text())
 
@@ -52,7 +52,7 @@ def test_a_released_store_opens_whole(version_1, home):
         saved = store.saved(None, None, None, "mains")
         assert store.last_change(saved.subject).saved.prior.settings == ()
         assert store.baseline_trials(saved.subject.model_digest, saved.setup)
-        assert TuneResult.model_validate_json(store.latest_result("tune", saved.subject)).saved
+        assert TuneResult.model_validate_json(store.last_search(saved.subject)[1]).saved
     assert (before.version, health(home).version, health(home).rows) == (1, 2, before.rows)
 
 

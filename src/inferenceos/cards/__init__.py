@@ -2,7 +2,7 @@
 
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
-from inferenceos.cards._flags import UserFlags, read_flags, without_refused
+from inferenceos.cards._flags import UserFlags, read_flags, split_flags, without_refused
 from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.cards._situation import Demand, Situation
@@ -31,6 +31,7 @@ __all__ = [
     "is_placed",
     "launch_for",
     "read_flags",
+    "split_flags",
     "supported_part",
     "without_refused",
 ]

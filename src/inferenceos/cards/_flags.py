@@ -47,7 +47,7 @@ class UserFlags:
 
 
 def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
-    flags = list(_split(arguments, build))
+    flags = list(split_flags(arguments, build))
     given: Given = {}
     for flag, *words in flags:
         earlier = given.pop(flag, None) if flag in LIST_FLAGS else None
@@ -84,7 +84,7 @@ def without_refused(arguments: Sequence[str], build: Build) -> list[str]:
     return kept
 
 
-def _split(arguments: Sequence[str], build: Build) -> Iterator[list[str]]:
+def split_flags(arguments: Sequence[str], build: Build) -> Iterator[list[str]]:
     words = list(reversed(arguments))
     while words:
         flag, joined, value = words.pop().partition("=")

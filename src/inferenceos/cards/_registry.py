@@ -21,7 +21,7 @@ _DECLARATIONS = (
 _CONTEXT_OR_WEIGHTS = (
     "-c", "--ctx-size", "-fitc", "--fit-ctx", "-m", "--model", "-mu", "--model-url", "-hf",
     "--hf-repo", "--hf-file", "--lora", "--lora-scaled", "--control-vector", "--override-kv",
-    "--rope-scale", "--rope-scaling", "--rope-freq-base", "--rope-freq-scale",
+    "--rope-scale", "--rope-scaling", "--rope-freq-base", "--rope-freq-scale", "num_ctx",
 )  # fmt: skip
 
 

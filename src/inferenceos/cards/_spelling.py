@@ -1,4 +1,4 @@
-"""How a card's value is written for llama-server, and read back from the user's flags."""
+"""How a card's value is written for an engine, and read back from the user's flags."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -11,7 +11,7 @@ class EngineBuild(Card):
     setting = "which build of the engine runs"
     acts_on = Acts.ENGINE
     value_type = str
-    spellings = {"llamacpp": Spelling()}
+    spellings = {"llamacpp": Spelling(), "ollama": Spelling()}
     requires = "a second engine, installed or named with --engine"
     gains = (
         "4 to 6 times when the build in use lacks the CPU's instructions; more with a GPU backend"

@@ -2,9 +2,16 @@ from collections.abc import Iterable
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
-from inferenceos.engines import Loaded
+from inferenceos.cards._spelling import Option, Spelling, Words
+from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
+
+
+class _Ollama(Spelling):
+    variables = ("OLLAMA_FLASH_ATTENTION",)
+
+    def write(self, value: Value, build: Build) -> Words:
+        return Words(environment={self.variables[0]: str(int(value))})
 
 
 class FlashAttention(Card):
@@ -12,7 +19,7 @@ class FlashAttention(Card):
     setting = "the fused attention kernel"
     acts_on = Acts.CACHE
     value_type = bool
-    spellings = {"llamacpp": Option("--flash-attn", "-fa")}
+    spellings = {"llamacpp": Option("--flash-attn", "-fa"), "ollama": _Ollama()}
     gains = "on: less memory, faster long prompts. off: on some CPUs, faster generation at depth"
     losses = "off needs a far larger compute buffer, and rules out a quantised value cache"
     quality_risk = Risk.ROUNDING

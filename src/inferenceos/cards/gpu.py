@@ -31,7 +31,7 @@ class Gpu(Card):
     setting = "the one NVIDIA GPU that the engine may see, by its number in nvidia-smi"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0)]
-    spellings = {"llamacpp": _Spelling()}
+    spellings = {"llamacpp": _Spelling(), "ollama": _Spelling()}
     requires = "the user's choice, with --gpu"
     gains = "the other GPUs stay free for other work"
     losses = "their memory goes unused"

@@ -14,7 +14,10 @@ class GpuLayers(Card):
     setting = "how many layers the GPU holds, counting the output layer"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0, le=100_000)]
-    spellings = {"llamacpp": Option("--gpu-layers", "-ngl", "--n-gpu-layers")}
+    spellings = {
+        "llamacpp": Option("--gpu-layers", "-ngl", "--n-gpu-layers"),
+        "ollama": Option("num_gpu"),
+    }
     requires = "a GPU that does not already hold the whole model"
     gains = "each layer that moves to the GPU is read at the GPU's bandwidth"
     losses = "it turns the engine's fitting off; too many layers run out of memory"

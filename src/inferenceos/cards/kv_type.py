@@ -7,6 +7,7 @@ from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Given, Spelling, Words, take
 from inferenceos.engines import Build, Loaded
+from inferenceos.errors import Unsupported
 from inferenceos.models.memory import CACHE_TYPES, head_sizes
 from inferenceos.setup import Value
 
@@ -34,12 +35,22 @@ class _Spelling(Spelling):
         return key if key == other else f"{key}/{other}"
 
 
+class _Ollama(Spelling):
+    variables = ("OLLAMA_KV_CACHE_TYPE", "OLLAMA_FLASH_ATTENTION")
+
+    def write(self, value: Value, build: Build) -> Words:
+        if value not in ("f16", "q8_0", "q4_0"):
+            raise Unsupported(f"Ollama has no {value} cache")
+        # Without flash attention it ignores the type.
+        return Words(environment=dict(zip(self.variables, (str(value), "1"), strict=True)))
+
+
 class KvType(Card):
     id = "kv_type"
     setting = "the number format of the attention cache"
     acts_on = Acts.CACHE
     value_type = Annotated[str, Field(pattern=f"^({_TYPE})(/({_TYPE}))?$")]
-    spellings = {"llamacpp": _Spelling()}
+    spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
     requires = "attention heads whose size is a multiple of 32"
     gains = "q8_0 halves the cache, and what each token reads from it"
     losses = "unpacking costs time, most of all for prompts on a CPU"

@@ -5,6 +5,7 @@ from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Given, Spelling, Words, take
 from inferenceos.engines import Build, Loaded
+from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
 
 _MODE = ("--load-mode", "-lm")
@@ -31,12 +32,21 @@ class _Spelling(Spelling):
         return take(given, *_MODE) or next(modes, None)
 
 
+class _Ollama(Spelling):
+    flags = ("use_mmap",)
+
+    def write(self, value: Value, build: Build) -> Words:
+        if value not in ("none", "mmap"):
+            raise Unsupported(f"Ollama has no load mode {value}")
+        return Words({"use_mmap": "on" if value == "mmap" else "off"})
+
+
 class LoadMode(Card):
     id = "load_mode"
     setting = "whether the weights are mapped from their file or copied into memory"
     acts_on = Acts.MEMORY
     value_type = Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]
-    spellings = {"llamacpp": _Spelling()}
+    spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
     requires = "weights on the host, and free memory to hold them"
     gains = (
         "copied weights are not evicted, nor resident twice when repacked, and reach a GPU faster"
@@ -52,6 +62,8 @@ class LoadMode(Card):
         return situation.computes_on_cpu and needed < 0.8 * situation.free_memory_bytes
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
+        if situation.loaded.mapped is False:
+            return
         yield Offer(
             "none",
             "copy the weights instead of mapping them",

@@ -19,7 +19,7 @@ class MicroBatch(Card):
     setting = "prompt tokens computed in one pass"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
-    spellings = {"llamacpp": Option("--ubatch-size", "-ub")}
+    spellings = {"llamacpp": Option("--ubatch-size", "-ub"), "ollama": Option("num_batch")}
     gains = "several times the prompt speed when weights travel to a GPU for each pass"
     losses = "a larger pass needs more memory, and falls out of the CPU's caches"
     quality_risk = Risk.ROUNDING
@@ -49,7 +49,7 @@ class MicroBatch(Card):
                     f"{passes(size)} passes over the longest prompt, not {passes(now)}",
                     reading=cost(now) / cost(size) * fits_cache,
                     memory=1.05 if size < now else 1.0,
-                    together={"batch": size} if size > (situation.loaded.batch or 0) else {},
+                    together={"batch": size} if size > (situation.loaded.batch or size) else {},
                 )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:

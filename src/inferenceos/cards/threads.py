@@ -15,7 +15,7 @@ class Threads(Card):
     setting = "threads that generate tokens"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
-    spellings = {"llamacpp": Option("--threads", "-t")}
+    spellings = {"llamacpp": Option("--threads", "-t"), "ollama": Option("num_thread")}
     requires = "some of the model on the CPU"
     gains = "many times when threads outnumber usable cores; a little on hybrid or wide CPUs"
     losses = "too few threads leave memory bandwidth unused"

@@ -13,5 +13,6 @@ app = App(
     name="inferenceos",
     help="Makes a local LLM faster on this machine, and proves the gain.",
     default_parameter=Parameter(negative=(), show_default=False),
+    help_format="plaintext",
     result_action="return_value",
 )

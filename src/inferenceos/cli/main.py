@@ -1,5 +1,6 @@
 """The entry point: exit statuses, signals, and errors as one message."""
 
+import io
 import json
 import signal
 import sys
@@ -20,10 +21,13 @@ def main() -> NoReturn:
     if "--" in arguments:
         split = arguments.index("--")
         arguments, flags = arguments[:split], arguments[split + 1 :]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A legacy code page lacks most characters.
+            stream.reconfigure(errors="backslashreplace")
     invocation = Invocation(flags, as_json="--json" in arguments)
     current.set(invocation)
     # A service manager's stop cleans up as Ctrl+C does. A shell's background job ignores SIGINT.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGINT)):
         signal.signal(stop, signal.default_int_handler)
     hang_up = getattr(signal, "SIGHUP", None)
     if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # As it is under nohup.

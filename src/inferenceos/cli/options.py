@@ -9,6 +9,8 @@ from cyclopts import Parameter
 if TYPE_CHECKING:
     from inferenceos.settings import Settings
 
+_FLAGS_ONLY = ("json", "overrides", "evidence")
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +22,7 @@ class Output:
         from inferenceos.log import start_log
         from inferenceos.settings import load_settings
 
-        given = {name: value for name, value in asdict(self).items() if name != "json"}
+        given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
         settings = load_settings(**given, **more)
         start_log(settings)
         return settings
@@ -39,7 +41,7 @@ class ModelOptions(Output):
 @dataclass(frozen=True, kw_only=True)
 class SetupOptions(ModelOptions):
     engine: list[str] | None = None
-    """A llama-server, or an installed engine's name. Repeat it to compare several."""
+    """A llama-server, ollama, or an installed engine's name. Repeat it to compare several."""
     workload: str | None = None
     """mixed (the default), chat, edit, long, agent, or a file of your own requests."""
     gpu: int | None = None
@@ -110,3 +112,35 @@ class WatchOptions(SetupOptions):
 class DiagnoseOptions(WatchOptions):
     reasoning_model: str | None = None
     """The local model to ask for a second opinion. Default: the model under test."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class CatalogOptions(Output):
+    model: str | None = None
+    """The model. Default: one of the catalog's that is on this machine."""
+    draft: str | None = None
+    """The profile's draft model, if it is not beside the model."""
+    engine: list[str] | None = None
+    """Consider only this engine. May be repeated."""
+    gpu: int | None = None
+    """The NVIDIA GPU, by its number in nvidia-smi. Default: 0."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SelectOptions(CatalogOptions):
+    context: int | None = None
+    """The least context that will do."""
+    memory_percent: int | None = None
+    """The share of the accelerator's memory that a profile may need. Default: 80."""
+    overrides: Path | None = None
+    """A file that requires a profile or backend, or lowers limits."""
+    evidence: list[Path] | None = None
+    """A file from `catalog benchmark`. May be repeated."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ActivateOptions(PortOptions, SelectOptions):
+    pass

@@ -5,9 +5,16 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from inferenceos.cli import views_of_diagnoses, views_of_facts, views_of_runs, views_of_service
+from inferenceos.cli import (
+    views_of_catalogs,
+    views_of_diagnoses,
+    views_of_facts,
+    views_of_runs,
+    views_of_service,
+)
 
 _VIEWS: dict[str, Any] = {
+    **views_of_catalogs.VIEWS,
     **views_of_diagnoses.VIEWS,
     **views_of_facts.VIEWS,
     **views_of_runs.VIEWS,

@@ -10,6 +10,7 @@ from inferenceos.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from inferenceos.models.info import ModelInfo
+    from inferenceos.report.export import Document
     from inferenceos.tuning.profile import Engines, Profile
     from inferenceos.tuning.rules import PolicyInForce
 
@@ -85,6 +86,7 @@ def profile(result: Profile) -> View:
             ("Memory nodes", machine.numa_nodes),
             ("Bandwidth", f"{result.memory_bandwidth_bytes_per_second / 1e9:.1f} GB/s (measured)"),
             ("GPUs", "\n".join(gpus) or "none"),
+            *(("Adapter", f"{a.name}, driver {a.driver or 'unknown'}") for a in machine.adapters),
             (
                 "Power",
                 f"{machine.power_source or 'unknown'}; plan {machine.power_plan or 'unknown'}",
@@ -145,7 +147,12 @@ def policy(result: PolicyInForce) -> View:
     )
 
 
+def document(result: Document) -> View:
+    yield plain(result.text.rstrip("\n"))
+
+
 VIEWS = {
+    "Document": document,
     "ModelInfo": model_info,
     "Profile": profile,
     "Engines": engines,

@@ -2,66 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from inferenceos.cli.layout import View, plain, table
+from inferenceos.measure.figures_text import METRICS, factor, number, span, times
 from inferenceos.setup import changes_text
 from inferenceos.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from inferenceos.measure.experiment import Comparison
     from inferenceos.measure.quality import Quality
-    from inferenceos.measure.statistics import Interval
     from inferenceos.tuning.candidates import Candidates
     from inferenceos.tuning.confirm import Verdict
     from inferenceos.tuning.payoff import Payoff
+    from inferenceos.tuning.result import TuneResult
     from inferenceos.tuning.steps import BaselineResult, ExperimentResult
-    from inferenceos.tuning.tune import TuneResult
-
-_METRICS: dict[str, tuple[str, Callable[[float], float]]] = {
-    "reading_tokens_per_second": ("Prompt, tokens/s", float),
-    "generation_tokens_per_second": ("Generation, tokens/s", float),
-    "first_token_seconds": ("First token, ms", lambda seconds: seconds * 1000),
-    "request_seconds": ("Request, ms", lambda seconds: seconds * 1000),
-    "joules": ("Energy, J", float),
-    "peak_memory_bytes": ("Peak memory, MiB", lambda size: size / (1 << 20)),
-}
-
-
-def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}"
-
-
-def _span(interval: Interval, unit: Callable[[float], float]) -> str:
-    estimate, low, high = (
-        _number(unit(x)) for x in (interval.estimate, interval.low, interval.high)
-    )
-    return f"{estimate} ({low}-{high})"
-
-
-def _times(gain: Interval) -> str:
-    return f"{gain.estimate:.2f}x ({gain.low:.2f}-{gain.high:.2f})"
-
-
-def _factor(gain: float | None) -> str:
-    return "-" if gain is None else f"{gain:.2f}x"
 
 
 def _comparison(result: Comparison) -> View:
     yield table(
         ("", "Before", "After", "Gain"),
         (
-            (label, _span(each.before, unit), _span(each.after, unit), _times(each.gain))
-            for metric, (label, unit) in _METRICS.items()
+            (label, span(each.before, unit), span(each.after, unit), times(each.gain))
+            for metric, (label, unit) in METRICS.items()
             if (each := result.metrics.get(metric))
         ),
     )
     if len(result.classes) > 1:
         for name, metrics in result.classes.items():
             generation = metrics.get("generation_tokens_per_second")
-            more = f", generation {_times(generation.gain)}" if generation else ""
-            yield plain(f"  {name:<11} request {_times(metrics['request_seconds'].gain)}{more}")
+            more = f", generation {times(generation.gain)}" if generation else ""
+            yield plain(f"  {name:<11} request {times(metrics['request_seconds'].gain)}{more}")
     yield plain(
         f"Measured in {len(result.ratios)} blocks of fresh loads, with 95% intervals.", "dim"
     )
@@ -94,7 +65,7 @@ def verdict(result: Verdict) -> View:
         yield plain(changes_text(result.setup.changes_from(result.comparison.before)), "bold")
         yield from _comparison(result.comparison)
     if result.against_defaults:
-        yield plain(f"Against this engine's defaults: {_times(result.against_defaults.speedup)}")
+        yield plain(f"Against this engine's defaults: {times(result.against_defaults.speedup)}")
     if stress := result.stress:
         basis = "measured" if stress.measured else "predicted"
         yield plain(
@@ -102,7 +73,7 @@ def verdict(result: Verdict) -> View:
             f"{size_text(stress.free_bytes)} free ({basis})."
         )
     if result.sustained_gain:
-        yield plain(f"On a warm machine: {_factor(result.sustained_gain)}")
+        yield plain(f"On a warm machine: {factor(result.sustained_gain)}")
     if result.quality:
         yield from _quality(result.quality)
 
@@ -115,8 +86,8 @@ def tune(result: TuneResult) -> View:
             (
                 (
                     changes_text(step.changes),
-                    _factor(step.predicted),
-                    _factor(step.measured),
+                    factor(step.predicted),
+                    factor(step.measured),
                     step.verdict[:80],
                 )
                 for step in result.steps
@@ -131,9 +102,9 @@ def tune(result: TuneResult) -> View:
         yield plain(f"{reason[0].upper()}{reason[1:]}.{kept} ({spent})", "bold")
         return
     if result.engine_gain:
-        settings = _times(result.settings_speedup) if result.settings_speedup else "none changed"
+        settings = times(result.settings_speedup) if result.settings_speedup else "none changed"
         yield plain(
-            f"From the engine build: {_factor(result.engine_gain)}. From settings: {settings}."
+            f"From the engine build: {factor(result.engine_gain)}. From settings: {settings}."
         )
     yield plain(
         f"{result.speedup.estimate:.2f} times better on {result.goal}; at least "
@@ -143,7 +114,7 @@ def tune(result: TuneResult) -> View:
     if result.payoff:
         yield from payoff(result.payoff)
     if result.saved:
-        yield plain("Saved. Serve it with `inferenceos start`.")
+        yield plain("Saved. Serve it with `inferenceos start`, or take it along with `export`.")
     else:
         yield plain("Not saved, as it was not approved. To save it, run the same with --yes.")
 
@@ -166,8 +137,8 @@ def baseline(result: BaselineResult) -> View:
             (
                 name,
                 f"{each.prompt_tokens:.0f}/{each.generated_tokens:.0f}",
-                _number(each.reading_tokens_per_second),
-                each.generation_tokens_per_second and _number(each.generation_tokens_per_second),
+                number(each.reading_tokens_per_second),
+                each.generation_tokens_per_second and number(each.generation_tokens_per_second),
                 f"{each.first_token_seconds:.2f} s",
                 f"{each.request_seconds:.2f} s",
             )
@@ -185,7 +156,7 @@ def candidates(result: Candidates) -> View:
         (
             (
                 changes_text(each.changes) or each.card,
-                _factor(each.predicted_gain),
+                factor(each.predicted_gain),
                 each.loads,
                 each.risk,
                 each.why,

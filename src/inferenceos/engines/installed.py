@@ -2,16 +2,25 @@
 
 import contextlib
 import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.llamacpp.build import LlamaBuild, program_in
+from inferenceos.engines.ollama.build import OllamaBuild
+from inferenceos.engines.origin import bind_origin
 from inferenceos.engines.protocol import Build
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import Machine
+from inferenceos.models import Model
 from inferenceos.settings import Settings
 
+_ADAPTERS: dict[str, Callable[[str, Path, Path], Build]] = {
+    "llama-server": LlamaBuild,
+    "ollama": OllamaBuild,
+}
+"""By the name of the program."""
 # On an instruction set that the engine lacks, its kernels fall back to far slower ones. The
 # wider sets after these add much less.
 _ESSENTIAL_FEATURES = ("AVX", "AVX2", "FMA", "F16C", "NEON", "DOTPROD")
@@ -21,14 +30,17 @@ def engines_dir(settings: Settings) -> Path:
     return settings.cache_dir / "engines"
 
 
+def _program_in(folder: Path) -> Path | None:
+    return next(filter(None, (program_in(folder, name) for name in _ADAPTERS)), None)
+
+
 def known_programs(settings: Settings) -> dict[str, Path]:
     """By name, in order of preference: the user's own, then ours from the newest."""
-    programs = {}
-    if on_path := shutil.which("llama-server"):
-        programs["path"] = Path(on_path).absolute()
+    on_path = {"path": shutil.which("llama-server"), "ollama": shutil.which("ollama")}
+    programs = {name: Path(found).absolute() for name, found in on_path.items() if found}
     folders = engines_dir(settings).glob("[!.]*")
     for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
-        if program := program_in(folder):
+        if program := _program_in(folder):
             programs[folder.name] = program
     return programs
 
@@ -36,37 +48,63 @@ def known_programs(settings: Settings) -> dict[str, Path]:
 def open_build(reference: str, settings: Settings) -> Build:
     """An installed engine's name, a program, or the folder that holds one."""
     known, path = known_programs(settings), Path(reference).expanduser().absolute()
-    program = known.get(reference) or (path if path.is_file() else program_in(path))
-    if program is None:
+    of_its_kind = (each for each in known.values() if each.stem == reference.lower())
+    program = known.get(reference) or next(of_its_kind, None)
+    if not (program := program or (path if path.is_file() else _program_in(path))):
         raise BadInput(
-            f"{reference!r} is neither a llama-server program nor an installed engine "
-            f"({', '.join(known) or 'none is installed'}). See `inferenceos engine list`."
+            f"{reference!r} is neither a llama-server, an Ollama, nor an installed engine "
+            f"({', '.join(known) or 'none is installed'}). See `inferenceos engine --help`."
         )
     name = next((name for name, each in known.items() if each == program), str(program))
-    return LlamaBuild(name, program, settings.cache_dir)
+    return _ADAPTERS.get(program.stem.lower(), LlamaBuild)(name, program, settings.cache_dir)
 
 
-def known_builds(settings: Settings, dialogue: Dialogue) -> list[Build]:
+def known_builds(settings: Settings, dialogue: Dialogue, stem: str | None = None) -> list[Build]:
     builds = []
-    for name in known_programs(settings):
+    for name, program in known_programs(settings).items():
         try:
-            builds.append(open_build(name, settings))
+            builds += [open_build(name, settings)] if stem in (None, program.stem) else []
         except InferenceOSError as error:
             dialogue.say(f"Passing over the engine {name}. {error}")
     return distinct(builds)
 
 
+def engines_for(settings: Settings, dialogue: Dialogue) -> list[Build]:
+    """Those named by --engine, else all that are here."""
+    named = [open_build(reference, settings) for reference in settings.engine]
+    return distinct(named) or known_builds(settings, dialogue)
+
+
 def usable_builds(
     settings: Settings, machine: Machine, dialogue: Dialogue, last_used: str | None = None
 ) -> list[Build]:
-    """Those named by --engine, else all that are here, else one installed now."""
+    """Those named by --engine, else each llama-server here, else one installed now."""
     if settings.engine:
-        return distinct([open_build(reference, settings) for reference in settings.engine])
-    builds = known_builds(settings, dialogue)
+        return engines_for(settings, dialogue)
+    builds = known_builds(settings, dialogue, "llama-server")
     if last_used:
         with contextlib.suppress(BadInput):
             builds = distinct([open_build(last_used, settings), *builds])
     return builds or [install_engine(settings, machine, dialogue)]
+
+
+def with_native_engine(
+    builds: Sequence[Build], model: Model, settings: Settings, dialogue: Dialogue
+) -> list[Build]:
+    """An Ollama model starts from Ollama, and others join only if they would serve the same."""
+    if not model.manifest:
+        return list(builds)
+    found = [] if settings.engine else known_builds(settings, dialogue, "ollama")[:1]
+    first, *others = sorted(
+        distinct([*found, *builds]), key=lambda b: not isinstance(b, OllamaBuild)
+    )
+    if not isinstance(first, OllamaBuild):
+        return list(builds)
+    objections = {build: build.objection_to(model) for build in others}
+    for build, objection in objections.items():
+        if objection:
+            dialogue.say(f"Passing over the engine {build.name}: {objection}.")
+    return [first, *(build for build in others if not objections[build])]
 
 
 def distinct(builds: Sequence[Build]) -> list[Build]:
@@ -79,20 +117,43 @@ def distinct(builds: Sequence[Build]) -> list[Build]:
 def install_engine(
     settings: Settings, machine: Machine, dialogue: Dialogue, conda_version: str | None = None
 ) -> Build:
-    from inferenceos.engines.llamacpp.conda import install_from_conda
+    from inferenceos.engines.conda import install_from_conda
     from inferenceos.engines.llamacpp.release import install_release
 
-    folder = engines_dir(settings)
-    name = (
-        None if conda_version else install_release(settings.release_url, machine, folder, dialogue)
-    )
-    return open_build(name or install_from_conda(conda_version, folder, dialogue), settings)
+    folder, url = engines_dir(settings), settings.release_url
+    name = None if conda_version else install_release(url, machine, folder, dialogue)
+    name = name or install_from_conda("llama.cpp", "conda", conda_version, folder, dialogue)
+    return _installed(name, settings)
+
+
+def install_ollama(settings: Settings, dialogue: Dialogue, version: str | None = None) -> Build:
+    from inferenceos.engines.conda import install_from_conda
+
+    name = install_from_conda("ollama", "ollama", version, engines_dir(settings), dialogue)
+    return _installed(name, settings)
 
 
 def build_engine(settings: Settings, dialogue: Dialogue, source: Path | None = None) -> Build:
     from inferenceos.engines.llamacpp.compile import compile_engine
 
-    return open_build(compile_engine(source, engines_dir(settings), dialogue), settings)
+    return _installed(compile_engine(source, engines_dir(settings), dialogue), settings)
+
+
+def _installed(name: str, settings: Settings) -> Build:
+    bind_origin(engines_dir(settings) / name, build := open_build(name, settings))
+    return build
+
+
+def remove_engine(name: str, settings: Settings) -> None:
+    """Only one that we installed."""
+    ours = {folder.name: folder for folder in engines_dir(settings).glob("[!.]*")}
+    if name not in ours:
+        raise BadInput(
+            f"InferenceOS installed no {name!r}. It installed: {', '.join(ours) or 'none'}."
+        )
+    # Out of sight first, so that half an engine is never found.
+    with tempfile.TemporaryDirectory(prefix=".", dir=engines_dir(settings)) as bin_:
+        ours[name].rename(Path(bin_, name))
 
 
 def missing_features(build: Build, machine: Machine) -> list[str]:

@@ -202,8 +202,16 @@ class Build(Protocol):
     kind: str
     name: str
     program: str
-    digest: str
     cpu_features: tuple[str, ...] | None
+
+    @property
+    def digest(self) -> str: ...
+
+    def objection_to(self, model: Model) -> str | None:
+        """Why it could not serve this model as its owner knows it, if that is plain already."""
+
+    def arguments(self, launch: Launch) -> list[str]:
+        """For a command line that someone else runs; raises Unsupported if there is none."""
 
     def flag(self, *spellings: str) -> str:
         """The first spelling that this build accepts; raises Unsupported if there is none."""

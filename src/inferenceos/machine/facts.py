@@ -7,7 +7,7 @@ import psutil
 
 from inferenceos.machine.gpus import Gpu, find_gpus
 from inferenceos.machine.host import host
-from inferenceos.machine.platform import Core, Limits, PowerSource
+from inferenceos.machine.platform import Adapter, Core, Limits, PowerSource
 from inferenceos.record import Record
 from inferenceos.units import GIB
 
@@ -42,6 +42,7 @@ class Machine(Record):
     gpus: tuple[Gpu, ...]
     power_source: PowerSource | None
     power_plan: str | None
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def allowed_cores(self) -> list[Core]:
@@ -61,6 +62,10 @@ class Machine(Record):
         return min(len(self.fast_cores), self.usable_threads)
 
     @property
+    def usable_memory_bytes(self) -> int:
+        return min(self.limits.memory_bytes or self.memory_bytes, self.memory_bytes)
+
+    @property
     def unified_memory(self) -> bool:
         """Whether the GPUs have only the host's memory, so that there is one pool."""
         return {gpu.unified_memory for gpu in self.gpus if not gpu.emulated} == {True}
@@ -69,7 +74,7 @@ class Machine(Record):
         """What a measured speed depends on, in words, so that a change can be named."""
         return {
             "processor": f"{self.cpu} with {self.usable_threads} usable threads",
-            "memory": f"{(self.limits.memory_bytes or self.memory_bytes) / GIB:.0f} GiB",
+            "memory": f"{self.usable_memory_bytes / GIB:.0f} GiB",
             "GPU": ", ".join(sorted({gpu.name for gpu in self.gpus})) or "none",
             "GPU driver": ", ".join(sorted({g.driver for g in self.gpus if g.driver})) or "none",
             "power plan": self.power_plan or "unknown",
@@ -92,4 +97,5 @@ def describe_machine(pid: int | None = None) -> Machine:
         gpus=tuple(find_gpus()),
         power_source=host.power_source(),
         power_plan=host.power_plan(),
+        adapters=tuple(host.display_adapters()),
     )

@@ -25,7 +25,8 @@ def read_gpus() -> list[GpuReading]:
         )
         for device in _nvidia_devices()
     ]
-    return nvidia + host.gpu_readings()
+    # Windows's counters would show an NVIDIA card a second time.
+    return nvidia if nvidia and host.name == "windows" else nvidia + host.gpu_readings()
 
 
 def gpu_bytes_by_process() -> Counter[int]:

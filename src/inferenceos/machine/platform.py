@@ -37,6 +37,12 @@ class GpuReading(Record):
     """The share of the time that its memory was being read or written."""
 
 
+class Adapter(Record):
+    name: str
+    driver: str | None = None
+    memory_bytes: int | None = None
+
+
 class PageIns(NamedTuple):
     """Counters of what a process has waited on the disk for."""
 
@@ -78,9 +84,10 @@ class Platform(ABC):
         return platform.processor() or platform.machine()
 
     def cpu_features(self) -> set[str]:
-        import archspec.cpu
+        """By the CPUID instruction."""
+        from archspec.cpu.detect import detected_info
 
-        return set(archspec.cpu.host().features)
+        return set(detected_info().features)
 
     def cores(self) -> list[Core]:
         logical = psutil.cpu_count() or 1
@@ -140,6 +147,18 @@ class Platform(ABC):
     def gpu_readings(self) -> list[GpuReading]:
         """Of the GPUs that NVIDIA's library does not cover."""
         return []
+
+    def display_adapters(self) -> list[Adapter]:
+        """As the system lists them, whether or not an engine could use them."""
+        return []
+
+    def metal_budget_bytes(self) -> int | None:
+        """How much of the unified memory an Apple GPU may take."""
+        return None
+
+    def counters(self) -> dict[str, float | None]:
+        """The system's own performance counters, where it has such things."""
+        return {}
 
     def energy_counters(self) -> list[EnergyCounter]:
         """One for each CPU package."""

@@ -14,9 +14,9 @@ def find_model(reference: str, cache: Path, dialogue: Dialogue) -> Model:
     path = Path(reference).expanduser()
     if path.exists() or path.is_absolute() or path.suffix.lower() == ".gguf":
         return open_model(path)
-    installed = {model.name.lower(): model.path for model in ollama_models()}
-    if blob := installed.get(reference.lower()) or installed.get(f"{reference.lower()}:latest"):
-        return open_model(blob)
+    installed = {model.name.lower(): model for model in ollama_models()}
+    if named := installed.get(reference.lower()) or installed.get(f"{reference.lower()}:latest"):
+        return open_model(named.path, named.manifest)
     if published := hub.REFERENCE.fullmatch(reference):
         return open_model(hub.fetch(published[1], published[2], cache, dialogue))
     raise BadInput(
@@ -31,6 +31,6 @@ def offer_model(cache: Path, dialogue: Dialogue) -> Model:
         names = [*(model.name for model in found), f"the starter, {hub.STARTER}"]
         choice = dialogue.choose("Which model?", names)
         if choice is not None and choice < len(found):
-            return open_model(found[choice].path)
+            return open_model(found[choice].path, found[choice].manifest)
     dialogue.say(f"Using the starter model, {hub.STARTER}. --model names another.")
     return find_model(hub.STARTER, cache, dialogue)

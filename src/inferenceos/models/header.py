@@ -46,12 +46,14 @@ class Tensor(NamedTuple):
 class LongArray(NamedTuple):
     length: int
     digest: str | None = None
+    offset: int = 0
 
 
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
     tensors: list[Tensor]
+    size_bytes: int
 
 
 class _Cut(Exception):
@@ -76,6 +78,14 @@ def read_header(path: Path) -> Header:
         raise BadInput(f"{path} is incomplete: {detail}. Download it again.") from error
     except _Damaged as error:
         raise BadInput(f"{path} has a damaged header: {error}. Download it again.") from error
+
+
+def read_strings(path: Path, array: LongArray) -> list[str]:
+    """A list that reading the header skipped."""
+    with path.open("rb") as file:
+        file.seek(array.offset)
+        raw = (file.read(int.from_bytes(file.read(8), "little")) for _ in range(array.length))
+        return [each.decode(errors="replace") for each in raw]
 
 
 def _not_gguf(start: bytes) -> str | None:
@@ -114,7 +124,7 @@ class _Reader:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
             raise _Damaged("its alignment is not a power of two")
-        return Header(metadata, self._tensors(tensor_count, alignment))
+        return Header(metadata, self._tensors(tensor_count, alignment), self._at)
 
     def _tensors(self, count: int, alignment: int) -> list[Tensor]:
         entries = []
@@ -172,8 +182,8 @@ class _Reader:
             done = stop
         if at - self._at > MAX_TEXT_BYTES:
             raise _Damaged("a list of strings is absurdly long")
-        self._at = at
-        return LongArray(count, hashlib.sha256(data[marks[0] : marks[1]]).hexdigest())
+        start, self._at = self._at, at
+        return LongArray(count, hashlib.sha256(data[marks[0] : marks[1]]).hexdigest(), start)
 
     def _scalar_code(self, kind: int) -> str:
         if kind not in _SCALARS:

@@ -3,22 +3,23 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
+from inferenceos.digests import files_digest
 from inferenceos.errors import BadInput
 from inferenceos.models.model import SHARD_NAME, Model, open_model
 
-_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 _OLLAMA_REGISTRY = "registry.ollama.ai/"
 
 
 class LocalModel(NamedTuple):
     name: str
     path: Path
+    manifest: str | None = None
 
 
 def local_models(cache: Path) -> list[LocalModel]:
@@ -32,6 +33,18 @@ def neighbours(path: Path, cache: Path) -> list[Path]:
     """Model files beside `path`, then those in the usual folders."""
     known = [model.path for model in local_models(cache)]
     return list(dict.fromkeys([*_gguf_files(path.parent, "*"), *known]))
+
+
+def find_by_digest(
+    digest: str, file_bytes: int, near: Path, cache: Path, first: Sequence[Path] = ()
+) -> Model | None:
+    for path in (*first, *neighbours(near, cache)):
+        with contextlib.suppress(BadInput, OSError):
+            if path.stat().st_size == file_bytes:
+                model = open_model(path)
+                if files_digest(model.files, cache) == digest:
+                    return model
+    return None
 
 
 def drafts_for(model: Model, cache: Path) -> list[Model]:
@@ -78,9 +91,16 @@ def ollama_models() -> Iterator[LocalModel]:
         for manifest in sorted(store.glob("manifests/*/*/*/*")):
             # Another program's files: one that we cannot read is not a model we can offer.
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
-                layers = json.loads(manifest.read_bytes())["layers"]
-                blob = next(each for each in layers if each["mediaType"] == _OLLAMA_WEIGHTS)
+                path = next(blob for kind, blob in ollama_layers(manifest) if kind == "model")
                 name = manifest.parent.relative_to(store / "manifests").as_posix()
                 name = name.removeprefix(_OLLAMA_REGISTRY).removeprefix("library/")
-                path = store / "blobs" / Path(blob["digest"].replace(":", "-")).name
-                yield LocalModel(f"{name}:{manifest.name}", path)
+                yield LocalModel(f"{name}:{manifest.name}", path, str(manifest))
+
+
+def ollama_layers(manifest: Path) -> list[tuple[str, Path]]:
+    """Each part of an Ollama model, such as its model, template or system, with its file."""
+    blobs = manifest.parents[4] / "blobs"
+    return [
+        (each["mediaType"].rpartition(".")[2], blobs / Path(each["digest"].replace(":", "-")).name)
+        for each in json.loads(manifest.read_bytes())["layers"]
+    ]

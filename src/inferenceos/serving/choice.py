@@ -1,23 +1,19 @@
 """Which model and setup to serve: what the user said, and the rest from the latest tune."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from inferenceos.cards import PLACING_CARDS, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Loaded
-from inferenceos.errors import BadInput
 from inferenceos.machine import Machine, describe_machine
 from inferenceos.measure.workload_file import workload_name
-from inferenceos.models import Model, open_model
-from inferenceos.models.find import find_model, offer_model
-from inferenceos.models.library import neighbours
+from inferenceos.models import Model
+from inferenceos.models.find import offer_model
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
-from inferenceos.store import Saved, Store, Subject
-from inferenceos.tuning.target import read_options, restore, weights_digest
+from inferenceos.store import Saved, Store
+from inferenceos.tuning.target import find_again, read_options, restore, weights_digest
 from inferenceos.units import size_text
 
 _PROVEN_ONLY_WITH_ROOM = (
@@ -44,16 +40,6 @@ class Choice:
     """Raises EngineFailure for a load that is not the one that was reviewed."""
 
 
-def find_tuned(settings: Settings, store: Store, dialogue: Dialogue) -> tuple[Model, Subject]:
-    """The latest tune that matches whatever the user said, and its model."""
-    model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
-    workload = workload_name(settings.workload) if settings.workload else None
-    digest = weights_digest(model, settings) if model else None
-    if not (last := store.latest_tune(digest, settings.context, workload)):
-        raise BadInput("No tune matches. Run `inferenceos tune` first, or see `knowledge`.")
-    return model or _find_again(last, settings, dialogue), last
-
-
 def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dialogue) -> Choice:
     machine = describe_machine()
     latest = store.latest_tune()
@@ -65,7 +51,7 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     if model is None:
         last = store.latest_tune(None, settings.context, workload) or latest
         model = (
-            _find_again(last, settings, dialogue)
+            find_again(last, settings, dialogue)
             if last
             else offer_model(settings.cache_dir, dialogue)
         )
@@ -75,7 +61,11 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
     context = last.context if last else model.context_for(given.context(model))
     power = machine.power_source or "mains"
     saved = store.saved(digest, context, last.workload, power) if last else None
-    setup = Setup(engine=given.builds[0].program, context=context)
+    # The last tune's engine may be of another kind than this model has ever run on.
+    usual = next(
+        (b for b in given.builds if model.manifest or b.values_of("--model")), given.builds[0]
+    )
+    setup = Setup(engine=usual.program, context=context)
     if saved:
         how = "tuned" if saved.speedup else "that a rollback restored"
         dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
@@ -115,20 +105,6 @@ def lack_of_room(setup: Setup, needed: int, build: Build, model: Model) -> str |
     free = sum(device.free_bytes for device in devices if chosen == [""] or device.id in chosen)
     lack = f"needs {size_text(needed)} of GPU memory, and {size_text(free)} is free."
     return lack if needed > free else None
-
-
-def _find_again(last: Subject, settings: Settings, dialogue: Dialogue) -> Model:
-    path = Path(last.model_path)
-    if path.exists():
-        return open_model(path, last.manifest)
-    for other in neighbours(path, settings.cache_dir):
-        with contextlib.suppress(BadInput, OSError):
-            if other.stat().st_size == last.model_file_bytes:
-                model = open_model(other)
-                if weights_digest(model, settings) == last.model_digest:
-                    dialogue.say(f"The tuned model has moved to {other}.")
-                    return model
-    raise BadInput(f"The tuned model is no longer at {path}. Give its new place with --model.")
 
 
 def _name_changes(saved: Saved, machine: Machine, dialogue: Dialogue) -> None:

@@ -10,11 +10,11 @@ import psutil
 from inferenceos.engines import Loaded
 from inferenceos.engines.connection import Connection
 from inferenceos.errors import EngineFailure
+from inferenceos.machine.owned import ProcessId, owners
 from inferenceos.record import Record
 from inferenceos.serving.traffic import Sample
 from inferenceos.settings import HARD_CAP_SECONDS, Settings
 from inferenceos.setup import Setup
-from inferenceos.store.keys import ProcessId, owners
 
 CONTROL_PATH = "/_inferenceos/"
 State = Literal["serving", "recovering", "paused", "unrecoverable", "stopped"]

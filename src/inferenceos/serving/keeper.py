@@ -13,6 +13,7 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded, Server
 from inferenceos.engines.installed import open_build
 from inferenceos.errors import EngineFailure, InferenceOSError, Refused
+from inferenceos.machine.owned import ProcessId
 from inferenceos.measure.workload import ask
 from inferenceos.record import Record
 from inferenceos.serving.choice import Choice
@@ -22,7 +23,6 @@ from inferenceos.serving.traffic import Traffic
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
-from inferenceos.store.keys import ProcessId
 
 _POLL_SECONDS = 0.2
 _READ_BACK = ("context", "slots", "threads", "batch", "micro_batch", "cache_types", "drafters")

@@ -8,7 +8,6 @@ from inferenceos.errors import EngineFailure, InferenceOSError
 from inferenceos.machine import host
 from inferenceos.measure.workload import Pace
 from inferenceos.record import Report
-from inferenceos.serving.choice import find_tuned
 from inferenceos.serving.control import Approval, running_services
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup, changes_text
@@ -16,7 +15,7 @@ from inferenceos.store import Saved, open_store, write_report
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.policy import State
 from inferenceos.tuning.scout import PILOT, pace_of
-from inferenceos.tuning.target import draft_digest
+from inferenceos.tuning.target import draft_digest, find_tuned
 from inferenceos.tuning.tune import state_of
 
 

@@ -9,6 +9,7 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.process import LOOPBACK, listening_on
 from inferenceos.errors import EngineFailure
 from inferenceos.machine import host
+from inferenceos.machine.owned import owned_path, remove, sweep
 from inferenceos.record import Record
 from inferenceos.serving.choice import Choice, choose
 from inferenceos.serving.control import Address, Remote, keys_dir
@@ -17,7 +18,7 @@ from inferenceos.serving.recorder import recording
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
-from inferenceos.store.keys import new_key, owned_path, read_key, remove, sweep
+from inferenceos.store.keys import new_key, read_key
 from inferenceos.store.reports import clean_reports
 from inferenceos.units import MIB
 

@@ -1,76 +1,15 @@
-"""Keys, and the other private files that last only as long as the process that owns them."""
+"""The keys that clients present."""
 
-import contextlib
 import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
-
-import psutil
 
 from inferenceos.errors import BadInput
-from inferenceos.record import Record
 
 _MAX_KEY_BYTES = 4096
-_CLOCK_SLACK_SECONDS = 2  # A start time is worked out from the boot time, which can drift.
-
-
-class ProcessId(Record):
-    """A PID alone may since have passed to another process."""
-
-    pid: int
-    started: int
-
-    @classmethod
-    def of(cls, process: psutil.Process) -> Self:
-        return cls(pid=process.pid, started=round(process.create_time()))
-
-    def is_gone(self) -> bool:
-        """False if it cannot be checked."""
-        try:
-            process = psutil.Process(self.pid)
-            other = abs(process.create_time() - self.started) > _CLOCK_SLACK_SECONDS
-            return other or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-        except (psutil.AccessDenied, OSError):
-            return False
 
 
 def new_key() -> str:
     return secrets.token_urlsafe(32)
-
-
-def owned_path(folder: Path, suffix: str) -> Path:
-    """The name says whose it is, so that one orphaned by a kill can be told from one in use."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    owner = ProcessId.of(psutil.Process())
-    return folder / f"{owner.pid}-{owner.started}-{secrets.token_hex(4)}{suffix}"
-
-
-def owners(folder: Path) -> Iterator[tuple[Path, ProcessId]]:
-    for path in folder.glob("[0-9]*-[0-9]*-*.*"):
-        with contextlib.suppress(ValueError):
-            pid, started = map(int, path.name.split("-")[:2])
-            yield path, ProcessId(pid=pid, started=started)
-
-
-def sweep(folder: Path) -> list[Path]:
-    """Removes what has lost its owner, and returns whatever would not go."""
-    return [path for path, owner in owners(folder) if owner.is_gone() and not remove(path)]
-
-
-def remove(path: Path) -> bool:
-    """Whether it is gone."""
-    try:
-        if path.suffix == ".scratch" and not path.is_symlink() and path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True
 
 
 def read_key(path: Path) -> str:

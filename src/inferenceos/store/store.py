@@ -98,6 +98,23 @@ class Store:
         ).fetchone()
         return str(row[0]) if row else None
 
+    def last_search(self, on: Subject) -> tuple[Subject, str, list[Trial]] | None:
+        """The last tune that tried something, if any did, with its result and trials."""
+        row = self._database.execute(
+            """SELECT id, subject, result FROM runs WHERE kind = 'tune' AND result IS NOT NULL
+            AND (model_digest, context, workload) = (?, ?, ?)
+            ORDER BY EXISTS (SELECT 1 FROM trials WHERE run = runs.id AND purpose != 'pilot') DESC,
+            id DESC""",
+            (on.model_digest, on.context, on.workload),
+        ).fetchone()
+        if not row:
+            return None
+        trials = self._database.execute(
+            "SELECT body FROM trials WHERE run = ? ORDER BY id", row[:1]
+        )
+        subject = Subject.model_validate_json(row[1])
+        return subject, row[2], [Trial.model_validate_json(body) for (body,) in trials]
+
     def add_event(self, kind: str, event: Record) -> None:
         row = (datetime.now(UTC).isoformat(), kind, event.model_dump_json())
         self._database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?)", row)

@@ -12,7 +12,12 @@ from inferenceos.cards.draft import method_of
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import text_digest
 from inferenceos.engines import Build, Loaded
-from inferenceos.engines.installed import build_engine, distinct, missing_features
+from inferenceos.engines.installed import (
+    build_engine,
+    distinct,
+    missing_features,
+    with_native_engine,
+)
 from inferenceos.errors import BadInput
 from inferenceos.machine import Machine, describe_machine, host
 from inferenceos.machine.bandwidth import measure_bandwidth
@@ -211,9 +216,11 @@ def open_bench(
     machine = describe_machine()
     given = read_options(settings, flags, machine, dialogue)
     builds = given.builds
+    model = at[0] if at else given.model or offer_model(settings.cache_dir, dialogue)
+    if not (at or given.model or flags or settings.rpc):
+        builds = with_native_engine(builds, model, settings, dialogue)
     if tuning:
         builds = _with_better_engine(builds, machine, settings, compile_engine, dialogue)
-    model = at[0] if at else given.model or offer_model(settings.cache_dir, dialogue)
     context, power = model.context_for(given.context(model)), machine.power_source or "mains"
     dialogue.status("Identifying the weights")
     digest = weights_digest(model, settings)
@@ -274,16 +281,18 @@ def _with_better_engine(
     builds: list[Build], machine: Machine, settings: Settings, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
     nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
-    if all(missing_features(build, machine) for build in builds):
-        unused = f"this CPU's {', '.join(missing_features(builds[0], machine)[:5])}"
-    elif nvidia and not any(build.devices() for build in builds):
+    # Those that a compiled one could stand in for.
+    peers = [build for build in builds if build.values_of("--model") is not None]
+    if peers and all(missing_features(build, machine) for build in peers):
+        unused = f"this CPU's {', '.join(missing_features(peers[0], machine)[:5])}"
+    elif peers and nvidia and not any(build.devices() for build in peers):
         unused = f"the {nvidia[0]}"
     else:
         if wanted:
             dialogue.say("An engine here already uses this machine fully; none is compiled.")
         return builds
     dialogue.say(
-        f"The engine {builds[0].name} does not use {unused}. One compiled for this machine is "
+        f"The engine {peers[0].name} does not use {unused}. One compiled for this machine is "
         "usually several times as fast, which no setting can match."
     )
     if wanted or dialogue.ask("Compile one now? It takes a few minutes."):

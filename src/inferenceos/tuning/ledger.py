@@ -39,7 +39,7 @@ class Ledger:
     def affords(self, seconds: float) -> bool:
         return self.seconds_left is None or seconds <= self.seconds_left
 
-    def resume(self, trials: Iterable[Trial]) -> None:
+    def reuse(self, trials: Iterable[Trial]) -> None:
         """Each of these is used once, in place of a load."""
         for trial in trials:
             if not trial.spoiled:

@@ -2,7 +2,7 @@
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Device
-from inferenceos.engines.installed import known_builds, missing_features, open_build
+from inferenceos.engines.installed import engines_for, missing_features
 from inferenceos.machine import Machine, describe_machine, host
 from inferenceos.machine.bandwidth import measure_bandwidth
 from inferenceos.machine.readings import Reading, read_idle
@@ -30,6 +30,7 @@ class Profile(Report):
     available_memory_bytes: int
     memory_bandwidth_bytes_per_second: float
     load: Reading
+    counters: dict[str, float | None]
     engines: tuple[EngineInfo, ...]
 
 
@@ -56,14 +57,13 @@ def _describe(build: Build, machine: Machine) -> EngineInfo:
 
 def profile(settings: Settings, dialogue: Dialogue) -> Profile:
     machine = describe_machine()
-    builds = [open_build(name, settings) for name in settings.engine] or known_builds(
-        settings, dialogue
-    )
+    builds = engines_for(settings, dialogue)
     dialogue.status("Measuring load and memory bandwidth")
     result = Profile(
         machine=machine,
         available_memory_bytes=host.available_memory_bytes(),
         load=read_idle(),
+        counters=host.counters(),
         memory_bandwidth_bytes_per_second=measure_bandwidth(machine.working_threads),
         engines=describe_engines(builds, machine).engines,
     )

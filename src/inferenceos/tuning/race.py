@@ -34,6 +34,7 @@ class _Entry:
     setup: Setup
     why: str
     predicted: float | None = None
+    reviewed: bool = False
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Race:
     reserve_seconds: float
     leads: Collection[str] = ()
     """Cards that a finding names, which go first."""
+    reviewed: Setup | None = None
     leaders: list[Trial] = field(default_factory=list)
     """Trials of the best setup so far."""
     gain: float = 1.0
@@ -110,11 +112,11 @@ class Race:
         return self.ledger.affords(seconds + self.reserve_seconds)
 
     def _next(self) -> _Entry | None:
-        def promise(entry: _Entry) -> tuple[bool, float]:
+        def promise(entry: _Entry) -> tuple[bool, bool, float]:
             changes = entry.setup.changes_from(self.best)
             earlier = self.ledger.earlier_gain(changes)
             gain = geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
-            return any(card_id in self.leads for card_id in changes), gain
+            return entry.reviewed, any(card_id in self.leads for card_id in changes), gain
 
         return max(self._entries(), key=promise, default=None)
 
@@ -147,6 +149,8 @@ class Race:
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
         """The defaults, and the user's own flags, are candidates like any other."""
+        if self.gain == 1 and self.reviewed:
+            yield _Entry(without_speculation(self.reviewed), "a reviewed profile", reviewed=True)
         if self.gain == 1:
             yield _Entry(self.bench.defaults_of(self.best), "the engine's defaults")
         if self.bench.users_own.settings and self.bench.users_own != self.bench.start:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from inferenceos.cards import ChosenBy, supported_part
+from inferenceos.cards import ChosenBy, all_cards, supported_part
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.documents import document
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.workload import Pace, ask
-from inferenceos.setup import Setup, changes_text
+from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store import Step
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.ledger import Ledger
@@ -26,7 +26,9 @@ _LEAN = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
 
 def pilot_seconds(trial: Trial) -> float:
-    return trial.replies["pilot"][0].seconds
+    """At its full length, since not every engine can be made to write on past its end."""
+    (reply,) = trial.replies["pilot"]
+    return reply.seconds + (_REQUEST.max_tokens - reply.tokens) * (reply.token_seconds or 0)
 
 
 def pace_of(trial: Trial) -> Pace:
@@ -106,6 +108,10 @@ def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
         gain = None if trial.failure else pilot_seconds(best) / pilot_seconds(trial)
         if gain is None:
             verdict = str(trial.failure)
+            if ENGINE in changes:
+                ledger.note(f"{bench.build_of(setup).name} does not run this model. {verdict}")
+        elif gain > 1 / _LARGE_GAIN and _cards_for(bench, setup) > _cards_for(bench, best.setup):
+            verdict = "kept"  # It has more to tune, and confirmation still has the last word.
         elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
             verdict = TOO_CLOSE
         else:
@@ -113,6 +119,10 @@ def rescue(bench: Bench, ledger: Ledger, baseline: Trial) -> Trial:
         ledger.record(Step(changes=changes, why=promising[setup], verdict=verdict, measured=gain))
         best = trial if verdict == "kept" else best
     return best
+
+
+def _cards_for(bench: Bench, setup: Setup) -> int:
+    return sum(bench.build_of(setup).kind in card.spellings for card in all_cards().values())
 
 
 def load_limit(known: Trial) -> float:

@@ -20,7 +20,7 @@ from inferenceos.prediction.cost import (
 from inferenceos.prediction.speculation import PassCost
 from inferenceos.setup import Setup, changes_text
 from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.leads import leads
+from inferenceos.tuning.leads import leads, reviewed_setup
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.options import options, without_speculation
 from inferenceos.tuning.placer import Placer
@@ -91,6 +91,7 @@ def search(
 
     check = search_plan(bench, workload, pace, policy.pass_seconds)
     costs = cost_model(bench, objective, situation, figures_by_class(observed, observed))
+    reviewed = reviewed_setup(bench)
     race = Race(
         bench,
         ledger,
@@ -102,6 +103,7 @@ def search(
         speculator.outlook,
         reserve_seconds=speculator.has_trials * 2 * plan_seconds(check, observed),
         leads=leads(bench, observed),
+        reviewed=reviewed,
     )
     best, plain = race.run(observed), race.leaders[0]
     choices = [Choice(best, 1.0)]

@@ -10,15 +10,17 @@ from inferenceos.cards.draft import Drafting
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import files_digest
 from inferenceos.engines import Build
-from inferenceos.engines.installed import distinct, open_build, usable_builds
+from inferenceos.engines.installed import distinct, open_build, usable_builds, with_native_engine
 from inferenceos.engines.llamacpp.build import inherited_options
 from inferenceos.errors import BadInput
 from inferenceos.machine import Machine
+from inferenceos.measure.workload_file import workload_name
 from inferenceos.models import Model, open_model
 from inferenceos.models.find import find_model
+from inferenceos.models.library import find_by_digest
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
-from inferenceos.store import Saved
+from inferenceos.store import Saved, Store, Subject
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ def read_options(
     # The model comes first, so that a bad file is refused before any engine is installed.
     model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
     builds = usable_builds(settings, machine, dialogue, last_engine)
+    if flags or settings.rpc:  # They are llama-server's.
+        builds.sort(key=lambda build: build.values_of("--model") is None)
+    elif model:
+        builds = with_native_engine(builds, model, settings, dialogue)
     read = read_flags([*flags, *(["--rpc", settings.rpc] if settings.rpc else [])], builds[0])
     if settings.gpu is not None:
         card_named("gpu").spelling_for(builds[0]).write(settings.gpu, builds[0])  # It must exist.
@@ -106,3 +112,30 @@ def restore(
     for card_id, reason in lacking.items():
         dialogue.say(f"Leaving out {card_id}: {reason}.")
     return setup, builds
+
+
+def matching_tune(
+    settings: Settings, store: Store, dialogue: Dialogue
+) -> tuple[Model | None, Subject]:
+    """The latest that matches whatever the user said, with the model if they named one."""
+    model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
+    workload = workload_name(settings.workload) if settings.workload else None
+    digest = weights_digest(model, settings) if model else None
+    if not (last := store.latest_tune(digest, settings.context, workload)):
+        raise BadInput("No tune matches. Run `inferenceos tune` first, or see `knowledge`.")
+    return model, last
+
+
+def find_tuned(settings: Settings, store: Store, dialogue: Dialogue) -> tuple[Model, Subject]:
+    model, last = matching_tune(settings, store, dialogue)
+    return model or find_again(last, settings, dialogue), last
+
+
+def find_again(last: Subject, settings: Settings, dialogue: Dialogue) -> Model:
+    path = Path(last.model_path)
+    if path.exists():
+        return open_model(path, last.manifest)
+    if moved := find_by_digest(last.model_digest, last.model_file_bytes, path, settings.cache_dir):
+        dialogue.say(f"The tuned model has moved to {moved.path}.")
+        return moved
+    raise BadInput(f"The tuned model is no longer at {path}. Give its new place with --model.")

@@ -8,59 +8,22 @@ from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import text_digest
 from inferenceos.measure.lab import Lab
-from inferenceos.measure.statistics import Interval, Outcome
+from inferenceos.measure.statistics import Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
-from inferenceos.record import Record, Report
-from inferenceos.settings import Goal, Settings
+from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
-from inferenceos.store import Run, Saved, Step, write_report
+from inferenceos.store import Run, Saved, write_report
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import Judge, Verdict
 from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.payoff import Payoff, Stopwatch
+from inferenceos.tuning.payoff import Stopwatch
 from inferenceos.tuning.placer import placer_for
-from inferenceos.tuning.policy import Policy, State, performance_state, policy_for
+from inferenceos.tuning.policy import State, performance_state, policy_for
+from inferenceos.tuning.result import Accounts, TuneResult
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, policy_after, search
 from inferenceos.tuning.target import draft_digest
-
-
-class Accounts(Record):
-    policy: Policy
-    estimated_seconds: float
-    search_seconds: float
-    trials: int
-    resumed_trials: int
-    retries: int
-
-
-class TuneResult(Report):
-    outcome: Outcome
-    reason: str
-    speedup: Interval | None
-    """Against the setup that the tune started from, on the goal."""
-    saved: bool
-    loads: int
-    seconds: float
-    model: str
-    workload: str
-    goal: Goal
-    state: State
-    start: Setup
-    setup: Setup
-    """The better setup if one was found, else the one that is kept."""
-    engine_gain: float | None
-    """From the engine build alone, as the search measured it."""
-    settings_speedup: Interval | None
-    """From the settings alone, confirmed on one engine build."""
-    bandwidth_share: float | None
-    verdicts: tuple[Verdict, ...]
-    steps: tuple[Step, ...]
-    skipped: dict[str, str]
-    notes: tuple[str, ...]
-    accounts: Accounts
-    payoff: Payoff | None = None
 
 
 def baseline_key(bench: Bench, setup: Setup) -> str:
@@ -179,7 +142,7 @@ class _Tune:
         if self._fresh or self.policy.state != "normal":
             return None
         if interrupted := self.run.interrupted_trials():
-            self.ledger.resume(interrupted)
+            self.ledger.reuse(interrupted)
             self.ledger.note(
                 f"Resuming an interrupted tune, of which {len(interrupted)} trials are kept."
             )

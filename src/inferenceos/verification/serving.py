@@ -11,6 +11,7 @@ import psutil
 
 from inferenceos.diagnosis.others import Census
 from inferenceos.machine import describe_machine, host
+from inferenceos.machine.owned import sweep
 from inferenceos.machine.usage import family
 from inferenceos.measure.quality.gate import MAX_DIVERGENCE
 from inferenceos.measure.quality.probes import divergence, force, plainly, trace
@@ -19,7 +20,7 @@ from inferenceos.serving.deployed import deployed
 from inferenceos.serving.serve import Service
 from inferenceos.store import Subject, open_store
 from inferenceos.store.deployment import Deployment, write_deployment
-from inferenceos.store.keys import read_key, sweep
+from inferenceos.store.keys import read_key
 from inferenceos.store.migrations import open_database, store_path
 from inferenceos.tuning.target import weights_digest
 from inferenceos.verification.rig import Proof, Rig, real, refusal, staged

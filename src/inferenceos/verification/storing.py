@@ -16,8 +16,8 @@ from inferenceos.store.deployment import Deployment
 from inferenceos.store.reports import clean_reports
 from inferenceos.tuning.diagnose import Diagnosis
 from inferenceos.tuning.external import Intent
+from inferenceos.tuning.result import TuneResult
 from inferenceos.tuning.steps import BaselineResult, ExperimentResult
-from inferenceos.tuning.tune import TuneResult
 from inferenceos.verification.rig import Proof, Rig, real, staged
 
 _STORED: tuple[type[Record], ...] = (

@@ -1,5 +1,5 @@
 """Importing these adds each command to the tree."""
 
-from inferenceos.cli.commands import diagnosing, engines, serving, tuning
+from inferenceos.cli.commands import catalog, diagnosing, engines, serving, sharing, tuning
 
-__all__ = ["diagnosing", "engines", "serving", "tuning"]
+__all__ = ["catalog", "diagnosing", "engines", "serving", "sharing", "tuning"]

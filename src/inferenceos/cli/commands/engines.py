@@ -28,19 +28,26 @@ def list_engines(options: Output = Output()) -> None:
 
 
 @engine.command(name="install")
-def install_engine(options: Output = Output(), *, conda: str | None = None) -> None:
+def install_engine(
+    options: Output = Output(), *, conda: str | None = None, ollama: bool = False
+) -> None:
     """Install the official release for this machine, or else conda-forge's build.
 
     Parameters
     ----------
     conda
         Install this version from conda-forge instead, such as 9222.
+    ollama
+        Install Ollama from conda-forge instead.
     """
-    from inferenceos.engines.installed import install_engine
+    from inferenceos.engines.installed import install_engine, install_ollama
     from inferenceos.machine import describe_machine
 
-    settings = options.settings()
-    _show_engines([install_engine(settings, describe_machine(), current.get().terminal, conda)])
+    settings, terminal = options.settings(), current.get().terminal
+    if ollama:
+        _show_engines([install_ollama(settings, terminal, conda)])
+    else:
+        _show_engines([install_engine(settings, describe_machine(), terminal, conda)])
 
 
 @engine.command(name="build")
@@ -55,6 +62,23 @@ def build_engine(options: Output = Output(), *, source: Path | None = None) -> N
     from inferenceos.engines.installed import build_engine
 
     _show_engines([build_engine(options.settings(), current.get().terminal, source)])
+
+
+@engine.command(name="remove")
+def remove_engine(name: str, /, options: Output = Output()) -> None:
+    """Remove an engine that InferenceOS installed, and list the rest.
+
+    Parameters
+    ----------
+    name
+        As `engine list` shows it.
+    """
+    from inferenceos.engines.installed import known_builds, remove_engine
+
+    settings, terminal = options.settings(), current.get().terminal
+    remove_engine(name, settings)
+    terminal.say(f"Removed {name}.")
+    _show_engines(known_builds(settings, terminal))
 
 
 def _show_engines(builds: "list[Build]") -> None:

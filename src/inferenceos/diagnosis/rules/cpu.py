@@ -20,10 +20,11 @@ def too_many_threads(seen: Evidence) -> Suspicion | None:
         evidence = [f"{threads} threads share a quota of {quota:g} CPUs"]
         if seen.usage.throttled:
             evidence.append("the quota stopped the engine during the requests")
+    by_default = sum(core.fast for core in machine.cores)
     return Suspicion(
         tuple(evidence),
         f"Set the threads to {best}: one that waits for a CPU holds up all the others.",
-        remedy={"threads": best, "prompt_threads": None},
+        remedy={"threads": None if best == by_default else best, "prompt_threads": None},
         explains=math.inf,
     )
 

@@ -12,7 +12,7 @@ _STALLED, _LITTLE_FREE = 0.05, 0.03
 
 
 def _memory_bytes(seen: Evidence) -> int | None:
-    return (seen.machine.limits.memory_bytes or seen.machine.memory_bytes) if seen.machine else None
+    return seen.machine.usable_memory_bytes if seen.machine else None
 
 
 @rule("The weights are read from the disk again and again")

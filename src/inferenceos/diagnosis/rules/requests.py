@@ -15,9 +15,10 @@ def _wasted_tokens(reuse: Reuse) -> float:
 
 @rule("Text that the model has read is read again on every turn")
 def prompt_cache_misses(seen: Evidence) -> Suspicion | None:
-    worst = max(seen.reuse, key=lambda r: _wasted_tokens(r) / r.prompt_tokens, default=None)
-    if not worst or (wasted := _wasted_tokens(worst)) < _WASTED_SHARE * worst.prompt_tokens:
+    missed = [r for r in seen.reuse if _wasted_tokens(r) >= _WASTED_SHARE * r.prompt_tokens]
+    if not (worst := max(missed, key=lambda reuse: reuse.users_own, default=None)):
         return None
+    wasted = _wasted_tokens(worst)
     reading, generating, cost = seen.speeds.reading, seen.speeds.generating, None
     if reading and generating:
         needed = worst.prompt_tokens * (1 - worst.shared) / reading

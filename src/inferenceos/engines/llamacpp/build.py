@@ -19,6 +19,8 @@ from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervis
 from inferenceos.engines.protocol import Chat, Device, Estimate, Launch, Server
 from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine import host
+from inferenceos.models import Model
+from inferenceos.models.library import ollama_layers
 from inferenceos.record import Record
 from inferenceos.settings import Timeouts
 from inferenceos.units import MIB
@@ -129,6 +131,17 @@ class LlamaBuild:
                 if data.find(name.encode() + b"\0") >= 0:
                     return True
         return False
+
+    def objection_to(self, model: Model) -> str | None:
+        """It takes only the weights of an Ollama model, with the chat template inside them."""
+        template = str(model.metadata.get("tokenizer.chat_template", ""))
+        for kind, blob in ollama_layers(Path(model.manifest)) if model.manifest else ():
+            own_words = kind == "system" and blob.read_text("utf-8").strip() not in template
+            if own_words or kind in ("adapter", "projector", "messages"):
+                return f"it would lack the {kind} of the Modelfile"
+            if kind == "template" and not template:
+                return "the weights have no chat template of their own"
+        return None
 
     def devices(self, launch: Launch | None = None) -> list[Device]:
         if not self.help_for("--list-devices"):

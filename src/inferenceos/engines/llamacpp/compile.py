@@ -1,5 +1,6 @@
 """Compiles llama-server for this machine."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -10,7 +11,9 @@ import httpx
 
 from inferenceos.atomic import staged
 from inferenceos.dialogue import Dialogue
+from inferenceos.digests import text_digest
 from inferenceos.engines.download import TIMEOUT, download_and_unpack
+from inferenceos.engines.origin import note_origin
 from inferenceos.engines.process import output_of, supervised
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import describe_machine, host
@@ -42,6 +45,8 @@ _OPTIONS = {
     "LLAMA_OPENSSL": "OFF",
     "LLAMA_USE_PREBUILT_UI": "OFF",
 }
+_COMPILED = ("common", "ggml", "include", "src", "tools/server", "tools/mtmd", "vendor")
+_CODE = (".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".m", ".metal", ".txt")
 _MEMORY_FOR_EACH_JOB = GIB
 
 
@@ -74,14 +79,25 @@ def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> st
         targets = [target for target in _TARGETS if f"\n{target}: " in known]
         _run([*make, "-j", str(jobs), *(targets or _TARGETS[:1])], "Compiling llama.cpp", dialogue)
         (objects / "bin").rename(folder)
+        note_origin(folder, source_digest(tree, cuda=bool(cuda)))
     return name
+
+
+def source_digest(tree: Path, cuda: bool) -> str:
+    """Of the code that is compiled, since the program itself differs from machine to machine."""
+    files = (path for part in _COMPILED for path in (tree / part).rglob("*"))
+    names = sorted(
+        p.relative_to(tree).as_posix() for p in files if p.suffix in _CODE and p.is_file()
+    )
+    hashes = (hashlib.sha256((tree / name).read_bytes()).hexdigest() for name in names)
+    return text_digest(cuda, *zip(names, hashes, strict=True))
 
 
 def _build_tools(folder: Path, engines: Path, dialogue: Dialogue) -> tuple[str, str]:
     cmake, ninja = shutil.which("cmake"), shutil.which("ninja")
     if cmake and ninja:
         return cmake, ninja
-    from inferenceos.engines.llamacpp.conda import install_tools
+    from inferenceos.engines.conda import install_tools
 
     missing = [tool for tool, path in (("cmake", cmake), ("ninja", ninja)) if not path]
     install_tools(missing, folder, engines, dialogue)

@@ -11,6 +11,7 @@ from inferenceos.atomic import staged
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.download import TIMEOUT, download_and_unpack
 from inferenceos.engines.llamacpp.build import clean_environment, program_in
+from inferenceos.engines.origin import note_origin
 from inferenceos.engines.process import output_of
 from inferenceos.errors import EngineFailure
 from inferenceos.machine import Machine
@@ -94,6 +95,8 @@ def _install(name: str, assets: list[_Asset], engines: Path, dialogue: Dialogue)
             # CUDA's libraries come in an archive of their own, and belong beside the program.
             for path in [path for path in unpacked.rglob("*") if not path.is_dir()]:
                 shutil.move(path, folder / path.name)
+        engine = next(asset for asset in assets if not asset.name.startswith("cudart"))
+        note_origin(folder, str(engine.digest).removeprefix("sha256:"))
         program = program_in(folder)
         said = output_of([str(program), "--version"], clean_environment()) if program else "empty"
         if "version:" not in said:

@@ -15,6 +15,7 @@ from inferenceos.measure.quality import exercises
 from inferenceos.measure.quality.probes import (
     PASSAGE_TOKENS,
     Probe,
+    Rereading,
     Trace,
     divergence,
     force,
@@ -97,7 +98,9 @@ class Gate:
         reference = self._reference(asked)
         try:
             with self.lab.load(candidate) as server:
-                answers = {name: _answer(server, each) for name, each in reference.traces.items()}
+                kinds = {self.lab.build_of(each).kind for each in (self.baseline, candidate)}
+                reader = server if len(kinds) == 1 else Rereading(server)
+                answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(asked, reference, answers)
                 # The others tell nothing more about a setup that has failed, or is as broken.
                 as_broken = quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
@@ -164,7 +167,7 @@ def _sampled(server: Server, probe: Probe) -> str:
     return server.chat(probe.request.model_copy(update={"options": options})).text
 
 
-def _answer(server: Server, reference: Trace) -> Answer:
+def _answer(server: Server | Rereading, reference: Trace) -> Answer:
     forced = force(server, reference.prompt, reference.tokens)
     # Forced tokens never exercise speculation; generating them does.
     tokens = server.generate(reference.prompt, max(1, len(reference.tokens)))

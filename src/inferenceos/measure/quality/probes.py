@@ -53,6 +53,20 @@ class Trace(Record):
     text: str
 
 
+class Rereading:
+    """Two kinds of engine may cut one text into different tokens, so each is given the text."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.detokenize = server.detokenize
+
+    def next_token(self, tokens: Sequence[int]) -> tuple[Distribution, bool]:
+        return self._server.next_token(self._server.tokenize(self.detokenize(tokens)))
+
+    def generate(self, tokens: Sequence[int], count: int) -> list[int]:
+        return self._server.generate(self._server.tokenize(self.detokenize(tokens)), count)
+
+
 def plainly(text: str, max_tokens: int, **options: Any) -> Chat:
     """A reasoning model would spend these few tokens on thinking."""
     return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
@@ -88,7 +102,9 @@ def trace(server: Server, request: Chat) -> Trace:
     return Trace(prompt=prompt, tokens=tokens, distributions=distributions, text=text)
 
 
-def force(server: Server, prompt: Sequence[int], tokens: Sequence[int]) -> list[Distribution]:
+def force(
+    server: Server | Rereading, prompt: Sequence[int], tokens: Sequence[int]
+) -> list[Distribution]:
     """What the server thinks likely before each of these tokens, whatever it would have chosen."""
     return [server.next_token([*prompt, *tokens[:count]])[0] for count in range(len(tokens))]
 

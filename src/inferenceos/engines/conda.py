@@ -8,17 +8,21 @@ import rattler
 
 from inferenceos.atomic import staged
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines.llamacpp.build import program_in
+from inferenceos.engines.origin import note_origin
 from inferenceos.errors import InferenceOSError
 
 
-def install_from_conda(version: str | None, engines: Path, dialogue: Dialogue) -> str:
-    records = _solve([f"llama.cpp =={version}" if version else "llama.cpp"], engines, dialogue)
-    engine = next(record for record in records if record.name.normalized == "llama.cpp")
-    name = f"conda-{engine.version}"
-    if not program_in(engines / name):
+def install_from_conda(
+    package: str, label: str, version: str | None, engines: Path, dialogue: Dialogue
+) -> str:
+    records = _solve([f"{package} =={version}" if version else package], engines, dialogue)
+    engine = next(record for record in records if record.name.normalized == package)
+    name = f"{label}-{engine.version}"
+    if not (engines / name / "conda-meta").is_dir():
         with staged(engines / name) as folder:
             _install(records, folder, engines / name, engines, dialogue)
+            if engine.sha256:
+                note_origin(folder, engine.sha256.hex())
     return name
 
 

@@ -1,0 +1,1 @@
+"""Reviewed runtime profiles: their format, digests and selection."""

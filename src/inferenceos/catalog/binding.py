@@ -1,0 +1,136 @@
+"""From a catalog to a setup that can run here, and from a load back to the profile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferenceos.cards import supported_part
+from inferenceos.cards.draft import Drafting
+from inferenceos.catalog import codec, local
+from inferenceos.catalog.benchmark import Benchmark
+from inferenceos.catalog.documents import Companion, companion_of
+from inferenceos.catalog.format import Catalog, Profile, Tuning
+from inferenceos.catalog.select import NO_OVERRIDES, Overrides, Request, Selection, select
+from inferenceos.digests import files_digest
+from inferenceos.engines import Build, Loaded
+from inferenceos.errors import BadInput, InferenceOSError
+from inferenceos.machine import Machine
+from inferenceos.models import Model
+from inferenceos.models.library import find_by_digest
+from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup, Value
+
+
+@dataclass(frozen=True)
+class Binding:
+    selection: Selection
+    build: Build
+
+
+def content_digests(model: Model, settings: Settings) -> list[str]:
+    """Of the weights; and of Ollama's manifest, which is what other catalogs name."""
+    manifest = [codec.digest_of_bytes(Path(model.manifest).read_bytes())] if model.manifest else []
+    return [f"sha256:{files_digest(model.files, settings.cache_dir)}", *manifest]
+
+
+def bind(
+    catalog: Catalog,
+    model: Model,
+    builds: Sequence[Build],
+    machine: Machine,
+    settings: Settings,
+    overrides: Overrides = NO_OVERRIDES,
+    evidence: Sequence[Benchmark] = (),
+) -> Binding:
+    digests, ours = content_digests(model, settings), local.discover(machine, settings.gpu or 0)
+    same = [each for each in catalog.profiles if each.model.content_digest in digests]
+    same.sort(
+        key=lambda each: (
+            each.id != overrides.require_profile_id,
+            not local.belongs_to(ours, each.hardware),
+            each.priority,
+        )
+    )
+    hardware, memory = local.classes_met(ours, catalog), ours.minimum_accelerator_memory_bytes
+    wanted = [each.runtime.runtime_artifact_digest for each in same]
+    attested = local.attest(
+        builds, wanted, model, hardware, memory * settings.memory_percent // 100
+    )
+    if not attested:
+        raise InferenceOSError("No engine is installed. `inferenceos engine install` gets one.")
+    request = {
+        # A file does not say which model it is, but its digest does.
+        "model_id": same[0].model.id if same else "local:unknown/model",
+        "content_digest": same[0].model.content_digest if same else digests[0],
+        "format": local.FORMAT,
+        "quantization": local.quantization(model),
+        "required_context_tokens": settings.context or 1,
+        "hardware": hardware,
+        "available_memory_bytes": memory,
+        "capabilities": tuple(attested),
+        "evidence": tuple(evidence),
+        "overrides": overrides,
+    }
+    selection = select(catalog, codec.validate(Request, request, "The selection is invalid"))
+    backend = selection.explanation.selected_backend_id
+    return Binding(selection, next(b for able, b in attested.items() if able.backend_id == backend))
+
+
+def setup_for(
+    path: Path, profile: Profile, tuning: Tuning, model: Model, build: Build, settings: Settings
+) -> Setup:
+    companion = companion_of(path, profile)
+    values: dict[str, Value] = dict(companion.cards) if companion else {}
+    if tuning.batch_size != DEFAULT_MICRO_BATCH:
+        values["micro_batch"] = tuning.batch_size
+    if tuning.batch_size > DEFAULT_BATCH and local.ADAPTERS[build.kind].most_slots > 1:
+        values.setdefault("batch", tuning.batch_size)
+    shared = (
+        companion and companion.shared_context and tuning.parallelism == profile.tuning.parallelism
+    )
+    if not shared and local.ADAPTERS[build.kind].most_slots > 1:
+        values["slots"] = tuning.parallelism
+    if profile.hardware.accelerator_kind != "cpu":
+        values["gpu_layers"] = tuning.gpu_offload_layers
+    if profile.hardware.accelerator_kind == "cuda":
+        values["gpu"] = settings.gpu or 0
+    if companion and companion.draft:
+        values["draft"] = _draft(companion, model, settings)
+    wanted = Setup(engine=build.program, context=tuning.context_tokens).changed(values)
+    setup, lacking = supported_part(wanted, build)
+    for card_id, reason in lacking.items():
+        raise BadInput(f"{path}: profile {profile.id}, {card_id}: {reason}.")
+    return setup
+
+
+def _draft(companion: Companion, model: Model, settings: Settings) -> str:
+    draft = companion.draft
+    assert draft
+    named = [Path(settings.draft)] if settings.draft else []
+    found = find_by_digest(
+        draft.content_digest[-64:], draft.artifact_bytes, model.path, settings.cache_dir, named
+    )
+    if not found:
+        raise BadInput(f"The profile drafts with the model {draft.content_digest}. Give --draft.")
+    return str(Drafting(str(found.path), draft.length, draft.confidence))
+
+
+def mismatches(profile: Profile, tuning: Tuning, loaded: Loaded) -> list[str]:
+    """What the engine did not report, or reported otherwise."""
+    offloads = loaded.size_of("weights", on_host=False) > 0 if loaded.buffers else None
+    pairs = {
+        "context_tokens": (
+            -tuning.context_tokens // 256,
+            loaded.context and -loaded.context // 256,
+        ),
+        "batch_size": (min(tuning.batch_size, tuning.context_tokens), loaded.micro_batch),
+        "parallelism": (tuning.parallelism, loaded.slots),
+        "gpu_offload_layers": (tuning.gpu_offload_layers > 0, offloads),
+    }
+    return [
+        f"profile {profile.id}, tuning.{name}: the engine "
+        f"{'did not say' if seen is None else 'differs'}"
+        for name, (meant, seen) in pairs.items()
+        if seen != meant
+    ]

@@ -1,0 +1,83 @@
+"""`catalog check` and `refresh`. Neither uses the network."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from inferenceos.atomic import write_text
+from inferenceos.catalog import codec, documents
+from inferenceos.catalog.format import Catalog, decode, load
+from inferenceos.errors import BadInput
+from inferenceos.record import Record
+
+
+class _Artifact(Record):
+    url: str
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    archive: Literal["tar-gzip", "tar-zstd", "zip"]
+
+
+class _Section(Record):
+    version: str
+    artifacts: dict[str, _Artifact]
+
+
+class _Manifest(Record):
+    schemaVersion: Literal[1]
+    ollama: _Section
+
+
+class CatalogSummary(Record):
+    action: str
+    path: str
+    catalog_digest: str
+    profiles: tuple[str, ...]
+
+
+def summary(action: str, path: Path, catalog: Catalog) -> CatalogSummary:
+    ids = tuple(each.id for each in catalog.profiles)
+    return CatalogSummary(
+        action=action, path=str(path), catalog_digest=catalog.catalog_digest, profiles=ids
+    )
+
+
+def check(path: Path, manifest: Path | None = None, golden: Path | None = None) -> CatalogSummary:
+    catalog = load(path)
+    _check_references(catalog, path, manifest)
+    if golden and len({codec.as_first_written(codec.read_bytes(p)) for p in (path, golden)}) > 1:
+        raise BadInput(f"{golden} is not a copy of {path}. `catalog refresh` rewrites both.")
+    return summary("valid", path, catalog)
+
+
+def refresh(path: Path, manifest: Path | None = None, golden: Path | None = None) -> CatalogSummary:
+    catalog = decode(codec.read_bytes(path), path, ignore_digests=True)
+    _check_references(catalog, path, manifest)
+    if golden and golden.exists():
+        # So that a slip on the command line cannot overwrite evidence, or any other file.
+        decode(codec.read_bytes(golden), golden, ignore_digests=True)
+    for target in filter(None, (path, golden)):
+        write_catalog(target, catalog)
+    return summary("refreshed", path, catalog)
+
+
+def write_catalog(path: Path, catalog: Catalog) -> None:
+    if len((text := codec.file_form(catalog)).encode()) > codec.MAX_BYTES:
+        raise BadInput(f"{path} would be over the format's limit of 1 MiB. Split the catalog.")
+    write_text(path.resolve(), text)
+
+
+def _check_references(catalog: Catalog, path: Path, manifest: Path | None) -> None:
+    listed = codec.read(_Manifest, manifest).ollama.artifacts if manifest else None
+    for profile in catalog.profiles:
+        documents.companion_of(path, profile, required=False)
+        documents.check_assessment(path, profile, required=False)
+        if listed is None or profile.runtime.backend_id != "ollama-managed":
+            continue
+        platform = f"{profile.hardware.os}-{profile.hardware.architecture}"
+        expected = f"sha256:{listed[platform].sha256}" if platform in listed else "nothing"
+        if profile.runtime.runtime_artifact_digest != expected:
+            raise BadInput(
+                f"{path}: profile {profile.id}, runtime.runtime_artifact_digest: for {platform}, "
+                f"{manifest} has {expected}."
+            )

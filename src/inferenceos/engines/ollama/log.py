@@ -1,0 +1,58 @@
+"""Reads from Ollama's log what it really did. An accepted parameter is no proof."""
+
+import re
+from typing import Literal
+
+from inferenceos.engines.llamacpp.log import cause_of_failure, parse_load_log
+from inferenceos.engines.protocol import Buffer, Device, Loaded
+from inferenceos.units import GIB, KIB, MIB
+
+_UNITS = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
+_USES: dict[str, Literal["weights", "cache", "compute"]] = {
+    "model weights": "weights",
+    "kv cache": "cache",
+    "compute graph": "compute",
+}
+_BUFFER = re.compile(rf'msg="({"|".join(_USES)})" device=(\S+) size="([\d.]+) (\w+)"')
+_DEVICE = re.compile(
+    r'msg="inference compute".* name=(\S+) description=("[^"]*"|\S+).* available="([\d.]+) (\w+)"'
+)
+
+
+def parse_log(log: str) -> Loaded:
+    """Some models run on llama.cpp's code and log as it does; others on Ollama's own."""
+    inner = parse_load_log(log)
+    commits = re.findall(r'request="\{Operation:commit (.*)', log)
+    asked = dict(re.findall(r"(\w+):(\w+)", commits[-1])) if commits else {}
+    sizes = {(use, place): _size(*size) for use, place, *size in _BUFFER.findall(log)}
+    own = [Buffer(place=place, use=_USES[use], size_bytes=n) for (use, place), n in sizes.items()]
+    buffers, cache = inner.buffers or tuple(own), asked.get("KvCacheType", "f16")
+    flash = {"Enabled": True, "true": True, "Disabled": False, "false": False}
+    return Loaded(
+        slots=int(asked.get("Parallel", 0)) or None,
+        unified_cache=False,
+        threads=int(asked.get("NumThreads", 0)) or None,
+        micro_batch=inner.micro_batch or int(asked.get("BatchSize", 0)) or None,
+        flash_attention=flash.get(asked.get("FlashAttention", ""), inner.flash_attention),
+        cache_types=inner.cache_types or ((cache, cache) if asked else None),
+        mapped=flash.get(asked.get("UseMmap", "")),
+        devices=tuple(d for d in devices(log) if any(b.place == d.id for b in buffers)),
+        buffers=buffers,
+        graph_splits=inner.graph_splits,
+    )
+
+
+def devices(log: str) -> list[Device]:
+    return [
+        Device(id=id_, name=name.strip('"'), free_bytes=_size(*free))
+        for id_, name, *free in _DEVICE.findall(log)
+        if id_ != "cpu"
+    ]
+
+
+def cause(log: str) -> str:
+    return re.sub(r"GPU-[0-9a-f-]+", "a GPU", cause_of_failure(log))
+
+
+def _size(number: str, unit: str) -> int:
+    return round(float(number) * _UNITS.get(unit, 1))

@@ -1,0 +1,26 @@
+"""What an engine that we installed was made from, which is the same on every machine."""
+
+from pathlib import Path
+
+from inferenceos.atomic import write_text
+from inferenceos.engines.protocol import Build
+
+NOTE = "inferenceos-origin.txt"
+
+
+def note_origin(folder: Path, sha256: str) -> None:
+    write_text(folder / NOTE, sha256)
+
+
+def bind_origin(folder: Path, build: Build) -> None:
+    """Ties a fresh note to the files as they are now, so that replacing them voids it."""
+    note = folder / NOTE
+    if note.exists() and len(words := note.read_text().split()) == 1:
+        write_text(note, f"{words[0]} {build.digest}")
+
+
+def attested_digests(build: Build) -> list[str]:
+    """The digest of its download or source, if we know it; then that of its own files."""
+    notes = (folder / NOTE for folder in Path(build.program).parents[:3])
+    words = next((note.read_text().split() for note in notes if note.is_file()), [])
+    return [*words[:1], build.digest] if words[1:] == [build.digest] else [build.digest]

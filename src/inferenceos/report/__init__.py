@@ -1,0 +1,1 @@
+"""Pages about a run, and the saved setup in other tools' words."""

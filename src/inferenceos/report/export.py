@@ -1,0 +1,134 @@
+"""The `export` command."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferenceos.cards import launch_for, split_flags, supported_part
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build, Launch
+from inferenceos.engines.installed import open_build
+from inferenceos.engines.ollama.build import OllamaBuild, parameters
+from inferenceos.engines.process import LOOPBACK
+from inferenceos.errors import BadInput, Unsupported
+from inferenceos.machine import host
+from inferenceos.models import Model
+from inferenceos.models.library import ollama_models
+from inferenceos.record import Record
+from inferenceos.report import quoting
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup, changes_text
+from inferenceos.store import open_store
+from inferenceos.tuning.target import find_tuned, restore
+
+
+class Document(Record):
+    format: str
+    text: str
+    path: str | None = None
+
+
+@dataclass
+class _Export:
+    model: Model
+    build: Build
+    setup: Setup
+    settings: Settings
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", self.model.name, flags=re.ASCII).strip("-") or "model"
+
+    def launch(self, setup: Setup, build: Build) -> tuple[Launch, dict[str, str]]:
+        """A GPU is named by its place, as its UUID stays on this machine."""
+        launch = launch_for(setup.changed({"gpu": None}), build, self.model, setup.context)
+        environment = {name: text for name, text in launch.environment.items() if text is not None}
+        if (gpu := setup.get("gpu")) is not None:
+            environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": str(gpu)}
+        return launch, environment
+
+    def line(self, with_port: bool = True) -> tuple[list[str], dict[str, str]]:
+        launch, environment = self.launch(self.setup, self.build)
+        try:
+            command = [self.build.program, *self.build.arguments(launch), "--host", LOOPBACK]
+        except Unsupported as error:
+            raise BadInput(f"{error}. Use --format modelfile or json.") from error
+        return command + ["--port", str(self.settings.port)] * with_port, environment
+
+    def command(self) -> str:
+        self.notes.append("The server wants a key only if you set LLAMA_API_KEY.")
+        return (quoting.powershell if host.name == "windows" else quoting.shell)(*self.line())
+
+    def systemd(self) -> str:
+        return quoting.systemd(*self.line(), self.name)
+
+    def llama_swap(self) -> str:
+        return quoting.llama_swap(*self.line(with_port=False), self.name, host.name == "windows")
+
+    def preset(self) -> str:
+        command, environment = self.line(with_port=False)
+        options = list(split_flags(command[1:-2], self.build))
+        return self._set_too(";", environment) + quoting.preset(options, self.name)
+
+    def modelfile(self) -> str:
+        ollama = OllamaBuild("ollama", Path("ollama"), self.settings.cache_dir)
+        setup, lacking = supported_part(self.setup.changed({"gpu": None}), ollama)
+        launch, environment = self.launch(setup.changed({"gpu": self.setup.get("gpu")}), ollama)
+        if self.build.kind != ollama.kind:
+            self.notes.append("This setup was measured on another engine, and not on Ollama.")
+        if lost := [*lacking, *self.setup.flags[:1]]:
+            self.notes.append(f"Ollama has no setting for: {', '.join(lost)}.")
+        names = (each.name for each in ollama_models() if each.manifest == self.model.manifest)
+        lines = quoting.modelfile(next(names, str(self.model.path)), parameters(launch))
+        return self._set_too("#", environment) + "\n".join(lines) + "\n"
+
+    def json(self) -> str:
+        environment = self.launch(self.setup, self.build)[1]
+        setup = {
+            "model": str(self.model.path),
+            **self.setup.model_dump(),
+            "environment": environment,
+        }
+        return json.dumps(setup, indent=2) + "\n"
+
+    def _set_too(self, comment: str, environment: dict[str, str]) -> str:
+        if not environment:
+            return ""
+        self.notes.append(note := f"Also set these for the server: {changes_text(environment)}")
+        return f"{comment} {note}\n"
+
+
+_FORMATS: dict[str, Callable[[_Export], str]] = {
+    "command": _Export.command,
+    "preset": _Export.preset,
+    "llama-swap": _Export.llama_swap,
+    "modelfile": _Export.modelfile,
+    "systemd": _Export.systemd,
+    "json": _Export.json,
+}
+
+
+def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> Document:
+    if form and form.lower() not in _FORMATS:
+        raise BadInput(f"--format is {form!r}. It is one of {', '.join(_FORMATS)}.")
+    with open_store(settings.data_dir) as store:
+        model, last = find_tuned(settings, store, dialogue)
+        power = host.power_source() or "mains"
+        saved = store.saved(last.model_digest, last.context, last.workload, power)
+    if not saved:
+        dialogue.say("That tune saved nothing, so this is the setup that it kept.")
+    elif saved.subject.power_source != power:
+        dialogue.say(
+            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
+        )
+    setup = saved.setup if saved else last.start
+    setup, builds = restore(setup, saved, [open_build(setup.engine, settings)], settings, dialogue)
+    job = _Export(model, builds[0], setup, settings)
+    form = (form or ("modelfile" if isinstance(job.build, OllamaBuild) else "command")).lower()
+    text = _FORMATS[form](job)
+    for note in job.notes:
+        dialogue.say(note)
+    return Document(format=form, text=text)

@@ -1,0 +1,93 @@
+"""One command line, in the syntax of each tool that can run it."""
+
+import json
+import re
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+
+from inferenceos.errors import BadInput
+
+Environment = Mapping[str, str]
+
+
+def shell(command: Sequence[str], environment: Environment) -> str:
+    variables = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
+    return " ".join([*variables, shlex.join(command)]) + "\n"
+
+
+def powershell(command: Sequence[str], environment: Environment) -> str:
+    def quoted(text: str) -> str:
+        # PowerShell takes the typographic single quotes for the plain one.
+        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
+
+    variables = [f"$env:{name} = {quoted(value)}; " for name, value in environment.items()]
+    return "".join(variables) + " ".join(["&", *map(quoted, command)]) + "\n"
+
+
+def systemd(command: Sequence[str], environment: Environment, name: str) -> str:
+    def quoted(text: str) -> str:
+        text = re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%")
+        return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda c: f"\\x{ord(c[0]):02x}", text) + '"'
+
+    # systemd refuses a program whose own path has a quote or a backslash, but not an argument.
+    launcher = ["/bin/sh", "-c", 'exec "$@"', "sh"] * bool(re.search(r"[^\w/ .+-]", command[0]))
+    words = (quoted(word).replace("$", "$$") for word in (*launcher, *command))
+    lines = [
+        "[Unit]",
+        f"Description=llama-server for {name}",
+        "",
+        "[Service]",
+        "# For a key, put LLAMA_API_KEY=... in this file, and let only yourself read it.",
+        "EnvironmentFile=-%h/.config/llama-server.env",
+        *(f"Environment={quoted(f'{key}={value}')}" for key, value in environment.items()),
+        f"ExecStart={' '.join(words)}",
+        "Restart=on-failure",
+        "",
+        "[Install]",
+        "WantedBy=default.target",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def llama_swap(command: Sequence[str], environment: Environment, name: str, windows: bool) -> str:
+    """JSON strings are YAML too."""
+    _refuse(command, r"\$\{|[\r\n]", "llama-swap's configuration")
+    line = subprocess.list2cmdline(command) if windows else shlex.join(command)
+    lines = ["models:", f"  {json.dumps(name)}:", f"    cmd: {_yaml(line + ' --port ${PORT}')}"]
+    variables = [f"      - {_yaml(f'{key}={value}')}" for key, value in environment.items()]
+    return "\n".join([*lines, *["    env:"] * bool(variables), *variables]) + "\n"
+
+
+def _yaml(text: str) -> str:
+    printable = json.dumps(text, ensure_ascii=False)
+    return re.sub(
+        r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda c: f"\\u{ord(c[0]):04x}", printable
+    )
+
+
+def preset(options: Sequence[Sequence[str]], name: str) -> str:
+    """Each option is a flag with its values."""
+    _refuse([word for each in options for word in each], r"[;#\r\n]|^\s|\s$", "a preset")
+    flags = [flag for flag, *_ in options]
+    if odd := next((f for f, *values in options if values[1:] or flags.count(f) > 1), None):
+        raise BadInput(
+            f"A preset holds one value for each flag, and {odd} has more. Use `command`."
+        )
+    lines = (f"{flag.lstrip('-')} = {values[0] if values else 'true'}" for flag, *values in options)
+    return "\n".join(["version = 1", "", f"[{name}]", *lines]) + "\n"
+
+
+def modelfile(source: str, parameters: Mapping[str, object]) -> Iterator[str]:
+    _refuse([source], r'"""|"$|[^\S ]', "a Modelfile")
+    yield f'FROM """{source}"""' if '"' in source else f'FROM "{source}"'
+    yield from (f"PARAMETER {name} {json.dumps(value)}" for name, value in parameters.items())
+
+
+def _refuse(words: Sequence[str], pattern: str, tool: str) -> None:
+    for word in words:
+        if found := re.search(pattern, word):
+            raise BadInput(
+                f"There is no way to write {found[0]!r} in {tool}, and {word} has it. Rename it, "
+                "or export as `command`."
+            )
