@@ -2,15 +2,21 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 from support import synthetic
+from support.harness import write_standin
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines.installed import engines_dir, install_engine, known_programs, open_build
+from inferenceos.engines.installed import (
+    engines_dir,
+    install_engine,
+    install_ollama,
+    known_programs,
+    open_build,
+)
 from inferenceos.machine import describe_machine
 from inferenceos.models.find import find_model
 from inferenceos.models.hub import STARTER
@@ -19,6 +25,8 @@ from inferenceos.settings import Settings
 TESTS = Path(__file__).parent
 DOWNLOADS = Settings(home=TESTS.parent / ".cache")
 CONDA_VERSIONS = ("6999", "8646", "9222")
+OLLAMA_VERSION = "0.24.0"
+PUBLISHED = os.environ.get("RUNTIME_PROFILE_CATALOGS")
 # The tests compile nothing, but take in an engine that was compiled before.
 OWN_ENGINE = os.environ.get("INFERENCEOS_TEST_ENGINE")
 
@@ -63,6 +71,20 @@ def each_engine(request, engine):
 
 
 @pytest.fixture(scope="session")
+def ollama():
+    if f"ollama-{OLLAMA_VERSION}" not in known_programs(DOWNLOADS):
+        install_ollama(DOWNLOADS, Dialogue(), OLLAMA_VERSION)
+    return open_build(f"ollama-{OLLAMA_VERSION}", DOWNLOADS)
+
+
+@pytest.fixture(scope="session")
+def published():
+    if not PUBLISHED:
+        pytest.skip("needs the published catalogs: set RUNTIME_PROFILE_CATALOGS to their folder")
+    return Path(PUBLISHED)
+
+
+@pytest.fixture(scope="session")
 def starter():
     return find_model(STARTER, DOWNLOADS.cache_dir, Dialogue())
 
@@ -77,11 +99,7 @@ def standin(tmp_path, tiny):
     """Makes a scripted engine, and gives the options that run it."""
 
     def make(*rules, name="llama-server"):
-        program = tmp_path / "standin" / name
-        program.parent.mkdir(exist_ok=True)
-        source = (TESTS / "support/standin.py").read_text()
-        program.write_text(f"#!{sys.executable} -S\n# {name}\n{source}")
-        program.chmod(0o755)
+        program = write_standin(tmp_path / "standin", name)
         program.with_suffix(".json").write_text(json.dumps(rules))
         return {"engine": [str(program)], "model": str(tiny), "workload": "chat"}
 

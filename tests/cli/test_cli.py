@@ -73,3 +73,31 @@ def test_each_result_can_be_shown(standin):
     assert "chat-warm" in cli("baseline", *given).stdout
     assert "Improved" in cli("experiment", "--set", "threads=1", *given).stdout
     assert "Hard cap" in cli("optimization-policy", "--effort", "quick").stdout
+
+
+def test_the_python_example_runs(standin, tiny, monkeypatch):
+    for name, value in {
+        "ENGINE": standin()["engine"][0],
+        "WORKLOAD": "chat",
+        "TIME": "0.1",
+    }.items():
+        monkeypatch.setenv(f"INFERENCEOS_{name}", value)
+    example = Path(__file__).parents[2] / "examples/from_python.py"
+    said = subprocess.run(
+        [sys.executable, example, tiny], capture_output=True, text=True, check=True
+    )
+    assert "Paris" in said.stdout
+
+
+def test_help_is_grouped_and_completion_knows_the_commands():
+    said = cli("--help").stdout
+    assert said.index("Everyday") < said.index("diagnose") < said.index("Single steps")
+    assert "\x1b" not in said
+    assert "deep-diagnose" in cli("completion", "bash").stdout
+
+
+def test_only_an_engine_that_we_installed_can_be_removed(home):
+    (folder := home / "cache/engines/old").mkdir(parents=True)
+    assert "It installed: old" in cli("engine", "remove", "..", status=2).stderr
+    cli("engine", "remove", "old")
+    assert list(folder.parent.iterdir()) == []

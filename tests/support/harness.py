@@ -1,10 +1,12 @@
 """Running the product as its users do, and as its own layers do."""
 
 import contextlib
+import io
 import json
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import httpx
@@ -25,6 +27,7 @@ def cli(*arguments, status=0, **options):
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
+        errors="replace",
         stdin=subprocess.DEVNULL,
         **options,
     )
@@ -40,7 +43,9 @@ def cli_json(command, *arguments, **options):
 @contextlib.contextmanager
 def running(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], encoding="utf-8", **pipes) as process:
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], encoding="utf-8", errors="replace", **pipes
+    ) as process:
         try:
             yield process
         finally:
@@ -88,6 +93,27 @@ def laboratory(flags=(), **options):
         bench.measuring("test") as (lab, _),
     ):
         yield bench, lab
+
+
+def write_standin(folder, name="llama-server"):
+    folder.mkdir(exist_ok=True)
+    source = f"# {name}\n{Path(__file__).with_name('standin.py').read_text()}"
+    if sys.platform == "win32":
+        import distlib
+
+        # The launcher that pip makes programs with: it runs the archive at its end.
+        launcher = Path(distlib.__file__).with_name("t64.exe").read_bytes()
+        (program := folder / f"{name}.exe").write_bytes(
+            launcher + f'#!"{sys.executable}" -S\n'.encode()
+        )
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as scripts:
+            scripts.writestr(zipfile.ZipInfo("__main__.py"), source)
+        with program.open("ab") as file:
+            file.write(archive.getvalue())
+    else:
+        (program := folder / name).write_text(f"#!{sys.executable} -S\n{source}")
+        program.chmod(0o755)
+    return program
 
 
 def client(ready):

@@ -16,3 +16,4 @@ app = App(
     help_format="plaintext",
     result_action="return_value",
 )
+app["--help"].group = app["--version"].group = Group("Help", sort_key=3)

@@ -95,6 +95,7 @@ def _checked(response: httpx.Response) -> httpx.Response:
         response.read()
         said = response.text
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = response.json()["error"]["message"]
+            said = response.json()["error"]
+            said = said if isinstance(said, str) else said["message"]
         raise Refused(f"The server refused: {str(said)[:300]}", response.status_code)
     return response

@@ -65,6 +65,7 @@ class Shelf:
 
     def _borrow(self, source: Path, name: str) -> None:
         blob = self.folder / "blobs" / name
-        with source.open("rb") as file:
-            blob.write_bytes(file.read(read_header(source).size_bytes))
+        with source.open("rb") as file, blob.open("wb") as stand_in:
+            stand_in.write(file.read(read_header(source).size_bytes))
+            stand_in.truncate(source.stat().st_size)  # The rest is a hole.
         self._borrowed[blob] = source

@@ -1,5 +1,4 @@
 import ctypes
-import itertools
 import struct
 import subprocess
 import sys

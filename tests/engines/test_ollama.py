@@ -1,0 +1,79 @@
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from support.harness import User, chat, cli, client, eventually, save
+
+import inferenceos
+from inferenceos.engines.process import free_port, supervised
+from inferenceos.settings import load_settings
+from inferenceos.tuning.bench import open_bench
+
+
+@pytest.fixture
+def users_ollama(ollama, starter, monkeypatch):
+    """The user's own service, with the starter as `smol`. Yields its command line."""
+    monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{free_port()}")
+    monkeypatch.setenv("OLLAMA_NO_CLOUD", "1")
+    monkeypatch.setenv("PATH", f"{Path(ollama.program).parent}{os.pathsep}{os.environ['PATH']}")
+
+    def run(*arguments, modelfile=None):
+        Path("Modelfile").write_text(modelfile or "")
+        return subprocess.run(
+            [ollama.program, *arguments], check=True, capture_output=True, text=True
+        ).stdout
+
+    with supervised([ollama.program, "serve"], os.environ) as child:
+        eventually(lambda: "Listening" in child.output)
+        run("create", "smol", modelfile=f"FROM {starter.path}")
+        yield run
+
+
+def marks():
+    files = (path for path in Path(os.environ["OLLAMA_MODELS"]).rglob("*"))
+    return {path: (path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files}
+
+
+def test_ours_is_private_and_the_users_models_are_untouched(users_ollama, monkeypatch):
+    monkeypatch.setenv("OLLAMA_NUM_PARALLEL", "4")
+    before = marks()
+    with (
+        inferenceos.serve(model="smol", engine=["ollama"], port=0) as service,
+        client(service.ready) as http,
+    ):
+        assert chat(http, model="anything", stream=True).text.rstrip().endswith("[DONE]")
+        assert chat(http, options={"num_ctx": 9}).status_code == 400
+        for path in ("/api/pull", "/api/create", "/api/copy"):
+            assert http.post(path, json={"model": "x"}).status_code == 404
+        environment = psutil.Process(service.ready.engine_pid).environ()
+    assert environment["OLLAMA_NUM_PARALLEL"] == "1"
+    assert environment["OLLAMA_HOST"] not in service.ready.model_dump_json()
+    assert (marks(), users_ollama("ps").count("\n"), service.clean_shutdown) == (before, 1, True)
+
+
+def test_an_ollama_model_starts_from_ollama_and_keeps_its_modelfile(
+    users_ollama, engine, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{Path(engine.program).parent}{os.pathsep}{os.environ['PATH']}")
+    users_ollama("create", "pirate", modelfile="FROM smol\nSYSTEM Talk like a pirate.")
+    for name, kinds in (("smol", ["ollama", "llamacpp"]), ("pirate", ["ollama"])):
+        with open_bench(load_settings(model=name), [], user := User()) as bench:
+            assert [build.kind for build in bench.builds] == kinds
+            assert bench.start.engine == bench.builds[0].program
+    assert user.was_told("lack the system")
+
+
+def test_an_exported_modelfile_loads_with_its_settings(users_ollama):
+    save(
+        {"model": "smol", "engine": ["ollama"], "context": 512},
+        {"micro_batch": 64, "load_mode": "mmap"},
+    )
+    users_ollama("create", "tuned", modelfile=cli("export").stdout)
+    assert {"num_batch", "64", "use_mmap"} <= set(
+        users_ollama("show", "tuned", "--parameters").split()
+    )
+    result = inferenceos.diagnose(url=os.environ["OLLAMA_HOST"], model="tuned")
+    assert (result.evidence.loaded.context, result.evidence.model.layers) == (512, 30)
+    assert "prompt_cache_misses" not in [each.id for each in result.findings]
