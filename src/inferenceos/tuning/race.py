@@ -124,6 +124,8 @@ class Race:
         situation = self.situation_of(self.leaders[0])
         entries = list(self._whole_setups(situation)) + list(self._combinations(situation))
         for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
+            if option.setup.engine == self.bench.start.engine != self.best.engine:
+                continue  # The search has left that build behind.
             predicted = self.costs.gain(option.card, option.offer)
             solved = option.card.id in SOLVED_TOO and self._placed
             named = option.card.id in self.leads and predicted >= _LEAST_GAIN

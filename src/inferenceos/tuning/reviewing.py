@@ -78,7 +78,8 @@ def export_profile(
     setup = setup.model_copy(update={"flags": ()})
     settings = settings.model_copy(update={"workload": None})
     with open_bench(settings, (), dialogue, at=(model, setup)) as bench:
-        if saved and bench.build_of(setup).digest != saved.engine_digest:
+        tuned_since = saved and last.start == saved.setup
+        if saved and not tuned_since and bench.build_of(setup).digest != saved.engine_digest:
             raise BadInput("The engine has changed since that tune. Tune again first.")
         with bench.measuring("catalog") as (lab, _):
             (trial,) = lab.trials([setup], replace(PILOT, stress=True))

@@ -124,31 +124,34 @@ class OllamaServer(OllamaClient):
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        chosen = self._complete(tokens, count).get("logprobs", ())
-        return [token for each in chosen for token in self._ids(each)]
+        """Token by token, as Ollama cuts each prompt anew and `next_token` must agree with this."""
+        written, ended = list[int](), False
+        while len(written) < count and not ended:
+            likely, ended = self.next_token([*tokens, *written])
+            if not likely:
+                break
+            written.append(max(likely, key=likely.__getitem__))
+        return written
 
     def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
-        answer = first = self._complete(tokens, 1)
+        answer = first = self._complete(tokens)
         for seed in range(_HOT_TRIES):
             if not answer.get("logprobs"):
-                answer = self._complete(tokens, 1, **_HOT, seed=seed)
+                answer = self._complete(tokens, **_HOT, seed=seed)
         top = answer["logprobs"][0]["top_logprobs"] if answer.get("logprobs") else ()
         likely: dict[int, float] = {}
         for each in top:
-            if len(ids := self._ids(each)) == 1 and "\ufffd" not in each["token"]:
-                likely.setdefault(ids[0], math.exp(each["logprob"]))
+            # A token that is only part of a character comes back mangled, and is left out.
+            if (token := self._vocabulary.ids.get(each["token"].encode())) is not None:
+                likely.setdefault(token, math.exp(each["logprob"]))
         return likely, first.get("done_reason") == "stop"
 
     def read_seconds(self, tokens: Sequence[int]) -> float:
-        return float(self._complete(tokens, 1).get("prompt_eval_duration", 1)) / 1e9
+        return float(self._complete(tokens).get("prompt_eval_duration", 1)) / 1e9
 
-    def _ids(self, entry: Any) -> list[int]:
-        known = self._vocabulary.ids.get(entry["token"].encode())
-        return self.tokenize(entry["token"]) if known is None else [known]
-
-    def _complete(self, tokens: Sequence[int], count: int, **sampling: float) -> Any:
+    def _complete(self, tokens: Sequence[int], **sampling: float) -> Any:
         text = self.detokenize(tokens[tokens[0] == self._vocabulary.start :])
-        options = {**PLAIN_SAMPLING, "temperature": 0, "stop": [], "num_predict": count, **sampling}
+        options = {**PLAIN_SAMPLING, "temperature": 0, "stop": [], "num_predict": 1, **sampling}
         probabilities = {"logprobs": True, "top_logprobs": _TOP_TOKENS}
         with self._http.failures():
             return self._http.post(

@@ -61,10 +61,19 @@ class Rereading:
         self.detokenize = server.detokenize
 
     def next_token(self, tokens: Sequence[int]) -> tuple[Distribution, bool]:
-        return self._server.next_token(self._server.tokenize(self.detokenize(tokens)))
+        return self._server.next_token(self._reread(tokens))
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        return self._server.generate(self._server.tokenize(self.detokenize(tokens)), count)
+        """It starts afresh after any token that reading the text would have cut otherwise."""
+        prompt = self._reread(tokens)
+        written = self._server.generate(prompt, count)
+        for kept in range(1, len(written)):
+            if self._reread(so_far := [*prompt, *written[:kept]]) != so_far:
+                return [*written[:kept], *self.generate(so_far, count - kept)]
+        return written
+
+    def _reread(self, tokens: Sequence[int]) -> list[int]:
+        return self._server.tokenize(self.detokenize(tokens))
 
 
 def plainly(text: str, max_tokens: int, **options: Any) -> Chat:
