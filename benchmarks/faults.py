@@ -32,6 +32,7 @@ EXPECTED = {
     "draft": "speculation_losing",
     "tiny-passes": "small_micro_batch",
 }
+ON_A_GPU = {"idle-gpu": "gpu_unused", "odd-cache": "cpu_fallback"}
 
 
 @contextlib.contextmanager
@@ -76,7 +77,7 @@ def write_clocked_requests(path):
 
 def diagnose(fault, given, folder):
     build = open_build(given.engine, Settings())
-    model, engine = smollm("360M", "Q8_0", build), build.program
+    model, engine = given.model or smollm("360M", "Q8_0", build), build.program
     prefix, more = [], []
     with contextlib.ExitStack() as stack:
         if fault == "conda":
@@ -103,6 +104,10 @@ def diagnose(fault, given, folder):
             more += ["--spec-draft-n-max", "15", "--draft-p-min", "0"]
         elif fault == "tiny-passes":
             more = ["--", "-ub", "2"]
+        elif fault == "idle-gpu":
+            more = ["--", "-ngl", "0"]
+        elif fault == "odd-cache":
+            more = ["--", "-fa", "on", "-ctk", "q8_0", "-ctv", "q5_1"]
         command = [*prefix, sys.executable, "-m", "inferenceos", "diagnose", "--json"]
         command += ["--model", model, "--engine", engine, *more]
         environment = {**os.environ, "INFERENCEOS_HOME": str(folder / "home")}
@@ -112,7 +117,7 @@ def diagnose(fault, given, folder):
         sys.exit(done.stderr)
     result = json.loads(done.stdout)
     costs = ", ".join(f"{f['id']} {f['cost'] or 0:.1f}x {f['basis']}" for f in result["findings"])
-    verdict = "right" if result["primary"] == EXPECTED.get(fault) else "WRONG"
+    verdict = "right" if result["primary"] == (EXPECTED | ON_A_GPU).get(fault) else "WRONG"
     shares = [
         f"{(result['speeds'][key] or 0) / (result['ceiling'][key] or 1):.0%}"
         for key in ("generating", "reading")
@@ -129,8 +134,9 @@ def diagnose(fault, given, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(EXPECTED))
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(EXPECTED | ON_A_GPU))
     parser.add_argument("--engine", default="source")
+    parser.add_argument("--model", type=Path, help="in place of the 360M")
     parser.add_argument("--conda", default="conda-9222")
     parser.add_argument("--healthy", type=int, default=10)
     parser.add_argument("--record", type=Path, help="a folder for the evidence, as test fixtures")

@@ -85,4 +85,4 @@ def _vulkan_gpu(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Found:
 
 
 if __name__ == "__main__":
-    json.dump(_rocm(sys.argv[2:]) + _vulkan(sys.argv[1]), sys.stdout)
+    sys.stdout.write(f"\nGPUs: {json.dumps(_rocm(sys.argv[2:]) + _vulkan(sys.argv[1]))}\n")

@@ -89,9 +89,13 @@ def _probed() -> list[Gpu]:
         return []
     script = Path(__file__).with_name("gpu_probe.py")
     command = [sys.executable, "-I", "-S", str(script), host.vulkan_library, *host.hip_libraries]
-    with contextlib.suppress(ValueError, IndexError, subprocess.TimeoutExpired):
-        said = subprocess.run(
-            command, capture_output=True, timeout=_PROBE_SECONDS, check=False
-        ).stdout
-        return [Gpu(**each) for each in json.loads(said.splitlines()[-1])]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet) as probe:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            # Only as far as its answer: a driver's own helper may keep the pipe open.
+            lines = probe.stdout if probe.wait(_PROBE_SECONDS) == 0 and probe.stdout else ()
+            for line in lines:
+                if line.startswith(b"GPUs: "):
+                    return [Gpu(**each) for each in json.loads(line[6:])]
+        probe.kill()
     return []

@@ -1,7 +1,7 @@
 """A model's tokens as bytes, for an engine that speaks only text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from inferenceos.errors import EngineFailure
 from inferenceos.models.header import read_strings
@@ -12,6 +12,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_MARKER = re.compile(r"(<[^<>\s]+>)")  # Such as <|im_end|>; no match may run into one.
 _LONGEST_MATCH = 40
 
 
@@ -31,13 +32,15 @@ class Vocabulary:
 
     def cut(self, text: str) -> list[int]:
         """By longest match. It loses no text, but may not be the model's own way to cut it."""
-        data, at, tokens = text.encode(), 0, []
+        return [token for part in _MARKER.split(text) for token in self._longest(part.encode())]
+
+    def _longest(self, data: bytes) -> Iterator[int]:
+        at = 0
         while at < len(data):
             ends = range(min(len(data), at + _LONGEST_MATCH), at, -1)
-            end = next((end for end in ends if data[at:end] in self.ids), None)
-            tokens += [self.ids[data[at:end]]] if end else []
+            if end := next((end for end in ends if data[at:end] in self.ids), None):
+                yield self.ids[data[at:end]]
             at = end or at + 1
-        return tokens
 
     def join(self, tokens: Sequence[int]) -> str:
         return b"".join(self._pieces[token] for token in tokens).decode(errors="replace")

@@ -49,6 +49,7 @@ class Counters:
                     self._handles[name] = handle
             self._pdh.PdhCollectQueryData(self._query)  # A rate needs two collections.
         self._collected = time.monotonic()
+        time.sleep(1.1 * _FRESH_SECONDS)  # So that the first reading is one.
 
     def latest(self) -> dict[str, dict[str, float]]:
         """By counter and instance. A counter that is missing has no instances."""
