@@ -17,7 +17,10 @@ with inferenceos.serve(model=model, port=0) as service:
     answer = httpx.post(
         f"{service.ready.url}/v1/chat/completions",
         headers={"Authorization": f"Bearer {Path(service.ready.key_file).read_text()}"},
-        json={"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16},
+        json={
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+            "max_tokens": 16,
+        },
         timeout=600,
         trust_env=False,
     )

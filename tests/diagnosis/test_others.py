@@ -50,4 +50,9 @@ def test_no_code_acts_on_a_process_except_where_it_is_our_own_child():
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Attribute) and node.attr in acts:
                 found.add(path.relative_to(root).as_posix())
-    assert found == {"engines/process.py", "machine/gpus.py", "machine/windows/jobs.py", "verification/serving.py"}
+    assert found == {
+        "engines/process.py",
+        "machine/gpus.py",
+        "machine/windows/jobs.py",
+        "verification/serving.py",
+    }

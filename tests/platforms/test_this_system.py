@@ -29,7 +29,7 @@ def test_the_machine_is_described():
         *range(os.cpu_count())
     ]
     assert 0 < result["available_memory_bytes"] <= machine["memory_bytes"]
-    assert sys.platform != "win32" or result["counters"]["cpu"] is not None
+    assert sys.platform != "win32" or result["counters"]["cpu"] in range(101)
 
 
 def test_a_process_is_watched_and_what_is_missing_is_unknown():

@@ -29,6 +29,10 @@ class Model:
         return self.files[0]
 
     @property
+    def label(self) -> str:
+        return label_of(str(self.path), self.manifest)
+
+    @property
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
@@ -134,6 +138,11 @@ class Model:
         return (
             ours.digest == theirs.digest and abs(ours.length - theirs.length) <= _VOCABULARY_SLACK
         )
+
+
+def label_of(path: str, manifest: str | None) -> str:
+    """What its owner calls a model. Ollama names its files by their digests."""
+    return ":".join(Path(manifest).parts[-2:]) if manifest else Path(path).name
 
 
 def open_model(file: Path | str, manifest: str | None = None) -> Model:

@@ -14,6 +14,7 @@ from inferenceos.tuning.result import TuneResult
 from inferenceos.units import duration_text, size_text
 
 _KEPT = ("kept", "faster")
+_NOT_FINAL = dict.fromkeys(_KEPT, "it gained, but is not in the final setup")
 
 
 class Section(NamedTuple):
@@ -49,12 +50,16 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     yield Section("The run", "", (), list(facts.items()))
     if verdict and verdict.comparison:
         yield from _comparison(verdict.comparison, kept=result.speedup is not None)
-    gave = [step for step in result.steps if step.verdict in _KEPT]
+    gave = [
+        step
+        for step in result.steps
+        if step.verdict in _KEPT and result.setup.changed(step.changes) == result.setup
+    ]
     yield Section(
         "What each change gave",
         "From the search's short trials, each over the best setup until then."
         if gave
-        else "No change gained in the search.",
+        else "No change was kept.",
         ("Change", "Why", "Predicted", "Measured"),
         [(_short(s.changes), s.why, factor(s.predicted), factor(s.measured)) for s in gave],
         [step.measured for step in gave],
@@ -63,7 +68,9 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     yield _limit(result)
     yield _memory(result, trials)
     rejected = [
-        (_short(s.changes), factor(s.measured), s.verdict) for s in result.steps if s not in gave
+        (_short(s.changes), factor(s.measured), _NOT_FINAL.get(s.verdict, s.verdict))
+        for s in result.steps
+        if s not in gave
     ]
     rejected += [
         (
@@ -148,12 +155,13 @@ def _memory(result: TuneResult, trials: Sequence[Trial]) -> Section:
         sizes: Counter[str] = Counter()
         if trial := next((t for t in reversed(trials) if t.setup == setup and not t.failure), None):
             for each in trial.loaded.buffers:
-                sizes[f"{each.use.capitalize()}{' of the draft' * each.draft}, {each.place}"] += (
-                    each.size_bytes
-                )
-            sizes["Peak resident, on the host"] = trial.peak_memory_bytes or 0
+                sizes[
+                    f"{each.use.capitalize()}{' of the draft' * each.draft}, "
+                    f"{'host' if each.on_host else each.place}"
+                ] += each.size_bytes
+            sizes["Peak resident, host"] = trial.peak_memory_bytes or 0
         sides.append(sizes)
-    names = list(sides[0] | sides[1])
+    names = sorted(sides[0] | sides[1], key=lambda name: (name.startswith("Peak"), name))
     return Section(
         "Where memory went",
         "Buffers are from the engine's log.",

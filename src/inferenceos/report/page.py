@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput
+from inferenceos.models.model import label_of
 from inferenceos.report.content import Section, headline, sections
 from inferenceos.report.export import Document
 from inferenceos.settings import Settings
@@ -26,7 +27,9 @@ def report(settings: Settings, dialogue: Dialogue, form: str = "html") -> Docume
     result = TuneResult.model_validate_json(text)
     lay_out = _html if form == "html" else _markdown
     parts = list(sections(result, on, trials))
-    return Document(format=form, text=lay_out(PurePath(result.model).name, headline(result), parts))
+    return Document(
+        format=form, text=lay_out(label_of(result.model, on.manifest), headline(result), parts)
+    )
 
 
 def _public(text: object) -> str:

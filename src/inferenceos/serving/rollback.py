@@ -39,7 +39,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         latest = store.saved(last.model_digest, last.context, last.workload, power)
         change = latest and store.last_change(latest.subject)
     if not (latest and change):
-        raise InferenceOSError(f"No applied change is left to undo for {model.path.name}.")
+        raise InferenceOSError(f"No applied change is left to undo for {model.label}.")
     if latest.subject.power_source != power:
         dialogue.say(
             f"Only the setup for {latest.subject.power_source} power has a change to undo."

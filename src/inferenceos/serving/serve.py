@@ -94,7 +94,7 @@ def serve_choice(
             except OSError as error:
                 dialogue.say(f"Serving goes on, but `monitor` may not find it: {error}.")
             keeper = Keeper(choice, settings, dialogue, scratch)
-            dialogue.status(f"Loading {choice.model.path.name}")
+            dialogue.status(f"Loading {choice.model.label}")
             stack.enter_context(keeper.keeping())
             from inferenceos.serving.gateway import Gateway
 

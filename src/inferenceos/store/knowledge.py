@@ -12,6 +12,7 @@ from typing import Any
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import files_digest
 from inferenceos.models.find import find_model
+from inferenceos.models.model import label_of
 from inferenceos.record import Record
 from inferenceos.settings import Settings
 from inferenceos.setup import Value
@@ -91,7 +92,7 @@ def _changes(database: sqlite3.Connection, digest: str | None) -> Iterator[Chang
         undone.add(undoes)
         yield Change(
             at=saved["saved_at"],
-            model=Path(saved["subject"]["model_path"]).name,
+            model=label_of(saved["subject"]["model_path"], saved["subject"].get("manifest")),
             context=key[1],
             workload=key[2],
             settings=saved["setup"]["settings"],
@@ -102,19 +103,20 @@ def _changes(database: sqlite3.Connection, digest: str | None) -> Iterator[Chang
 
 def _lessons(database: sqlite3.Connection, digest: str | None) -> Iterator[Lesson]:
     rows = database.execute(
-        f"""SELECT json_extract(subject, '$.model_path'), body FROM steps JOIN runs ON run = runs.id
+        f"""SELECT json_extract(subject, '$.model_path'), json_extract(subject, '$.manifest'), body
+        FROM steps JOIN runs ON run = runs.id
         WHERE model_digest = coalesce(?, model_digest)
         ORDER BY steps.id DESC LIMIT {_RECENT_STEPS}""",
         (digest,),
     )
     grouped = defaultdict(list)
-    for path, body in rows:
+    for path, manifest, body in rows:
         step = json.loads(body)
-        grouped[path, str(step["changes"])].append(step)
-    for (path, _), steps in grouped.items():
+        grouped[label_of(path, manifest), str(step["changes"])].append(step)
+    for (label, _), steps in grouped.items():
         gains = [step["measured"] for step in steps if step["measured"]]
         yield Lesson(
-            model=Path(path).name,
+            model=label,
             changes=steps[0]["changes"],
             tries=len(steps),
             measured=math.exp(sum(map(math.log, gains)) / len(gains)) if gains else None,

@@ -59,7 +59,7 @@ def first_that_loads(bench: Bench, ledger: Ledger) -> Trial:
             _remark_on(trial, ledger)
             return trial
         failures.append(trial.failure)
-    raise EngineFailure(f"No setup that was tried can run {bench.model.path.name}. {failures[0]}")
+    raise EngineFailure(f"No setup that was tried can run {bench.model.label}. {failures[0]}")
 
 
 def _fallbacks(bench: Bench) -> Iterator[Setup]:

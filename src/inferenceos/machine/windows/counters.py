@@ -18,12 +18,12 @@ _PATHS = {
     "gpu_dedicated": r"\GPU Adapter Memory(*)\Dedicated Usage",
     "gpu_shared": r"\GPU Process Memory(*)\Non Local Usage",
 }
-_DOUBLE_UNCAPPED, _NEW_DATA = 0x8200, 1
+_WHOLE_UNCAPPED, _NEW_DATA = 0x8400, 1
 _FRESH_SECONDS = 0.25
 
 
 class _Value(ctypes.Structure):
-    _fields_ = (("status", wintypes.DWORD), ("number", ctypes.c_double))
+    _fields_ = (("status", wintypes.DWORD), ("number", ctypes.c_int64))
 
 
 class _Item(ctypes.Structure):
@@ -75,10 +75,10 @@ class Counters:
         if "*" not in _PATHS[name]:
             one = _Value()
             failed = self._pdh.PdhGetFormattedCounterValue(
-                handle, _DOUBLE_UNCAPPED, None, ctypes.byref(one)
+                handle, _WHOLE_UNCAPPED, None, ctypes.byref(one)
             )
             return {} if failed or one.status > _NEW_DATA else {"": one.number}
-        asked = (handle, _DOUBLE_UNCAPPED, ctypes.byref(size), ctypes.byref(count))
+        asked = (handle, _WHOLE_UNCAPPED, ctypes.byref(size), ctypes.byref(count))
         self._pdh.PdhGetFormattedCounterArrayW(*asked, None)
         data = ctypes.create_string_buffer(size.value)
         if not size.value or self._pdh.PdhGetFormattedCounterArrayW(*asked, data):
