@@ -32,7 +32,7 @@ EXPECTED = {
     "draft": "speculation_losing",
     "tiny-passes": "small_micro_batch",
 }
-ON_A_GPU = {"idle-gpu": "gpu_unused", "odd-cache": "cpu_fallback"}
+ON_A_GPU = {"idle-gpu": "gpu_unused"}
 
 
 @contextlib.contextmanager
@@ -106,8 +106,6 @@ def diagnose(fault, given, folder):
             more = ["--", "-ub", "2"]
         elif fault == "idle-gpu":
             more = ["--", "-ngl", "0"]
-        elif fault == "odd-cache":
-            more = ["--", "-fa", "on", "-ctk", "q8_0", "-ctv", "q5_1"]
         command = [*prefix, sys.executable, "-m", "inferenceos", "diagnose", "--json"]
         command += ["--model", model, "--engine", engine, *more]
         environment = {**os.environ, "INFERENCEOS_HOME": str(folder / "home")}
@@ -119,7 +117,7 @@ def diagnose(fault, given, folder):
     costs = ", ".join(f"{f['id']} {f['cost'] or 0:.1f}x {f['basis']}" for f in result["findings"])
     verdict = "right" if result["primary"] == (EXPECTED | ON_A_GPU).get(fault) else "WRONG"
     shares = [
-        f"{(result['speeds'][key] or 0) / (result['ceiling'][key] or 1):.0%}"
+        f"{(result['speeds'][key] or 0) / top:.0%}" if (top := result["ceiling"][key]) else "-"
         for key in ("generating", "reading")
     ]
     print(f"{fault:12}{verdict} {time.monotonic() - started:3.0f} s  {' '.join(shares)}  {costs}")

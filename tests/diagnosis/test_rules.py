@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from faults import EXPECTED
+from faults import EXPECTED, ON_A_GPU
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,7 +89,9 @@ NO_COST_IN_SPEED = {
 }
 
 
-@pytest.mark.parametrize(("fault", "finding"), [*EXPECTED.items(), ("healthy", None)])
+@pytest.mark.parametrize(
+    ("fault", "finding"), [*(EXPECTED | ON_A_GPU).items(), ("healthy", None), ("healthy-gpu", None)]
+)
 def test_each_recorded_fault_gives_its_finding(fault, finding):
     assert primary(Evidence.model_validate(recorded(fault))) == finding
 

@@ -10,6 +10,8 @@ from inferenceos.cards._spelling import Option
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
+_HOPELESS = 4
+
 
 class Device(Card):
     id = "device"
@@ -33,7 +35,9 @@ class Device(Card):
             yield Offer(None, "every device", reading=1.5, generating=1.5)
         if situation.uses_gpu:
             gain = situation.cpu_alone_gain
-            yield Offer("none", "the CPU's own bandwidth", gain, gain, together=unplaced)
+            # A card that generates only a little slower than the CPU still reads far faster.
+            reading = gain if situation.machine.unified_memory or gain > _HOPELESS else gain / 10
+            yield Offer("none", "the CPU's own bandwidth", reading, gain, together=unplaced)
         for device in situation.devices if len(situation.devices) > 1 else ():
             gain = 1.2 if device.free_bytes > situation.loaded.device_bytes else 0.8
             yield Offer(device.id, f"{device.name} alone", gain, gain, together=unplaced)
