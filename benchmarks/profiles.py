@@ -17,7 +17,6 @@ CAPABILITY = {
     "backend_id": "llama-cpp-managed",
     "contract_version": "provider-runtime-backend-v1",
     "artifact_digest": DIGEST,
-    "available": True,
     "formats": ["gguf"],
     "quantizations": ["q8_0"],
     "hardware_classes": [HARDWARE["class"]],
@@ -73,8 +72,8 @@ def catalog_of(*profiles):
 
 def request(**changes):
     usual = {
-        "model_id": "hf:owner/model",
-        "content_digest": DIGEST,
+        "model_ids": ["hf:owner/model"],
+        "content_digests": [DIGEST],
         "format": "gguf",
         "quantization": "q8_0",
         "required_context_tokens": 2048,

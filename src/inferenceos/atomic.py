@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from inferenceos.errors import BadInput
+
 TEMPORARY = re.compile(r"\.inferenceos-[0-9a-f]{16}\.tmp")
 
 
@@ -41,3 +43,15 @@ def write_text(target: Path, text: str) -> None:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_output(target: Path, text: str) -> None:
+    """To a file that the user named. A slip must not cost them a model or a store."""
+    if target.is_file():
+        with target.open("rb") as file:
+            if b"\0" in file.read(4096):
+                raise BadInput(f"{target} is not a text file, so it is not replaced.")
+    elif target.exists():  # A pipe or a device; a folder fails by its own name.
+        target.write_bytes(text.encode())
+        return
+    write_text(target.resolve(), text)

@@ -1,5 +1,6 @@
 """The log file, which holds what the commands said."""
 
+import contextlib
 import logging
 import sys
 from logging.handlers import RotatingFileHandler
@@ -20,11 +21,13 @@ class _Handler(RotatingFileHandler):
         return super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        if not self.failed:
-            sys.stderr.write(f"{self.baseFilename} cannot be written; logging here instead.\n")
+        notice = f"{self.baseFilename} cannot be written; logging here instead.\n" * (
+            not self.failed
+        )
         self.failed = True
-        if not getattr(record, "shown", False):
-            sys.stderr.write(f"{self.format(record)}\n")
+        with contextlib.suppress(OSError):
+            shown = getattr(record, "shown", False)
+            sys.stderr.write(notice if shown else f"{notice}{self.format(record)}\n")
 
 
 def start_log(settings: Settings) -> None:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from support.harness import chat, cli, cli_json, client, running, save
 
@@ -41,6 +42,19 @@ def test_an_exported_setup_is_served_in_an_empty_home(kind, request, starter, mo
     )
     next(Path("out").glob("documents/*.md")).write_text("Something else.")
     assert "not the assessment" in cli("catalog", "activate", *given, status=2).stderr
+
+
+def test_fewer_slots_still_share_one_cache(engine, tiny):
+    save({"engine": [engine.program], "model": tiny, "context": 512}, {"threads": 1})
+    export()
+    lowered = {"schema_version": "provider-runtime-profile-overrides-v1", "parallelism": 3}
+    Path("overrides.json").write_text(json.dumps(lowered))
+    given = ["out/catalog.json", "--engine", engine.program, "--overrides", "overrides.json"]
+    with running("catalog", "activate", *given, "--port", 0, "--json") as process:
+        command = " ".join(
+            psutil.Process(json.loads(process.stdout.readline())["engine_pid"]).cmdline()
+        )
+    assert "--ctx-size 512 --kv-unified --parallel 3" in command
 
 
 def test_evidence_is_attested_only_where_all_was_read_back(tiny, standin):

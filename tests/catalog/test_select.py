@@ -22,6 +22,7 @@ def evidence(catalog, name, **changes):
         "profile_id": name,
         "profile_digest": next(p.profile_digest for p in catalog.profiles if p.id == name),
         "catalog_digest": catalog.catalog_digest,
+        "workload": "mixed",
         "attested": True,
         "mismatches": [],
         "passed": True,

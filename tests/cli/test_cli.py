@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +102,13 @@ def test_only_an_engine_that_we_installed_can_be_removed(home):
     assert "It installed: old" in cli("engine", "remove", "..", status=2).stderr
     cli("engine", "remove", "old")
     assert list(folder.parent.iterdir()) == []
+
+
+def test_a_yes_typed_before_an_unannounced_question_is_no_answer():
+    ours, theirs = os.openpty()
+    os.write(ours, b"y\n")
+    ask = "from inferenceos.cli.terminal import Terminal; print(Terminal(True).ask('Go?', {}))"
+    terminal = {"stdin": theirs, "stderr": theirs, "text": True}
+    assert subprocess.check_output([sys.executable, "-c", ask.format(0.2)], **terminal) == "False\n"
+    os.write(ours, b"maybe\nY\n")
+    assert subprocess.check_output([sys.executable, "-c", ask.format(None)], **terminal) == "True\n"

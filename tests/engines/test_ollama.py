@@ -45,6 +45,9 @@ def test_ours_is_private_and_the_users_models_are_untouched(users_ollama, monkey
     ):
         assert chat(http, model="anything", stream=True).text.rstrip().endswith("[DONE]")
         assert chat(http, options={"num_ctx": 9}).status_code == 400
+        for options, status in (({"num_predict": 2}, 200), ({"Num_Ctx": 9}, 400), ([1], 400)):
+            body = {"prompt": "Hello", "options": options}
+            assert http.post("/api/generate", json=body).status_code == status
         for path in ("/api/pull", "/api/create", "/api/copy"):
             assert http.post(path, json={"model": "x"}).status_code == 404
         environment = psutil.Process(service.ready.engine_pid).environ()
@@ -63,6 +66,9 @@ def test_an_ollama_model_starts_from_ollama_and_keeps_its_modelfile(
             assert [build.kind for build in bench.builds] == kinds
             assert bench.start.engine == bench.builds[0].program
     assert user.was_told("lack the system")
+    save({"model": "smol", "engine": [engine.program]}, {"threads": 1})
+    assert "--threads 1" in cli("export", "--model", "smol").stdout
+    assert 'FROM "pirate:latest"' in cli("export", "--model", "pirate").stdout
 
 
 def test_an_exported_modelfile_loads_with_its_settings(users_ollama):

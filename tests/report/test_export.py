@@ -59,6 +59,12 @@ def test_the_preset_loads_in_the_engines_router(tuned, engine):
     assert "--no-repack" in arguments
 
 
+def test_output_never_replaces_a_model(tuned):
+    before = Path(ODD).read_bytes()
+    assert "not a text file" in cli("export", "--output", ODD, status=2).stderr
+    assert Path(ODD).read_bytes() == before
+
+
 def test_a_modelfile_says_what_it_cannot_carry(tuned):
     done = cli("export", "--format", "modelfile")
     assert "PARAMETER num_batch 64" in done.stdout

@@ -1,6 +1,7 @@
 import json
 import socket
 import stat
+import time
 
 import httpx
 import openai
@@ -71,6 +72,30 @@ def test_a_large_or_deep_body_is_refused_without_being_read(standin):
             assert b" 413 " in raw.recv(99)
 
 
+def test_a_client_that_stops_reading_is_no_hung_engine(engine, tiny, monkeypatch):
+    monkeypatch.setattr("inferenceos.serving.gateway._CLIENT_SECONDS", 2)
+    patience = {"stall_timeout_seconds": 2.5, "hang_timeout_seconds": 2.5}
+    body = {"prompt": [1], "n_predict": 4000, "n_probs": 200, "ignore_eos": True, "stream": True}
+    with (
+        inferenceos.serve(engine=[engine.program], model=tiny, port=0, **patience) as service,
+        client(service.ready) as http,
+        http.stream("POST", "/completion", json={**body, "logit_bias": [["a", 99]]}),
+    ):
+        started = time.monotonic()
+        eventually(lambda: not service.keeper.traffic.in_flight)
+        assert time.monotonic() - started > 2
+        assert service.keeper.engine.pid == service.ready.engine_pid
+
+
+@pytest.mark.parametrize(("text", "said"), [('{\n "a": 1\n}', "a request"), ("", "Other users")])
+def test_recording_spoils_no_other_file_and_fills_no_public_one(tmp_path, text, said):
+    (path := tmp_path / "file.json").write_text(text)
+    path.chmod(0o644)
+    with pytest.raises(inferenceos.BadInput, match=said), inferenceos.serve(port=0, record=path):
+        pass
+    assert path.read_text() == text
+
+
 def test_text_is_kept_only_when_asked_and_then_makes_a_workload(standin, home, tmp_path):
     path = tmp_path / "requests.jsonl"
     with (
@@ -80,6 +105,7 @@ def test_text_is_kept_only_when_asked_and_then_makes_a_workload(standin, home, t
         for number in range(3):
             chat(http, f"pomegranate {number}", user="someone")
         eventually(lambda: len(service.remote().status().samples) == 3)
+        inferenceos.diagnose(url=service.ready.url, api_key_file=service.ready.key_file)
     assert not any(b"pomegranate" in p.read_bytes() for p in home.rglob("*") if p.is_file())
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert json.loads(path.read_text().splitlines()[0]).keys() == {"messages", "max_tokens"}

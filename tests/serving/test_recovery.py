@@ -2,6 +2,7 @@ import json
 import sqlite3
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import chaos
 import psutil
@@ -118,6 +119,17 @@ def test_serving_and_recovery_go_on_when_nothing_can_be_written(standin, monkeyp
         with client(service.ready) as http:
             assert chat(http).is_success
     assert user.was_told("not recorded")
+
+
+def test_recovery_goes_on_when_nobody_reads_standard_error(standin, tiny):
+    program = standin()["engine"][0]
+    with running("start", "--json", "--port", 0, "--engine", program, "--model", tiny) as process:
+        ready = SimpleNamespace(**json.loads(process.stdout.readline()))
+        process.stderr.close()
+        (engine := psutil.Process(ready.engine_pid)).kill()
+        eventually(lambda: is_gone(engine))
+        with client(ready) as http:
+            assert chat(http).is_success
 
 
 def test_a_key_that_cannot_be_deleted_is_named(standin):

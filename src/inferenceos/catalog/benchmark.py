@@ -18,6 +18,8 @@ class Benchmark(v.Closed):
     profile_id: v.Name
     profile_digest: v.Digest
     catalog_digest: v.Digest
+    workload: str
+    """A built-in one's name, or a digest of the requests."""
     attested: v.Flag
     mismatches: tuple[str, ...]
     """What was not read back, or differed. With any, the run is only diagnostic."""

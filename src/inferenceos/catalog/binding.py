@@ -44,25 +44,14 @@ def bind(
     evidence: Sequence[Benchmark] = (),
 ) -> Binding:
     digests, ours = content_digests(model, settings), local.discover(machine, settings.gpu or 0)
-    same = [each for each in catalog.profiles if each.model.content_digest in digests]
-    same.sort(
-        key=lambda each: (
-            each.id != overrides.require_profile_id,
-            not local.belongs_to(ours, each.hardware),
-            each.priority,
-        )
-    )
     hardware, memory = local.classes_met(ours, catalog), ours.minimum_accelerator_memory_bytes
-    wanted = [each.runtime.runtime_artifact_digest for each in same]
-    attested = local.attest(
-        builds, wanted, model, hardware, memory * settings.memory_percent // 100
-    )
+    attested = local.attest(builds, model, hardware, memory * settings.memory_percent // 100)
     if not attested:
         raise InferenceOSError("No engine is installed. `inferenceos engine install` gets one.")
     request = {
         # A file does not say which model it is, but its digest does.
-        "model_id": same[0].model.id if same else "local:unknown/model",
-        "content_digest": same[0].model.content_digest if same else digests[0],
+        "model_ids": {p.model.id for p in catalog.profiles if p.model.content_digest in digests},
+        "content_digests": digests,
         "format": local.FORMAT,
         "quantization": local.quantization(model),
         "required_context_tokens": settings.context or 1,
@@ -73,8 +62,8 @@ def bind(
         "overrides": overrides,
     }
     selection = select(catalog, codec.validate(Request, request, "The selection is invalid"))
-    backend = selection.explanation.selected_backend_id
-    return Binding(selection, next(b for able, b in attested.items() if able.backend_id == backend))
+    runtime = selection.effective.profile.runtime.runtime_artifact_digest
+    return Binding(selection, next(b for c, b in attested.items() if c.artifact_digest == runtime))
 
 
 def setup_for(
@@ -86,18 +75,20 @@ def setup_for(
         values["micro_batch"] = tuning.batch_size
     if tuning.batch_size > DEFAULT_BATCH and local.ADAPTERS[build.kind].most_slots > 1:
         values.setdefault("batch", tuning.batch_size)
-    shared = (
-        companion and companion.shared_context and tuning.parallelism == profile.tuning.parallelism
-    )
-    if not shared and local.ADAPTERS[build.kind].most_slots > 1:
+    shared, flags = companion and companion.shared_context, tuple[str, ...]()
+    if local.ADAPTERS[build.kind].most_slots > 1 and not (
+        shared and tuning.parallelism == profile.tuning.parallelism
+    ):
         values["slots"] = tuning.parallelism
+        # Fewer slots must not each get a whole cache, which would take more memory.
+        flags = (build.flag("--kv-unified"),) if shared else ()
     if profile.hardware.accelerator_kind != "cpu":
         values["gpu_layers"] = tuning.gpu_offload_layers
     if profile.hardware.accelerator_kind == "cuda":
         values["gpu"] = settings.gpu or 0
     if companion and companion.draft:
         values["draft"] = _draft(companion, model, settings)
-    wanted = Setup(engine=build.program, context=tuning.context_tokens).changed(values)
+    wanted = Setup(engine=build.program, context=tuning.context_tokens, flags=flags).changed(values)
     setup, lacking = supported_part(wanted, build)
     for card_id, reason in lacking.items():
         raise BadInput(f"{path}: profile {profile.id}, {card_id}: {reason}.")

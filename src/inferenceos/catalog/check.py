@@ -33,12 +33,19 @@ class CatalogSummary(Record):
     path: str
     catalog_digest: str
     profiles: tuple[str, ...]
+    lacking_documents: tuple[str, ...]
+    """Profiles that cannot be activated with only what is beside the catalog."""
 
 
 def summary(action: str, path: Path, catalog: Catalog) -> CatalogSummary:
     ids = tuple(each.id for each in catalog.profiles)
+    lacking = tuple(each.id for each in catalog.profiles if not documents.all_there(path, each))
     return CatalogSummary(
-        action=action, path=str(path), catalog_digest=catalog.catalog_digest, profiles=ids
+        action=action,
+        path=str(path),
+        catalog_digest=catalog.catalog_digest,
+        profiles=ids,
+        lacking_documents=lacking,
     )
 
 
@@ -55,7 +62,11 @@ def refresh(path: Path, manifest: Path | None = None, golden: Path | None = None
     _check_references(catalog, path, manifest)
     if golden and golden.exists():
         # So that a slip on the command line cannot overwrite evidence, or any other file.
-        decode(codec.read_bytes(golden), golden, ignore_digests=True)
+        copy = decode(codec.read_bytes(golden), golden, ignore_digests=True)
+        if copy.provenance.source_url != catalog.provenance.source_url:
+            raise BadInput(
+                f"{golden} is another catalog, from another source, so it is left alone."
+            )
     for target in filter(None, (path, golden)):
         write_catalog(target, catalog)
     return summary("refreshed", path, catalog)

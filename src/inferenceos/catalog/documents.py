@@ -12,8 +12,8 @@ from inferenceos.catalog import values as v
 from inferenceos.catalog.format import Profile
 from inferenceos.errors import BadInput
 
-TUNED = "inferenceos-tuned"
-"""The method of a profile whose recommendation is a companion."""
+TUNED, KEPT = "inferenceos-tuned", "inferenceos-kept"
+"""The methods of profiles whose recommendation is a companion: with a confirmed gain, or none."""
 
 
 class DraftModel(v.Closed):
@@ -60,6 +60,13 @@ def _path(catalog: Path, digest: str, suffix: str) -> Path:
     return catalog.parent / "documents" / f"{digest.removeprefix('sha256:')}{suffix}"
 
 
+def all_there(catalog: Path, profile: Profile) -> bool:
+    paths = [_path(catalog, profile.model.license_assessment_digest, ".md")]
+    if profile.provenance.method in (TUNED, KEPT):
+        paths.append(_path(catalog, profile.provenance.recommendation_digest, ".json"))
+    return all(path.exists() for path in paths)
+
+
 def write_companion(catalog: Path, companion: Companion) -> None:
     write_text(_path(catalog, companion.digest, ".json"), codec.file_form(companion))
 
@@ -67,7 +74,7 @@ def write_companion(catalog: Path, companion: Companion) -> None:
 def companion_of(catalog: Path, profile: Profile, required: bool = True) -> Companion | None:
     digest = profile.provenance.recommendation_digest
     path = _path(catalog, digest, ".json")
-    if profile.provenance.method != TUNED or not (required or path.exists()):
+    if profile.provenance.method not in (TUNED, KEPT) or not (required or path.exists()):
         return None
     where = f"{catalog}: profile {profile.id}, provenance.recommendation_digest"
     if not path.exists():

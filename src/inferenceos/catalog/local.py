@@ -26,11 +26,12 @@ class Adapter(NamedTuple):
     backend_id: str
     version: str
     most_slots: int
+    takes_manifest: bool
 
 
 ADAPTERS = {
-    "llamacpp": Adapter("llama-cpp-managed", "llama-cpp-adapter-v1", 256),
-    "ollama": Adapter("ollama-managed", "ollama-adapter-v1", 1),
+    "llamacpp": Adapter("llama-cpp-managed", "llama-cpp-adapter-v1", 256, False),
+    "ollama": Adapter("ollama-managed", "ollama-adapter-v1", 1, True),
 }
 
 
@@ -82,23 +83,18 @@ def quantization(model: Model) -> str:
 
 
 def attest(
-    builds: Sequence[Build],
-    wanted: Sequence[str],
-    model: Model,
-    hardware: Sequence[Hardware],
-    budget_bytes: int,
+    builds: Sequence[Build], model: Model, hardware: Sequence[Hardware], budget_bytes: int
 ) -> dict[Capability, Build]:
-    """One for each kind of engine: the build with the earliest of the wanted digests."""
+    """One for each digest that an adapter can vouch for."""
     found: dict[str, tuple[Capability, Build]] = {}
-    pairs = [(f"sha256:{digest}", build) for build in builds for digest in attested_digests(build)]
-    pairs.sort(key=lambda pair: wanted.index(pair[0]) if pair[0] in wanted else len(wanted))
-    for digest, build in pairs:
-        if build.kind not in found:
+    for build in builds:
+        offloads = hardware[0].accelerator_kind != "cpu" and bool(build.devices())
+        for digest in attested_digests(build):
             capability = Capability(
                 backend_id=ADAPTERS[build.kind].backend_id,
                 contract_version=CONTRACT,
-                artifact_digest=digest,
-                available=build.objection_to(model) is None,
+                artifact_digest=f"sha256:{digest}",
+                objection=build.objection_to(model),
                 formats=(FORMAT,),
                 quantizations=(quantization(model),),
                 hardware_classes=tuple(sorted({each.class_ for each in hardware})),
@@ -106,7 +102,7 @@ def attest(
                 maximum_batch_size=4096,
                 maximum_parallelism=ADAPTERS[build.kind].most_slots,
                 maximum_memory_bytes=max(1, budget_bytes),
-                gpu_offload=hardware[0].accelerator_kind != "cpu" and bool(build.devices()),
+                gpu_offload=offloads,
             )
-            found[build.kind] = capability, build
+            found.setdefault(digest, (capability, build))
     return dict(found.values())

@@ -36,7 +36,8 @@ class Capability(v.Closed):
     backend_id: v.Slug
     contract_version: v.Name
     artifact_digest: v.Digest
-    available: v.Flag
+    objection: str | None = None
+    """Why it is not available for this model."""
     formats: v.Slugs
     quantizations: v.Slugs
     hardware_classes: v.Slugs
@@ -48,8 +49,9 @@ class Capability(v.Closed):
 
 
 class Request(v.Closed):
-    model_id: v.ModelId
-    content_digest: v.Digest
+    model_ids: tuple[v.ModelId, ...]
+    content_digests: tuple[v.Digest, ...]
+    """A model has two where Ollama holds it: its weights', and its manifest's."""
     format: v.Slug
     quantization: v.Slug
     required_context_tokens: v.Context
@@ -62,8 +64,11 @@ class Request(v.Closed):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len({each.backend_id for each in self.capabilities}) < len(self.capabilities):
-            raise ValueError("capabilities: two have the same backend_id")
+        runtimes = {(each.backend_id, each.artifact_digest) for each in self.capabilities}
+        if len(runtimes) < len(self.capabilities):
+            raise ValueError("capabilities: two are for the same runtime")
+        if len({each.workload for each in self.evidence}) > 1:
+            raise ValueError("evidence: speeds on different workloads cannot be compared")
         if len({each.profile_id for each in self.evidence}) < len(self.evidence):
             raise ValueError("evidence: two records are for the same profile")
         if self.available_memory_bytes < max(
@@ -144,9 +149,11 @@ def _objections(
         profile.runtime,
         request.overrides,
     )
+    if model.content_digest not in request.content_digests:
+        yield f"model.content_digest is that of another model, {model.id}"
+    if model.id not in request.model_ids:
+        yield f"model.id is {model.id}, which is another model"
     for field, theirs, ours in (
-        ("model.content_digest", model.content_digest, request.content_digest),
-        ("model.id", model.id, request.model_id),
         ("model.format", model.format, request.format),
         ("model.quantization", model.quantization, request.quantization),
         ("id", profile.id, wanted.require_profile_id or profile.id),
@@ -162,18 +169,20 @@ def _objections(
         )
     if tuning.context_tokens < request.required_context_tokens:
         yield f"tuning.context_tokens is {tuning.context_tokens}, under the context asked for"
-    able = next((c for c in request.capabilities if c.backend_id == runtime.backend_id), None)
-    if not (able and able.available):
+    here = {
+        c.artifact_digest: c for c in request.capabilities if c.backend_id == runtime.backend_id
+    }
+    if not (able := here.get(runtime.runtime_artifact_digest)):
+        if here:
+            yield f"runtime.runtime_artifact_digest is not that of any {runtime.backend_id} here"
         yield f"runtime.backend_id is {runtime.backend_id}, and no such engine is here"
         return
+    if able.objection:
+        yield f"runtime cannot serve this model: {able.objection}"
     budget = min(request.available_memory_bytes, able.maximum_memory_bytes)
     if tuning.need_bytes > budget:
         yield f"tuning needs {size_text(tuning.need_bytes)}, over the budget of {size_text(budget)}"
     for field, met in (
-        (
-            "runtime.runtime_artifact_digest",
-            able.artifact_digest == runtime.runtime_artifact_digest,
-        ),
         ("runtime.contract_version", able.contract_version == runtime.contract_version),
         ("model.format", model.format in able.formats),
         ("model.quantization", model.quantization in able.quantizations),

@@ -19,9 +19,21 @@ from inferenceos.dialogue import Advance, Dialogue
 from inferenceos.units import duration_text
 
 
+class _Messages(Console):
+    """Serving must go on when standard error is a closed pipe, or a file on a full disk."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def tell(self, text: Text) -> None:
+        # Left to the terminal to wrap, so that a path can be copied whole.
+        with contextlib.suppress(OSError):
+            self.print(text, soft_wrap=True)
+
+
 class Terminal(Dialogue):
     def __init__(self, results_to_stderr: bool) -> None:
-        self._messages = Console(stderr=True, highlight=False)
+        self._messages = _Messages(stderr=True, highlight=False)
         self._results = self._messages if results_to_stderr else Console(highlight=False)
         self.can_ask = bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
         self._live: Live | None = None
@@ -33,8 +45,7 @@ class Terminal(Dialogue):
 
     def say(self, text: str) -> None:
         logging.getLogger("inferenceos").info(text, extra={"shown": True})
-        # Left to the terminal to wrap, so that a path can be copied whole.
-        self._messages.print(plain(text), soft_wrap=True)
+        self._messages.tell(plain(text))
 
     def status(self, text: str, seconds_left: float | None = None) -> None:
         news = text != self._status
@@ -42,7 +53,7 @@ class Terminal(Dialogue):
         self._due = None if seconds_left is None else time.monotonic() + seconds_left
         if not self._messages.is_terminal:
             if news:
-                self._messages.print(self._status_line(), soft_wrap=True)
+                self._messages.tell(self._status_line())
         elif self._live is None:
             # One redraw a second takes no measurable time from the engine.
             self._live = Live(
@@ -105,6 +116,10 @@ class Terminal(Dialogue):
     def _answer(self, prompt: str, seconds: float | None = None) -> str | None:
         """None at the end of the input, or of the time."""
         self.quiet()
+        if seconds:  # Such a question comes unannounced, so what was typed before is no answer.
+            from inferenceos.machine import host
+
+            host.discard_typed_input()
         self._messages.print(plain(prompt, "bold"), end="", soft_wrap=True)
         with self.waiting():
             # A line typed for a question that had lapsed answers no other.

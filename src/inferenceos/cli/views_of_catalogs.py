@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 def summary(result: CatalogSummary) -> View:
     yield plain(f"{result.path}: {result.action}.", "bold")
     yield plain(f"Profiles: {len(result.profiles)}. Digest: {result.catalog_digest}")
+    if lacking := result.lacking_documents:
+        yield plain(
+            f"{len(lacking)} of them lack files in documents/ that activating needs.", "yellow"
+        )
 
 
 def selection(result: Selection) -> View:

@@ -66,6 +66,8 @@ def parse_url(address: str) -> httpx.URL:
         raise BadInput(f"--url is not an address: {error}.") from error
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
         raise BadInput("--url takes an address like http://127.0.0.1:8080, with no user or query.")
+    if not 0 < (url.port or 80) < 1 << 16:
+        raise BadInput(f"--url has the port {url.port}, and ports end at 65535.")
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"), fragment=None)
 
 

@@ -11,6 +11,7 @@ import httpx
 from inferenceos.errors import EngineFailure, Refused, TooSlow
 from inferenceos.settings import Timeouts
 
+USER_AGENT = "inferenceos"
 _POLL_SECONDS, _PEEK_SECONDS = 0.02, 2
 
 
@@ -29,7 +30,7 @@ class Connection:
         self._check_alive = check_alive
         self._client = httpx.Client(
             base_url=url,
-            headers=self.headers,
+            headers={**self.headers, "User-Agent": USER_AGENT},
             timeout=stall_seconds,
             # Some builds drop a connection after a stream without saying so.
             limits=httpx.Limits(max_keepalive_connections=0),

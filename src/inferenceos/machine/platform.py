@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import psutil
 
@@ -71,11 +71,17 @@ class Platform(ABC):
         It and its descendants die when the block ends or this process does, however that happens.
         """
 
+    @abstractmethod
+    def discard_typed_input(self) -> None: ...
+
     def write_private(self, path: Path, text: str) -> None:
         """Creates a file that only its owner can read."""
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
+
+    def allow_holes(self, file: IO[bytes]) -> None:  # noqa: B027 - most file systems always do
+        """So that a stretch which is never written takes no time and no room."""
 
     def is_private(self, path: Path) -> bool:
         return not path.stat().st_mode & 0o077

@@ -3,6 +3,7 @@
 import resource
 import subprocess
 import sys
+import termios
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -36,6 +37,9 @@ class Posix(Platform):
                 stderr=subprocess.STDOUT,
                 process_group=guardian.pid,
             )
+
+    def discard_typed_input(self) -> None:
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
     def may_raise_priority(self) -> bool:
         # The limit counts down from nice 20; the engine's "medium" priority is nice -5.

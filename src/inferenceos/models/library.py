@@ -92,9 +92,12 @@ def ollama_models() -> Iterator[LocalModel]:
             # Another program's files: one that we cannot read is not a model we can offer.
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
                 path = next(blob for kind, blob in ollama_layers(manifest) if kind == "model")
-                name = manifest.parent.relative_to(store / "manifests").as_posix()
-                name = name.removeprefix(_OLLAMA_REGISTRY).removeprefix("library/")
-                yield LocalModel(f"{name}:{manifest.name}", path, str(manifest))
+                yield LocalModel(ollama_name(manifest), path, str(manifest))
+
+
+def ollama_name(manifest: Path) -> str:
+    name = "/".join(manifest.parts[-4:-1]).removeprefix(_OLLAMA_REGISTRY).removeprefix("library/")
+    return f"{name}:{manifest.name}"
 
 
 def ollama_layers(manifest: Path) -> list[tuple[str, Path]]:

@@ -9,7 +9,7 @@ from inferenceos.measure.experiment import Comparison
 from inferenceos.measure.figures_text import METRICS, factor, span, times
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Changes, changes_text
-from inferenceos.store import Subject
+from inferenceos.store import Step, Subject
 from inferenceos.tuning.result import TuneResult
 from inferenceos.units import duration_text, size_text
 
@@ -61,7 +61,7 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
         if gave
         else "No change was kept.",
         ("Change", "Why", "Predicted", "Measured"),
-        [(_short(s.changes), s.why, factor(s.predicted), factor(s.measured)) for s in gave],
+        [(_short(s.changes), _why(s), factor(s.predicted), factor(s.measured)) for s in gave],
         [step.measured for step in gave],
         mark=1,
     )
@@ -169,6 +169,10 @@ def _memory(result: TuneResult, trials: Sequence[Trial]) -> Section:
         [(name, *(size_text(s[name]) if s[name] else "-" for s in sides)) for name in names],
         [sides[1][name] for name in names],
     )
+
+
+def _why(step: Step) -> str:
+    return "another engine build" if ENGINE in step.changes else step.why
 
 
 def _short(changes: Changes) -> str:

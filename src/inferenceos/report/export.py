@@ -15,7 +15,7 @@ from inferenceos.engines.process import LOOPBACK
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.machine import host
 from inferenceos.models import Model
-from inferenceos.models.library import ollama_models
+from inferenceos.models.library import ollama_name
 from inferenceos.record import Record
 from inferenceos.report import quoting
 from inferenceos.settings import Settings
@@ -79,10 +79,11 @@ class _Export:
         launch, environment = self.launch(setup.changed({"gpu": self.setup.get("gpu")}), ollama)
         if self.build.kind != ollama.kind:
             self.notes.append("This setup was measured on another engine, and not on Ollama.")
-        if lost := [*lacking, *self.setup.flags[:1]]:
+        if lost := [*lacking, *(word for word in self.setup.flags if word.startswith("-"))]:
             self.notes.append(f"Ollama has no setting for: {', '.join(lost)}.")
-        names = (each.name for each in ollama_models() if each.manifest == self.model.manifest)
-        lines = quoting.modelfile(next(names, str(self.model.path)), parameters(launch))
+        manifest = self.model.manifest
+        source = ollama_name(Path(manifest)) if manifest else str(self.model.path)
+        lines = quoting.modelfile(source, parameters(launch))
         return self._set_too("#", environment) + "\n".join(lines) + "\n"
 
     def json(self) -> str:
@@ -125,7 +126,9 @@ def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> D
             f"This setup was tuned on {saved.subject.power_source} power; there is no other."
         )
     setup = saved.setup if saved else last.start
-    setup, builds = restore(setup, saved, [open_build(setup.engine, settings)], settings, dialogue)
+    setup, builds = restore(
+        setup, saved, model, [open_build(setup.engine, settings)], settings, dialogue
+    )
     job = _Export(model, builds[0], setup, settings)
     form = (form or ("modelfile" if isinstance(job.build, OllamaBuild) else "command")).lower()
     text = _FORMATS[form](job)

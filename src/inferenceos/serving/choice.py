@@ -83,7 +83,7 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
         )
     else:
         dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
-    setup, builds = restore(setup, saved, given.builds, settings, dialogue)
+    setup, builds = restore(setup, saved, model, given.builds, settings, dialogue)
     kept = setup.flags
     passed_on = kept if kept == given.flags.others else (*kept, *given.flags.others)
     setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
@@ -93,8 +93,9 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
             "setup is unchanged."
         )
         setup = setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
+    tuned = bool(saved and saved.speedup and (setup.settings or setup.engine == saved.setup.engine))
     name = last.workload if last else workload or "mixed"
-    return Choice(model, builds[0], setup, name, tuned=bool(saved and saved.speedup))
+    return Choice(model, builds[0], setup, name, tuned=tuned)
 
 
 def lack_of_room(setup: Setup, needed: int, build: Build, model: Model) -> str | None:

@@ -18,6 +18,7 @@ from aiohttp import web
 from yarl import URL
 
 from inferenceos.engines import Server, Timing
+from inferenceos.engines.connection import USER_AGENT
 from inferenceos.errors import InferenceOSError, Refused
 from inferenceos.serving.control import CONTROL_PATH
 from inferenceos.serving.traffic import Traffic
@@ -30,11 +31,15 @@ _RESOURCES = frozenset(
     "options num_ctx num_batch num_gpu num_parallel keep_alive "
     "n_ctx n_batch n_ubatch n_gpu_layers n_parallel".split()
 )
+_SAMPLING = frozenset(
+    "temperature top_k top_p min_p typical_p seed stop num_predict num_keep repeat_last_n "
+    "repeat_penalty presence_penalty frequency_penalty".split()
+)
 _NOT_PASSED_ON = frozenset(
     "connection keep-alive transfer-encoding te trailer upgrade host content-length expect "
     "authorization x-api-key proxy-authorization".split()
 )
-_TAIL_BYTES, _HELD_SECONDS = 8192, 0.02
+_TAIL_BYTES, _HELD_SECONDS, _CLIENT_SECONDS = 8192, 0.02, 60
 _log = logging.getLogger(__name__)
 
 
@@ -111,9 +116,7 @@ class Gateway:
                 raise Refused(self.traffic.refusal or "Loading model", 503)
             return web.json_response({"status": "ok"}, headers={"Access-Control-Allow-Origin": "*"})
         body = await self._body(request) if trusted else b""
-        fields = _fields(body)
-        if self.record and fields and path.endswith(("/chat/completions", "/api/chat")):
-            self.record(fields)
+        fields = _fields(body, path)
         while not self.traffic.refusal:
             if entry := self.traffic.enter():
                 # A connection that was refused reached no engine, so it can wait for the next.
@@ -158,6 +161,9 @@ class Gateway:
                 await response.prepare(request)
                 whole, timing = await self._relay(request, server, answer, response)
             answered = whole and answer.ok and bool(fields and _USES_THE_MODEL.search(request.path))
+            users_own = request.headers.get("User-Agent") != USER_AGENT
+            if self.record and fields and answered and users_own and "chat" in request.path:
+                self.record(fields)
             return response
         except aiohttp.ClientConnectorError:
             raise
@@ -177,9 +183,16 @@ class Gateway:
         tail, first, silence = b"", None, self.traffic.silent_since
         try:
             while chunk := await answer.content.readany():
-                await response.write(chunk)
+                # A client that stops reading is dropped, and is no sign of a hung engine.
+                silence.pop(answer, None)
+                async with asyncio.timeout(_CLIENT_SECONDS):
+                    await response.write(chunk)
                 silence[answer] = now = time.monotonic()
                 tail, first = (tail + chunk)[-_TAIL_BYTES:], first or now
+        except TimeoutError:
+            if request.transport:
+                request.transport.abort()
+            return False, None
         except (aiohttp.ClientError, ConnectionError):
             await _end_with_error(request, answer, response)
             return False, None
@@ -203,10 +216,12 @@ async def _end_with_error(
 
 def _presents(request: web.BaseRequest, key: str) -> bool:
     given = request.headers.get("Authorization") or request.headers.get("X-Api-Key", "")
-    return hmac.compare_digest(given.removeprefix("Bearer ").encode(errors="replace"), key.encode())
+    return hmac.compare_digest(
+        re.sub(r"(?i)^bearer +", "", given).encode(errors="replace"), key.encode()
+    )
 
 
-def _fields(body: bytes) -> dict[str, Any] | None:
+def _fields(body: bytes, path: str) -> dict[str, Any] | None:
     """None for a body that is not JSON, such as an upload."""
     if not body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         return None
@@ -215,8 +230,13 @@ def _fields(body: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise Refused(f"The body is not valid JSON: {error}.", 400) from error
     # Ollama matches names whatever their case.
-    if taken := sorted(name for name in fields if name.casefold() in _RESOURCES):
-        raise Refused(f"A request cannot set {', '.join(taken)}: the setup decides that.", 400)
+    taken = {name for name in fields if name.casefold() in _RESOURCES}
+    if path.startswith("/api/") and isinstance(options := fields.get("options") or {}, dict):
+        taken = taken - {"options"} | options.keys() - _SAMPLING  # Its own API has both there.
+    if taken:
+        raise Refused(
+            f"A request cannot set {', '.join(sorted(taken))}: the setup decides that.", 400
+        )
     return fields
 
 

@@ -109,7 +109,7 @@ class Keeper:
             with self._lock:
                 try:
                     self._look()
-                except Exception as error:  # Whatever it was, nobody would be watching.
+                except BaseException as error:  # Whatever it was, nobody would be watching.
                     self._give_up(str(error))
 
     def _look(self) -> None:
@@ -208,8 +208,10 @@ class Keeper:
         self._stack.close()
         if not self._stopping.is_set():
             self.traffic.refusal = f"The engine cannot be recovered. {reason}"
-            self._move("unrecoverable", reason, None)
-            self.failed.set()
+            try:
+                self._move("unrecoverable", reason, None)
+            finally:
+                self.failed.set()
 
     def _shut_down(self) -> None:
         was_open = self.traffic.is_open

@@ -109,20 +109,25 @@ class _Monitor:
     def run(self) -> None:
         until = time.monotonic() + (self._settings.duration or math.inf)
         watched: Setup | None = None
+        engine = None
         while time.monotonic() < until:
             status = self._status()
             if status.served.setup != watched:
                 watched, watch = status.served.setup, self._watch_for(status.served)
+            if status.engine != engine or time.monotonic() < self._quiet_until:
+                engine = status.engine
+                watch.forget_slow_answers()
             for sample in status.samples:
                 watch.add(sample)
                 expected = watch.expected_seconds(sample.depth)
                 self._recent = [*self._recent, (sample.token_seconds, expected)][-_RECENT:]
                 self._requests, self._seen = self._requests + 1, sample.number
             self._dialogue.status(self._line(status))
-            due = status.state == "serving" and time.monotonic() >= self._quiet_until
-            if due and (slowdown := watch.slowdown):
+            # Only on a fresh answer, so that a slowdown which is over starts nothing.
+            due = status.samples and time.monotonic() >= self._quiet_until
+            if due and status.state == "serving" and (slowdown := watch.slowdown):
                 self._proposals.append(self._respond(status, slowdown))
-                self._quiet_until, watched = time.monotonic() + _QUIET_SECONDS, None
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
             time.sleep(max(0.0, min(_POLL_SECONDS, until - time.monotonic())))
 
     def _status(self) -> Status:

@@ -14,15 +14,14 @@ from inferenceos.measure.workload_file import MAX_FILE_BYTES, RECORDED, is_reque
 
 @contextlib.contextmanager
 def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Adds each chat request to a workload file. A failure ends the recording, not the serving."""
+    """Adds each answered chat request to a workload file. A failure ends the recording, not the serving."""
     path = path.expanduser()
     try:
         if not path.exists():
             host.write_private(path, "")
-        with path.open("rb") as existing:
-            if existing.read(64).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] not in (b"", b"{"):
-                raise BadInput(f"{path} is not a file of JSON lines, so nothing is added to it.")
+        start = _start_of_next_line(path)
         file = path.open("ab", buffering=0)
+        file.write(start)
     except OSError as error:
         raise BadInput(f"Cannot record to {path}: {error.strerror}.") from error
 
@@ -40,3 +39,19 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
     with file:
         dialogue.say(f"Recording the text of chat requests in {path}.")
         yield record
+
+
+def _start_of_next_line(path: Path) -> bytes:
+    """Raises unless the file is a private one with a request on each line, or none."""
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(f"{path} is not a file with room for more requests. Name a new one.")
+    data = path.read_bytes()
+    try:
+        first = json.loads(data.lstrip().partition(b"\n")[0]) if data.strip() else None
+    except (ValueError, RecursionError):
+        first = {}
+    if first is not None and not (isinstance(first, dict) and is_request(first)):
+        raise BadInput(f"{path} does not hold a request on each line, so nothing is added to it.")
+    if not host.is_private(path):
+        raise BadInput(f"Other users can read {path}. Make it private, or name a new file.")
+    return b"\n" * (data[-1:] not in (b"", b"\n"))

@@ -46,29 +46,26 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         )
     now, prior = latest.setup, change.saved.prior
     result = RollbackResult(rolled_back=False, model=str(model.path), undone=now, setup=prior)
-    serving = [
-        (
-            remote,
-            Approval(
-                proposal="rollback",
-                setup=now,
-                candidate=prior,
-                engine=on.engine,
-                lapses_at=time.time() + 2 * settings.approval_seconds,
-            ),
-            on.load_seconds,
-        )
-        for remote, on in running_services(settings)
-        if on.engine
-        and (on.served.setup, on.served.model_path) == (now, str(model.path))
-        and not on.served.pinned
+    services = [
+        (r, on) for r, on in running_services(settings) if on.served.model_path == str(model.path)
     ]
-    also = f", and reload the service at {serving[0][0].url}" if serving else ""
-    question = f"Go back to {changes_text(prior.changes_from(now))}{also}?"
-    if not (yes or dialogue.ask(question, settings.approval_seconds)):
+    remote, status = next(
+        ((r, on) for r, on in services if on.served.setup == now and not on.served.pinned),
+        (None, None),
+    )
+    also = f", and reload the service at {remote.url}" if remote else ""
+    if not (yes or dialogue.ask(f"Go back to {changes_text(prior.changes_from(now))}{also}?")):
         return result
-    remote, approval, load_seconds = serving[0] if serving else (None, None, 0.0)
-    pause = remote.paused(approval, 3 * load_seconds) if remote and approval else None
+    approval = pause = None
+    if remote and status and status.engine:
+        approval = Approval(
+            proposal="rollback",
+            setup=now,
+            candidate=prior,
+            engine=status.engine,
+            lapses_at=time.time() + settings.approval_seconds,
+        )
+        pause = remote.paused(approval, 3 * status.load_seconds)
     settings = settings.model_copy(update={"workload": None})  # Its file may be gone by now.
     with (
         open_bench(settings, (), dialogue, at=(model, prior)) as bench,
@@ -100,8 +97,11 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
             "rolled_back": True,
             "pace": pace_of(trial),
             "state": state_of(bench, run, trial),
-            "service": remote.url if remote else None,
+            "service": remote.url if remote and approval else None,
         }
         result = write_report("rollback", result.model_copy(update=measured), settings, dialogue)
         run.finish(result, saved, undoes=change.id)
+    for other, on in services:
+        if other.url != result.service and not on.served.pinned:
+            dialogue.say(f"The service at {other.url} keeps its own setup until it is restarted.")
     return result

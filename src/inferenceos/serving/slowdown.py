@@ -73,6 +73,9 @@ class SpeedWatch:
             depth = median(each.depth for each in seen)
             self._points.append(Point(depth, median(each.token_seconds for each in seen)))
 
+    def forget_slow_answers(self) -> None:
+        self._slow.clear()
+
     @property
     def slowdown(self) -> Slowdown | None:
         """Every answer has been slow, for long enough."""

@@ -29,7 +29,7 @@ class Traffic:
         self._entered = self._last_alone = 0
         self.in_flight = self.answered = 0
         self.silent_since: dict[object, float] = {}
-        """For each stream that has begun, when its last bytes came."""
+        """For each stream that has begun, since when it has waited for the engine."""
         self.refusal: str | None = None
         """Once set, no request will ever be served."""
 

@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import os
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -42,6 +43,19 @@ class Deployment(Record):
     created_at: datetime
     created_by: str
     rounds: tuple[Round, ...]
+
+
+def check_place(path: Path) -> None:
+    """Before any measuring. Only an earlier deployment is ever replaced."""
+    if path.exists():
+        small = path.is_file() and path.stat().st_size <= _MAX_BYTES
+        if not small or (
+            path.stat().st_size and b"inferenceos-deployment" not in path.read_bytes()
+        ):
+            raise BadInput(f"{path} exists and is not a deployment. Name another with --output.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise BadInput(f"{path.parent} cannot be written to. Name another place with --output.")
 
 
 def write_deployment(deployment: Deployment, path: Path, settings: Settings) -> None:

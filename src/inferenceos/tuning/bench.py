@@ -235,7 +235,7 @@ def open_bench(
             stored = stored.changed({"gpu": own.get("gpu")} if settings.gpu is not None else {})
             if saved.setup.flags and stored.flags != saved.setup.flags:
                 dialogue.say(f"Your flags replace the saved ones: {' '.join(saved.setup.flags)}")
-            start, builds = restore(stored, saved, builds, settings, dialogue)
+            start, builds = restore(stored, saved, model, builds, settings, dialogue)
             own = own.model_copy(update={"flags": start.flags})
             dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
         subject = Subject(

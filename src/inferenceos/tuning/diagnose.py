@@ -170,9 +170,12 @@ def _summary(seen: Evidence, primary: Finding | None) -> str:
         return "No fault was seen, but there is no ceiling here to compare the speed with."
     if gap >= LARGE_GAP:
         return f"A sound setup would be {gap:.1f} times as fast, and no rule explains why."
+    where = (
+        "within what sound setups vary by" if gap >= WORTH_NAMING else "near its bandwidth limit"
+    )
     return (
-        "No fault was found. Generation is as near its bandwidth limit as sound setups come. "
-        "Speculation can pass that limit, and `inferenceos tune` tries it."
+        f"No fault was found. Generation, at {now / top:.0%} of the ceiling, is {where}. "
+        "Speculation can pass that ceiling, and `inferenceos tune` tries it."
     )
 
 

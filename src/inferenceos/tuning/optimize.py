@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.errors import BadInput
 from inferenceos.measure.experiment import Comparison
 from inferenceos.record import Report
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import write_report
-from inferenceos.store.deployment import Deployment, Round, write_deployment
+from inferenceos.store.deployment import Deployment, Round, check_place, write_deployment
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.diagnose import Diagnosis, examine
 from inferenceos.tuning.patient import own_setup
@@ -45,8 +44,9 @@ def optimize(
     output: Path | None = None,
 ) -> OptimizeResult:
     """Nothing is asked. Without `yes` the deployment is written, and no setup is saved."""
-    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
-        raise BadInput(f"--output takes a file in a folder that exists, and got {output}.")
+    made = datetime.now(UTC)
+    path = output or settings.data_dir / "deployments" / f"{made:%Y%m%dT%H%M%S.%fZ}.json"
+    check_place(path)
     dialogue.can_ask, stopwatch = False, Stopwatch(dialogue)
     budget = settings.time or _MOST_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
     rounds, kept, reason = list[Round](), list[Comparison](), "the rounds ran out"
@@ -68,37 +68,40 @@ def optimize(
                 Round(finding=diagnosis.primary, **{k: getattr(result, k) for k in _FROM_TUNE})
             )
             bench = replace(bench, subject=bench.subject.model_copy(update={"start": result.setup}))
+            if result.outcome == "improved":
+                winner = result.verdicts[-1]
+                kept += [winner.comparison] if winner.comparison else []
+                device_bytes = winner.stress.needed_bytes if winner.stress else 0
+            # After each round, so that a failure in the next loses nothing.
+            write_deployment(_deployment(bench, rounds, device_bytes), path, settings)
             if result.outcome != "improved":
                 reason = result.reason
                 break
-            winner = result.verdicts[-1]
-            kept += [winner.comparison] if winner.comparison else []
-            device_bytes = winner.stress.needed_bytes if winner.stress else 0
             more_to_try = "no time was left" in result.skipped.values()
-        now, setup = datetime.now(UTC), bench.start
-        path = output or settings.data_dir / "deployments" / f"{now:%Y%m%dT%H%M%S.%fZ}.json"
-        deployment = Deployment(
-            subject=bench.subject,
-            setup=setup,
-            engine_digest=bench.build_of(setup).digest,
-            draft_digest=draft_digest(setup, settings),
-            device_bytes=device_bytes,
-            created_at=now,
-            created_by=f"inferenceos {importlib.metadata.version('inferenceos')}",
-            rounds=tuple(rounds),
-        )
-        write_deployment(deployment, path, settings)
     outcome = OptimizeResult(
         deployment=str(path.absolute()),
         outcome="improved" if kept else rounds[-1].outcome,
         reason=reason,
         saved=bool(yes and kept),
-        setup=setup,
+        setup=bench.start,
         rounds=tuple(rounds),
         seconds=stopwatch.seconds,
         payoff=stopwatch.payoff(kept),
     )
     return write_report("optimize", outcome, settings, dialogue)
+
+
+def _deployment(bench: Bench, rounds: Sequence[Round], device_bytes: int) -> Deployment:
+    return Deployment(
+        subject=bench.subject,
+        setup=bench.start,
+        engine_digest=bench.build_of(bench.start).digest,
+        draft_digest=draft_digest(bench.start, bench.settings),
+        device_bytes=device_bytes,
+        created_at=datetime.now(UTC),
+        created_by=f"inferenceos {importlib.metadata.version('inferenceos')}",
+        rounds=tuple(rounds),
+    )
 
 
 def _diagnosis(bench: Bench, flags: Sequence[str]) -> Diagnosis:

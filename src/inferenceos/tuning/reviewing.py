@@ -26,7 +26,7 @@ from inferenceos.machine.usage import family, resident_bytes
 from inferenceos.measure.trial import Trial
 from inferenceos.models import Model, open_model
 from inferenceos.models.find import find_model
-from inferenceos.models.library import find_by_digest
+from inferenceos.models.library import find_by_digest, ollama_models
 from inferenceos.record import Report
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
@@ -73,6 +73,8 @@ def export_profile(
             last.model_digest, last.context, last.workload, host.power_source() or "mains"
         )
     setup = saved.setup if saved else last.start
+    if not (confirmed := bool(saved and saved.speedup)):
+        dialogue.say(f"No gain was confirmed for this setup, so its method is {documents.KEPT}.")
     if setup.flags:
         dialogue.say(f"Your own flags never enter a catalog: {' '.join(setup.flags)}")
     setup = setup.model_copy(update={"flags": ()})
@@ -84,9 +86,10 @@ def export_profile(
         with bench.measuring("catalog") as (lab, _):
             (trial,) = lab.trials([setup], replace(PILOT, stress=True))
         companion = _companion(trial, settings)
-        entry = _Entry(bench, trial, companion, review, Path(last.workload).stem)
+        entry = _Entry(bench, trial, companion, review, Path(last.workload).stem, confirmed)
         profile = entry.profile(model_id, codec.digest_of_bytes(text.encode()))
     others = [each.model_dump() for each in old.profiles if each.id != profile["id"]] if old else []
+    action = "replaced" if old and len(others) < len(old.profiles) else "added"
     origin = {"source_url": review.source_url, "source_digest": companion.digest}
     catalog = assemble(
         [*others, profile],
@@ -97,7 +100,7 @@ def export_profile(
     documents.write_companion(path, companion)
     documents.write_assessment(path, text)
     write_catalog(path, catalog)
-    return summary(f"holds {profile['id']}", path, catalog)
+    return summary(f"{action} {profile['id']}", path, catalog)
 
 
 def _companion(trial: Trial, settings: Settings) -> Companion:
@@ -132,6 +135,7 @@ class _Entry:
     companion: Companion
     review: Review
     workload: str
+    confirmed: bool
 
     def profile(self, model_id: str, assessment: str) -> dict[str, object]:
         bench, setup, loaded = self.bench, self.trial.setup, self.trial.loaded
@@ -144,13 +148,15 @@ class _Entry:
         )
         need = estimated + reserve
         least = min(need + -need % GIB, hardware.minimum_accelerator_memory_bytes)
-        name = "-".join([model_id.rpartition("/")[2], quantization, slug(self.workload)])
+        digests = content_digests(model, bench.settings)
+        name = f"{model_id.rpartition('/')[2][:32]}-{quantization}-{slug(self.workload)[:12]}"
         return {
-            "id": self.review.id or f"{name[:56]}-{hardware.class_}-{build.kind}",
+            "id": self.review.id or f"{name}-{setup.context}-{hardware.class_[-48:]}-{build.kind}",
             "priority": self.review.priority,
             "model": {
                 "id": model_id,
-                "content_digest": content_digests(model, bench.settings)[0],
+                # An engine that takes the Modelfile serves more than the weights.
+                "content_digest": digests[-1 if adapter.takes_manifest else 0],
                 "format": local.FORMAT,
                 "quantization": quantization,
                 "artifact_bytes": sum(file.stat().st_size for file in model.files),
@@ -176,7 +182,7 @@ class _Entry:
             "provenance": {
                 "recommendation_source_url": self.review.source_url,
                 "recommendation_digest": self.companion.digest,
-                "method": documents.TUNED,
+                "method": documents.TUNED if self.confirmed else documents.KEPT,
                 "license": self.review.license,
             },
         }
@@ -198,6 +204,11 @@ def model_for(catalog: Catalog, settings: Settings, dialogue: Dialogue) -> Model
     """The one that was named, else the first of the catalog's that is on this machine."""
     if settings.model:
         return find_model(settings.model, settings.cache_dir, dialogue)
+    wanted = {each.model.content_digest for each in catalog.profiles}
+    for name, path, manifest in ollama_models():
+        if manifest and codec.digest_of_bytes(Path(manifest).read_bytes()) in wanted:
+            dialogue.say(f"Using {name}.")
+            return open_model(path, manifest)
     for digest, size in dict.fromkeys(
         (each.model.content_digest, each.model.artifact_bytes) for each in catalog.profiles
     ):
@@ -276,6 +287,7 @@ def _run(
         profile_id=profile.id,
         profile_digest=profile.profile_digest,
         catalog_digest=catalog.catalog_digest,
+        workload=bench.workload.identity or bench.workload.name,
         attested=not problems,
         mismatches=tuple(problems),
         passed=len(sound) == len(trials),

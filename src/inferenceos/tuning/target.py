@@ -89,6 +89,7 @@ def draft_digest(setup: Setup, settings: Settings) -> str | None:
 def restore(
     setup: Setup,
     saved: Saved | None,
+    model: Model,
     builds: Sequence[Build],
     settings: Settings,
     dialogue: Dialogue,
@@ -99,6 +100,14 @@ def restore(
         with contextlib.suppress(BadInput):
             own = [open_build(setup.engine, settings)]
     builds = distinct([*own, *builds])
+    if model.manifest and (objection := builds[0].objection_to(model)):
+        # Setups are saved by weights, which several of Ollama's models can share.
+        same_name = saved and saved.subject.manifest == model.manifest
+        native = builds if same_name else with_native_engine(builds, model, settings, Dialogue())
+        if native[0] is not builds[0]:
+            dialogue.say(f"The setup for {builds[0].name} is not used here: {objection}.")
+            return Setup(engine=native[0].program, context=setup.context), native
+        dialogue.say(f"{builds[0].name} takes only the weights of {model.label}: {objection}.")
     if saved and builds[0].digest != saved.engine_digest:
         dialogue.say(
             f"The engine has changed since the tune: it is now {builds[0].name}, rebuilt or "

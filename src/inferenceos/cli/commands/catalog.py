@@ -93,7 +93,7 @@ def check(
     """
     from inferenceos.catalog.check import check
 
-    path = _path(file)
+    path = _path(file := file or options.settings().catalog)
     if file is None:
         manifest = manifest or path.with_name("manifest.json")
         golden = golden or path.with_name("golden.json")

@@ -67,11 +67,11 @@ def report(
 
 
 def _deliver(document: "Document", output: Path | None) -> None:
-    from inferenceos.atomic import write_text
+    from inferenceos.atomic import write_output
 
     run = current.get()
     if output:
-        write_text(output := output.expanduser().resolve(), document.text)
+        write_output(output := output.expanduser().absolute(), document.text)
         run.terminal.say(f"Wrote {output}")
     if run.as_json:
         run.finish(document.model_copy(update={"path": output and str(output)}))

@@ -49,7 +49,7 @@ class OllamaBuild:
     def digest(self) -> str:
         program = Path(self.program).resolve()
         folders = (program.parent / "lib/ollama", program.parent.parent / "lib/ollama")
-        kernels = {path.resolve() for folder in folders for path in folder.glob("*ggml*")}
+        kernels = {path.resolve() for folder in folders for path in folder.rglob("*ggml*")}
         return files_digest([program, *sorted(kernels)], self._cache)
 
     def flag(self, *spellings: str) -> str:

@@ -1,12 +1,15 @@
 """A model store for our own Ollama, which borrows the user's files and never changes them."""
 
+import contextlib
 import json
+import os
 import shutil
 from pathlib import Path
 
 from inferenceos.digests import text_digest
 from inferenceos.engines.connection import Connection
 from inferenceos.errors import EngineFailure
+from inferenceos.machine import host
 from inferenceos.models import Model
 from inferenceos.models.header import read_header
 from inferenceos.models.library import ollama_layers
@@ -44,9 +47,12 @@ class Shelf:
     def link_weights(self) -> None:
         for blob, source in self._borrowed.items():
             blob.unlink()
-            try:
-                blob.symlink_to(source)
-            except OSError:  # Windows allows it only in developer mode.
+            # Windows allows the first only in developer mode, and the second only on one drive.
+            for link in (os.symlink, os.link):
+                with contextlib.suppress(OSError):
+                    link(source, blob)
+                    break
+            else:
                 shutil.copyfile(source, blob)
 
     def _copy(self, manifest: Path) -> None:
@@ -67,5 +73,7 @@ class Shelf:
         blob = self.folder / "blobs" / name
         with source.open("rb") as file, blob.open("wb") as stand_in:
             stand_in.write(file.read(read_header(source).size_bytes))
-            stand_in.truncate(source.stat().st_size)  # The rest is a hole.
+            host.allow_holes(stand_in)
+            stand_in.seek(source.stat().st_size - 1)
+            stand_in.write(b"\0")
         self._borrowed[blob] = source

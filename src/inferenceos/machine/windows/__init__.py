@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from ctypes import wintypes
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -15,7 +16,8 @@ from inferenceos.machine.platform import Adapter, Core, GpuReading, PageIns, Pla
 
 assert sys.platform == "win32"
 
-import winreg  # noqa: E402 - these exist only past that line
+import msvcrt  # noqa: E402 - these exist only past that line
+import winreg  # noqa: E402
 
 from inferenceos.machine.windows import jobs, privacy  # noqa: E402
 from inferenceos.machine.windows.api import kernel32  # noqa: E402
@@ -29,7 +31,7 @@ _PLANS = {
     "a1841308-3541-4fab-bc81-f71556f20b4a": "power saver",
     "e9a42b02-d5df-448d-aa00-03f14749eb61": "ultimate performance",
 }
-_PROCESSOR_CORES, _PAGE_BYTES = 0, 4096
+_PROCESSOR_CORES, _PAGE_BYTES, _SET_SPARSE = 0, 4096, 0x900C4
 
 
 class Windows(Platform):
@@ -51,10 +53,17 @@ class Windows(Platform):
     ) -> AbstractContextManager[subprocess.Popen[bytes]]:
         return jobs.contained(command, environment)
 
+    def discard_typed_input(self) -> None:
+        kernel32.FlushConsoleInputBuffer(wintypes.HANDLE(msvcrt.get_osfhandle(sys.stdin.fileno())))
+
     def write_private(self, path: Path, text: str) -> None:
         privacy.create(path)
         with path.open("r+b") as file:
             file.write(text.encode())
+
+    def allow_holes(self, file: IO[bytes]) -> None:
+        handle, size = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno())), wintypes.DWORD()
+        kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(size), None)
 
     def is_private(self, path: Path) -> bool:
         return privacy.is_private(path)
@@ -111,8 +120,8 @@ class Windows(Platform):
         return _PLANS.get(name, f"custom {name[:8]}")
 
     def counters(self) -> dict[str, float | None]:
-        latest = self._counters.latest()
-        return {name: sum(each.values()) if each else None for name, each in latest.items()}
+        """Of each one's highest instance."""
+        return {k: max(each.values(), default=None) for k, each in self._counters.latest().items()}
 
     def clock_ratio(self) -> float | None:
         """Against the nominal clock, which a boosting core passes."""
