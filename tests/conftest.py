@@ -34,6 +34,14 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Real engines take turns in one worker. The stand-in mostly sleeps, so it runs beside them."""
+    for item in items:
+        real = {"conda", "ollama", "starter", "build"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("real" if real else "scripted"))
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("INFERENCEOS_", "LLAMA_"))]:

@@ -44,12 +44,13 @@ def test_an_exported_setup_is_served_in_an_empty_home(kind, request, starter, mo
     assert "not the assessment" in cli("catalog", "activate", *given, status=2).stderr
 
 
-def test_fewer_slots_still_share_one_cache(engine, tiny):
-    save({"engine": [engine.program], "model": tiny, "context": 512}, {"threads": 1})
+def test_fewer_slots_still_share_one_cache(engine, starter):
+    save({"engine": [engine.program], "model": starter.path, "context": 512}, {"threads": 1})
     export()
     lowered = {"schema_version": "provider-runtime-profile-overrides-v1", "parallelism": 3}
     Path("overrides.json").write_text(json.dumps(lowered))
     given = ["out/catalog.json", "--engine", engine.program, "--overrides", "overrides.json"]
+    given += ["--model", starter.path]
     with running("catalog", "activate", *given, "--port", 0, "--json") as process:
         command = " ".join(
             psutil.Process(json.loads(process.stdout.readline())["engine_pid"]).cmdline()

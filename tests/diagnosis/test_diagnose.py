@@ -57,7 +57,7 @@ def test_observation_ends_however_slow_the_model(standin, monkeypatch):
     monkeypatch.setattr(observe, "_FIRST_SECONDS", 0.3)
     result = inferenceos.diagnose(**standin({"fault": "hang"}))
     assert result.evidence.timed_out
-    assert result.opinion.advice is None
+    assert result.speeds.generating < 30
 
 
 def test_a_spoiled_run_keeps_its_observations_and_nothing_else(standin):

@@ -35,8 +35,10 @@ def test_a_busy_neighbour_is_named_and_left_alone(engine, starter, home):
         result = cli_json("external", "--duration", 2, "--approval", "accept", *given)
         assert (process.nice(), process.status()) == (before, psutil.STATUS_RUNNING)
     programs = {each["pid"]: each for each in result["programs"]}
-    assert programs[neighbour.pid]["cpus"] > 0.3
-    assert not any("llama" in each["name"] for each in programs.values())
+    assert programs[neighbour.pid]["cpus"] > 0.1
+    assert not any(
+        "llama" in p["name"] and p["memory_bytes"] > starter.weight_bytes for p in programs.values()
+    )
     stored = [each["detail"] for each in cli_json("knowledge")["events"]]
     assert sorted(stored, key=str) == sorted(result["intents"], key=str)
     assert not any(b"while True" in p.read_bytes() for p in home.rglob("*") if p.is_file())

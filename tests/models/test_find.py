@@ -33,7 +33,7 @@ def collection(tmp_path, tiny):
 
 
 def test_models_are_found_in_the_usual_folders(home, collection):
-    assert dict(local_models(home)) == collection
+    assert {each.name: each.path for each in local_models(home)} == collection
 
 
 def test_ollama_names_and_cached_hub_references_need_no_network(home, collection):

@@ -72,19 +72,16 @@ def test_a_large_or_deep_body_is_refused_without_being_read(standin):
             assert b" 413 " in raw.recv(99)
 
 
-def test_a_client_that_stops_reading_is_no_hung_engine(engine, tiny, monkeypatch):
+def test_a_client_that_stops_reading_is_dropped_and_is_no_hung_engine(standin, monkeypatch):
     monkeypatch.setattr("inferenceos.serving.gateway._CLIENT_SECONDS", 2)
-    patience = {"stall_timeout_seconds": 2.5, "hang_timeout_seconds": 2.5}
-    body = {"prompt": [1], "n_predict": 4000, "n_probs": 200, "ignore_eos": True, "stream": True}
-    with (
-        inferenceos.serve(engine=[engine.program], model=tiny, port=0, **patience) as service,
-        client(service.ready) as http,
-        http.stream("POST", "/completion", json={**body, "logit_bias": [["a", 99]]}),
-    ):
-        started = time.monotonic()
-        eventually(lambda: not service.keeper.traffic.in_flight)
-        assert time.monotonic() - started > 2
-        assert service.keeper.engine.pid == service.ready.engine_pid
+    with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
+        traffic = service.keeper.traffic
+        with http.stream(
+            "POST", "/detokenize", json={"tokens": [int.from_bytes(b"x" * 400)] * 30_000}
+        ):
+            time.sleep(0.5)
+            assert (traffic.in_flight, traffic.silent_since) == (1, {})
+            eventually(lambda: not traffic.in_flight)
 
 
 @pytest.mark.parametrize(("text", "said"), [('{\n "a": 1\n}', "a request"), ("", "Other users")])

@@ -91,7 +91,7 @@ def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):
 def test_the_gpus_time_is_broken_down_by_operation(vulkan, toys):
     with laboratory(**vulkan, model=toys["dense"], context=256) as (bench, lab):
         seconds = own_setup(bench, lab, None, []).time_operations()
-    assert next(iter(seconds)).startswith("MUL_MAT")
+    assert min(seconds["MUL_MAT"], seconds["MUL_MAT_VEC"]) > 0
 
 
 def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):

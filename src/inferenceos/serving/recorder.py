@@ -14,7 +14,7 @@ from inferenceos.measure.workload_file import MAX_FILE_BYTES, RECORDED, is_reque
 
 @contextlib.contextmanager
 def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Adds each answered chat request to a workload file. A failure ends the recording, not the serving."""
+    """Adds each request to a workload file. A failure ends the recording, not the serving."""
     path = path.expanduser()
     try:
         if not path.exists():
