@@ -151,8 +151,11 @@ def main(build, model, folder):
     on_the_store(build, model, "(100,000 trials)")
 
     (library := home / "cache/models").mkdir(exist_ok=True)
-    for number in range(500):
-        (library / f"{number}.gguf").symlink_to(next(folder.glob("huge-00001*")))
+    # Small enough to be drafts, so that each must be looked into.
+    header = next(folder.glob("huge-00001*")).open("rb").read(8 << 20)
+    (first := library / "0.gguf").write_bytes(header)
+    for number in range(1, 500):
+        os.link(first, library / f"{number}.gguf")
     command("candidates --model", model, label="500 models", runs=3)
     lines = (json.dumps({"prompt": document(str(n), 2000)}) for n in range(24_000))
     (folder / "large.jsonl").write_text("\n".join(lines))

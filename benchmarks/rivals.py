@@ -1,8 +1,5 @@
-"""What a tune is measured against: Ollama's defaults, a random search, and llama-optimus."""
+"""What a tune is measured against: a random search, and llama-optimus."""
 
-import contextlib
-import json
-import os
 import random
 import re
 import subprocess
@@ -10,68 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
-
 from inferenceos.cards import ChosenBy, supported_part
-from inferenceos.engines import Reply
-from inferenceos.engines.process import free_port, supervised
 from inferenceos.measure.plan import plan_for
 from inferenceos.measure.trial import cost, figures_by_class
 from inferenceos.tuning.options import options
-
-# SmolLM2's own template and default system prompt, so that both engines read the same tokens.
-_MODELFILE = '''FROM {path}
-TEMPLATE """{{{{- range .Messages }}}}<|im_start|>{{{{ .Role }}}}
-{{{{ .Content }}}}<|im_end|>
-{{{{ end }}}}<|im_start|>assistant
-"""
-SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face
-'''
-
-
-class Ollama:
-    def __init__(self, http):
-        self._http = http
-
-    @contextlib.contextmanager
-    def fresh(self):
-        yield self
-        self._http.post("/api/generate", json={"model": "rival", "keep_alive": 0})
-
-    def chat(self, request):
-        body = {"model": "rival", "messages": request.messages}
-        body["options"] = {**request.options, "num_predict": request.max_tokens, "num_ctx": 4096}
-        started = time.perf_counter()
-        with self._http.stream("POST", "/api/chat", json=body) as response:
-            lines = [(time.perf_counter() - started, line) for line in response.iter_lines()]
-        last = json.loads(lines[-1][1])
-        return Reply(
-            prompt_tokens=last["prompt_eval_count"],
-            tokens=last["eval_count"],
-            first_token_seconds=lines[0][0],
-            seconds=lines[-1][0],
-        )
-
-
-@contextlib.contextmanager
-def ollama(program, model):
-    """A private Ollama with its own store; the user's is not touched."""
-    address = f"127.0.0.1:{free_port()}"
-    with tempfile.TemporaryDirectory() as home:
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": home,
-            "OLLAMA_HOST": address,
-            "OLLAMA_NO_CLOUD": "1",
-        }
-        Path(home, "Modelfile").write_text(_MODELFILE.format(path=model))
-        create = [program, "create", "rival", "-f", f"{home}/Modelfile"]
-        with supervised([program, "serve"], environment) as child:
-            while "Listening" not in child.output and child.wait(0.1) is None:
-                pass
-            subprocess.run(create, env=environment, check=True, capture_output=True)
-            with httpx.Client(base_url=f"http://{address}", timeout=600, trust_env=False) as http:
-                yield Ollama(http)
 
 
 def random_search(bench, lab, workload, seconds):

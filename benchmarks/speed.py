@@ -4,7 +4,6 @@ python benchmarks/speed.py [--ollama PROGRAM] [--random] [--optimus PROGRAM] [CA
 """
 
 import argparse
-import contextlib
 import tempfile
 import time
 from functools import partial
@@ -16,6 +15,7 @@ from models import smollm
 
 import inferenceos
 from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Launch
 from inferenceos.engines.installed import open_build
 from inferenceos.measure.builtin import BUILT_IN
 from inferenceos.measure.workload import Workload
@@ -55,7 +55,7 @@ def run(name, arguments):
         tuned = inferenceos.tune(**options, home=arguments.home or home)
         print(
             f"{name} (target: {case.target})\n  {tuned.outcome} in {tuned.seconds:.0f} s, "
-            f"{tuned.loads} loads"
+            f"{tuned.loads} loads: {tuned.reason}"
         )
         with (
             open_bench(load_settings(**options, home=home), [], Dialogue()) as bench,
@@ -71,13 +71,15 @@ def run(name, arguments):
             for key, setup in list(setups.items())[1:]:
                 print(f"  {key}: {changes_text(setup.changes_from(bench.start)) or 'no change'}")
             loaders = {key: partial(lab.load, setup) for key, setup in setups.items()}
-            with contextlib.ExitStack() as stack:
-                if arguments.ollama:
-                    server = stack.enter_context(rivals.ollama(arguments.ollama, model))
-                    loaders["ollama"] = server.fresh
-                groups = _groups(case.workload)
-                classes = tuple(each for group in groups for each in BUILT_IN[group].classes)
-                results = interleave(loaders, Workload(name, classes), arguments.blocks)
+            if arguments.ollama:
+                ollama = open_build(arguments.ollama, Settings())
+                launch = Launch(bench.model, bench.start.context)
+                loaders["ollama"] = partial(ollama.serve, launch, bench.settings.timeouts)
+            groups = _groups(case.workload)
+            classes = tuple(each for group in groups for each in BUILT_IN[group].classes)
+            if not arguments.blocks or (len(setups) == 2 and tuned.setup == bench.start):
+                return
+            results = interleave(loaders, Workload(name, classes), arguments.blocks)
     names = {group: [each.name for each in BUILT_IN[group].classes] for group in groups}
     print_gains(results, ("defaults", "ollama"), names)
 

@@ -34,6 +34,7 @@ TENSOR_TYPES = {
     29: ("iq1_m", 256, 56), 30: ("bf16", 1, 2), 34: ("tq1_0", 256, 54), 35: ("tq2_0", 256, 66),
     39: ("mxfp4", 32, 17), 40: ("nvfp4", 64, 36), 41: ("q1_0", 128, 18),
 }  # fmt: skip
+_MARK_TOKENS = 64
 
 
 class Tensor(NamedTuple):
@@ -82,10 +83,27 @@ def read_header(path: Path) -> Header:
 
 def read_strings(path: Path, array: LongArray) -> list[str]:
     """A list that reading the header skipped."""
+    return [each.decode(errors="replace") for each in _raw_strings(path, array)]
+
+
+def _raw_strings(path: Path, array: LongArray) -> list[bytes]:
     with path.open("rb") as file:
         file.seek(array.offset)
-        raw = (file.read(int.from_bytes(file.read(8), "little")) for _ in range(array.length))
-        return [each.decode(errors="replace") for each in raw]
+        return [file.read(int.from_bytes(file.read(8), "little")) for _ in range(array.length)]
+
+
+def vocabulary_mark(path: Path, tokens: LongArray) -> bytes:
+    """A few tokens as they are stored, which any file with the same tokenizer holds too."""
+    first = min(tokens.length, _COMPARED_TOKENS.start)
+    raw = _raw_strings(path, tokens._replace(length=min(tokens.length, first + _MARK_TOKENS)))
+    return b"".join(len(each).to_bytes(8, "little") + each for each in raw[first:])
+
+
+def holds_mark(path: Path, mark: bytes) -> bool:
+    """Far quicker than reading a header, which walks the whole vocabulary."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        key = data.find(b"tokenizer.ggml.tokens", 0, MAX_TEXT_BYTES)
+        return key >= 0 and data.find(mark, key, key + (1 << 16)) >= 0
 
 
 def _not_gguf(start: bytes) -> str | None:

@@ -11,6 +11,7 @@ import platformdirs
 
 from inferenceos.digests import files_digest
 from inferenceos.errors import BadInput
+from inferenceos.models.header import holds_mark, vocabulary_mark
 from inferenceos.models.model import SHARD_NAME, Model, open_model
 
 _OLLAMA_REGISTRY = "registry.ollama.ai/"
@@ -47,14 +48,19 @@ def find_by_digest(
     return None
 
 
-def drafts_for(model: Model, cache: Path) -> list[Model]:
+def drafts_for(model: Model, cache: Path) -> Iterator[Model]:
     """Models with the same tokenizer and at most a third of the work a token, smallest first."""
-    drafts = []
+    if model.vocabulary is None:
+        return
+    sizes, mark = {}, vocabulary_mark(model.path, model.vocabulary)
     for path in neighbours(model.path, cache):
-        with contextlib.suppress(BadInput, OSError):
-            if path.stat().st_size * 3 <= model.bytes_per_token * 1.1:
-                drafts.append(open_model(path))
-    return sorted(filter(model.shares_tokenizer, drafts), key=lambda draft: draft.weight_bytes)
+        with contextlib.suppress(OSError):
+            sizes[path] = path.stat().st_size
+    for path in sorted(sizes, key=sizes.__getitem__):
+        if 0 < sizes[path] * 3 <= model.bytes_per_token * 1.1:
+            with contextlib.suppress(BadInput, OSError):
+                if holds_mark(path, mark) and model.shares_tokenizer(draft := open_model(path)):
+                    yield draft
 
 
 def hub_cache() -> Path:

@@ -1,6 +1,7 @@
 """Everything that a measuring command needs, gathered once."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -269,7 +270,7 @@ def open_bench(
 
 def _drafts(model: Model, named: Model | None, settings: Settings) -> list[Model]:
     if named is None:
-        return drafts_for(model, settings.cache_dir)[:_DRAFTS_TRIED]
+        return list(itertools.islice(drafts_for(model, settings.cache_dir), _DRAFTS_TRIED))
     if method_of(named) == "draft-simple" and not model.shares_tokenizer(named):
         raise BadInput(
             f"{named.path} has another tokenizer than the model, so it cannot draft for it."
