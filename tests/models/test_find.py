@@ -60,5 +60,6 @@ def test_a_draft_must_be_far_smaller_and_share_the_tokenizer(tmp_path, home, tin
     small = place(starter.path, tmp_path / "small.gguf")
     heavy = [t._replace(size_bytes=t.size_bytes * 5) for t in starter.tensors]
     large = type(starter)((tmp_path / "large.gguf",), starter.metadata, heavy)
+    large.path.symlink_to(starter.path)
     assert [draft.path for draft in drafts_for(large, home)] == [small]
-    assert drafts_for(starter, home) == []
+    assert list(drafts_for(starter, home)) == []

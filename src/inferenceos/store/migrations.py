@@ -76,7 +76,7 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with contextlib.closing(
-            sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)
+            sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         ) as database:
             if version_of(database) > len(MIGRATIONS):
                 raise InferenceOSError(f"{path} is from a newer InferenceOS. Upgrade to use it.")
