@@ -110,3 +110,16 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, content, cause
     (tmp_path / "w.jsonl").write_bytes(content)
     with pytest.raises(BadInput, match=cause):
         load_workload("w.jsonl")
+
+
+def test_a_shared_system_prompt_is_cached_before_the_timing(engine, starter, tmp_path):
+    brief = {"role": "system", "content": "You fix code. " * 40}
+    requests = (
+        {"messages": [brief, {"role": "user", "content": f"Task {n}"}], "max_tokens": 2}
+        for n in range(3)
+    )
+    (path := tmp_path / "agent.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    options = {"engine": [engine.program], "model": starter.path, "workload": path, "context": 512}
+    with laboratory(**options) as (bench, lab):
+        (reply,) = lab.trial(bench.start, plan_for(bench.workload, "search", 1)).replies["requests"]
+    assert 160 < reply.cached_tokens < reply.prompt_tokens - 2

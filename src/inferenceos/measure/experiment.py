@@ -130,7 +130,7 @@ class Experiment:
     def sustained_gain(self, before: Setup, after: Setup, warm_seconds: float) -> float:
         """The gain on a machine that each setup has first kept busy for that long."""
         timed = plan_for(self.workload, "confirm", self.lab.settings.concurrency, rounds=2)
-        plan = Plan("sustained", timed.rounds, warm_seconds=warm_seconds)
+        plan = Plan("sustained", timed.rounds, timed.primers, warm_seconds=warm_seconds)
         block = Block(*(self.lab.trials([setup], plan)[0] for setup in (before, after)))
         return _ratio(block, self.workload.weights, self.goal)
 

@@ -162,6 +162,8 @@ class Lab:
         replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
         order = list(zip(servers, replies, meters, strict=True))
         for name, rounds in plan.rounds.items():
+            for server in servers if name in plan.primers else ():
+                server.chat(plan.primers[name])
             for tasks in rounds:
                 for server, got, meter in order:
                     with meter.watching():

@@ -16,6 +16,8 @@ class Plan:
     purpose: str
     rounds: Mapping[str, list[list[Task]]]
     """By class. The tasks of one round are sent at the same time."""
+    primers: Mapping[str, Chat] = field(default_factory=dict)
+    """By class, a request that is sent first and not timed."""
     batch_sizes: tuple[int, ...] = ()
     transcribe: bool = False
     limits: Mapping[str, float] = field(default_factory=dict)
@@ -30,7 +32,9 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        return text_digest(self.rounds, self.batch_sizes, self.warm_seconds, self.stress)
+        return text_digest(
+            self.rounds, self.primers, self.batch_sizes, self.warm_seconds, self.stress
+        )
 
     def shortened(self, tokens: int) -> "Plan":
         """The first round of each class, with answers cut to that length."""
@@ -82,4 +86,4 @@ def plan_for(
         planned[each.name] = [
             tasks[at : at + concurrency] for at in range(0, len(tasks), concurrency)
         ]
-    return Plan(purpose, planned)
+    return Plan(purpose, planned, {c.name: c.primer for c in workload.classes if c.primer})

@@ -50,6 +50,8 @@ class RequestClass:
     distinct: Mapping[Purpose, int]
     """How many tasks there are with no text in common."""
     size: Size = field(default_factory=Size)
+    primer: Chat | None = None
+    """What most requests open with. In real use it is cached, so it is read before the timing."""
 
     def task(self, purpose: Purpose, index: int) -> Task:
         return self.make(purpose, index, self.size)
@@ -57,7 +59,9 @@ class RequestClass:
     def token_counts(self) -> tuple[float, int]:
         """Roughly what one task reads and writes, if earlier turns are reused."""
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
-        text = sum(len(str(m.get("content", ""))) for task in tasks for m in task[-1].messages)
+        cached = self.primer.messages if self.primer else ()
+        fresh = (each for task in tasks for each in task[-1].messages if each not in cached)
+        text = sum(len(str(message.get("content", ""))) for message in fresh)
         written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
         return _TEMPLATE_TOKENS + text / len(tasks) / self.size.characters_per_token, written
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -89,7 +90,19 @@ def _request_class(path: Path, name: str, weight: int, chats: list[Chat]) -> Req
         )
     split = max(1, len(chats) // 3)
     pools: dict[Purpose, list[Chat]] = {"search": chats[:split], "confirm": chats[split:]}
-    return RequestClass(name, weight, partial(_task, pools), {k: len(v) for k, v in pools.items()})
+    counts = {purpose: len(pool) for purpose, pool in pools.items()}
+    return RequestClass(name, weight, partial(_task, pools), counts, primer=_primer(chats))
+
+
+def _primer(chats: list[Chat]) -> Chat | None:
+    """The system prompt and tools that over half of the requests share."""
+    openings = [json.dumps([chat.messages[0], chat.options.get("tools")]) for chat in chats]
+    ((commonest, count),) = Counter(openings).most_common(1)
+    first, tools = json.loads(commonest)
+    if 2 * count <= len(chats) or first["role"] not in ("system", "developer"):
+        return None
+    messages = (first, {"role": "user", "content": "Hello."})
+    return Chat(messages=messages, max_tokens=1, options={"tools": tools} if tools else {})
 
 
 def _task(pools: dict[Purpose, list[Chat]], purpose: Purpose, index: int, size: Size) -> Task:

@@ -53,10 +53,10 @@ def drafts_for(model: Model, cache: Path) -> Iterator[Model]:
     if model.vocabulary is None:
         return
     sizes, mark = {}, vocabulary_mark(model.path, model.vocabulary)
-    for path in neighbours(model.path, cache):
+    for path in set(neighbours(model.path, cache)) - {model.path}:
         with contextlib.suppress(OSError):
             sizes[path] = path.stat().st_size
-    for path in sorted(sizes, key=sizes.__getitem__):
+    for path in sorted(sizes, key=lambda each: (sizes[each], each)):
         if 0 < sizes[path] * 3 <= model.bytes_per_token * 1.1:
             with contextlib.suppress(BadInput, OSError):
                 if holds_mark(path, mark) and model.shares_tokenizer(draft := open_model(path)):

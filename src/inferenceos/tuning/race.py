@@ -23,6 +23,7 @@ from inferenceos.tuning.scout import TOO_CLOSE, load_limit
 _LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
 _PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
 _NEARLY = 0.99
+_TIE = 1 / _LEAST_GAIN
 _SURPRISE = 2.0
 _MODEL_ERROR = 1.1
 # A request is abandoned at this multiple of the leader's time, plus room for a hiccup.
@@ -87,7 +88,9 @@ class Race:
         kept: list[Changes] = []
         while self._affords(1) and (entry := self._next()):
             before = self.best
-            if self._challenge(entry, needed):
+            # Once something must change, the defaults win a tie: confirmation would demand it.
+            simpler = entry.setup == self.bench.defaults_of(before) and before != self.bench.start
+            if self._challenge(entry, _TIE if simpler else needed):
                 kept.append(before.changes_from(self.best))
         self._skip_the_rest()
         # A later change may have taken over an earlier one's work.
