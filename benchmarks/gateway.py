@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +19,7 @@ from models import smollm
 from inferenceos.engines.connection import Connection
 from inferenceos.engines.installed import open_build
 from inferenceos.engines.llamacpp.client import LlamaClient
+from inferenceos.machine.usage import cpu_seconds
 from inferenceos.measure.statistics import interval
 from inferenceos.measure.workload import ask
 from inferenceos.settings import Settings
@@ -55,6 +57,14 @@ def run(given, home):
             print(
                 f"throughput: {share.estimate:.1%} ({share.low:.1%}-{share.high:.1%}; target 98%)"
             )
+            watching = [*command[:3], "monitor", "--duration", "25"]
+            with subprocess.Popen(watching, env=environment, stdout=subprocess.DEVNULL) as monitor:
+                time.sleep(3)
+                both = [ours, psutil.Process(monitor.pid)]
+                before = cpu_seconds(both)
+                time.sleep(20)
+                load = (cpu_seconds(both) - before) / 20
+            print(f"monitor and an idle service: {load:.2%} of a core (target: under 1%)")
             sizes = []
             for _ in range(4 * bool(given.requests)):
                 for _ in range(given.requests // 4):

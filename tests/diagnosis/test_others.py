@@ -1,5 +1,6 @@
 import ast
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -7,8 +8,10 @@ from faults import busy_neighbour
 from support.harness import cli_json
 
 import inferenceos
+from inferenceos.cli.terminal import Terminal
 from inferenceos.diagnosis.findings import Finding
-from inferenceos.diagnosis.others import Identity, Spell, Use, attribute
+from inferenceos.diagnosis.others import SUGGESTIONS, Identity, Spell, Use, attribute
+from inferenceos.tuning.external import External
 
 BIG, SMALL = Identity(1, 0, "big"), Identity(2, 0, "[red]\x1b[2J")
 CONTENTION = Finding.model_construct(id="cpu_contention")
@@ -58,3 +61,14 @@ def test_no_code_acts_on_a_process_except_where_it_is_our_own_child():
         "machine/windows/jobs.py",
         "verification/serving.py",
     }
+
+
+def test_a_programs_name_cannot_drive_the_terminal(capsys):
+    programs = attribute([Spell(10, {SMALL: Use(1)})], [CONTENTION])
+    result = External.model_construct(
+        programs=programs,
+        suggestions={key: card.text for key, card in SUGGESTIONS.items()},
+        diagnosis=SimpleNamespace(summary=""),
+    )
+    Terminal(results_to_stderr=False).show(result)
+    assert "For [red]\\x1b[2J, you could" in capsys.readouterr().out

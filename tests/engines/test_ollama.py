@@ -1,6 +1,7 @@
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,8 +9,11 @@ from support.harness import User, chat, cli, client, eventually, save
 
 import inferenceos
 from inferenceos.engines.process import free_port, supervised
+from inferenceos.measure.quality.probes import Rereading
 from inferenceos.settings import load_settings
 from inferenceos.tuning.bench import open_bench
+from inferenceos.tuning.ledger import Ledger
+from inferenceos.tuning.scout import first_that_loads, rescue
 
 
 @pytest.fixture
@@ -83,3 +87,23 @@ def test_an_exported_modelfile_loads_with_its_settings(users_ollama):
     result = inferenceos.diagnose(url=os.environ["OLLAMA_HOST"], model="tuned")
     assert (result.evidence.loaded.context, result.evidence.model.layers) == (512, 30)
     assert "prompt_cache_misses" not in [each.id for each in result.findings]
+
+
+def test_a_file_that_the_other_engine_cannot_load_is_found_out_by_loading(users_ollama, standin):
+    engines = [*standin({"fault": "no load"})["engine"], "ollama"]
+    with open_bench(load_settings(model="smol", engine=engines), [], user := User()) as bench:
+        with bench.measuring("tune") as (lab, run):
+            ledger = Ledger(lab, run)
+            best = rescue(bench, ledger, first_that_loads(bench, ledger))
+        assert bench.build_of(best.setup).kind == "ollama"
+    assert user.was_told("does not run this model")
+
+
+def test_across_engines_generation_goes_on_from_the_text_as_it_would_be_read():
+    pieces = ["a", "b", "ab", "after ab", "after b"]
+    server = SimpleNamespace(
+        detokenize=lambda tokens: "".join(pieces[token] for token in tokens),
+        tokenize=lambda text: {"a": [0], "ab": [2]}[text],
+        generate=lambda prompt, count: {0: [1, 4], 2: [3]}[prompt[0]][:count],
+    )
+    assert Rereading(server).generate([0], 2) == [1, 3]

@@ -34,7 +34,6 @@ class Observer:
     reuse: list[Reuse] = field(default_factory=list)
     bound: float | None = None
     """The most tokens a second that a request which ran out of time can have had."""
-    _first: Reply | None = None
     _deadline: float = field(default_factory=lambda: time.monotonic() + LIMIT_SECONDS)
 
     @property
@@ -46,8 +45,8 @@ class Observer:
         """Whether the model answered in time."""
         with contextlib.suppress(TooSlow):
             request = ask("Count to twenty.", _FIRST_TOKENS, ignore_eos=True)
-            self._first = self._send(request, _FIRST_SECONDS)
-        return self._first is not None
+            self._send(request, _FIRST_SECONDS)
+        return bool(self.replies)
 
     def run(self, workload: Workload) -> None:
         with contextlib.suppress(TooSlow):
@@ -73,8 +72,8 @@ class Observer:
 
     @property
     def _generating(self) -> float:
-        assert self._first
-        return self.speeds.generating or self._first.tokens / self._first.seconds
+        """An answer too short to time still gives a rough figure."""
+        return self.speeds.generating or self.replies[0].tokens / self.replies[0].seconds
 
     @property
     def _reading(self) -> float:
@@ -120,9 +119,9 @@ class Observer:
         reply = None
         if _lost(first, second) > 0 and self._affords(second, _USERS_PROMPT_SECONDS):
             with contextlib.suppress(TooSlow, Refused):
-                for request in (first, second):
-                    reply = None
-                    reply = self._send(request.model_copy(update={"max_tokens": 1}))
+                _, reply = (
+                    self._send(r.model_copy(update={"max_tokens": 1})) for r in (first, second)
+                )
         self._note_reuse(first, second, reply, second.max_tokens, users_own=True)
 
     def _note_reuse(

@@ -1,6 +1,5 @@
 """The `external` command: which other programs, if any, slow the model."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -44,13 +43,13 @@ def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ex
     with examining(settings, flags, dialogue, "external") as patient:
         with patient.visit() as (endpoint, process, known):
             observer, spells = Observer(endpoint), list[Spell]()
-            answered = observer.warm_up()
+            observer.warm_up()
             ours = [*family(psutil.Process()), *patient.processes(process)]
             census, until = Census({each.pid for each in ours}), time.monotonic() + seconds
             dialogue.status("Watching other programs while the model works", seconds)
             with watching(process) as usage:
                 while not spells or time.monotonic() < until:
-                    spells.append(Spell(_speed(observer, answered), census.count()))
+                    spells.append(Spell(_speed(observer), census.count()))
                 seen = with_observations(known, observer, usage(), patient.referee)
         # With no sight of the engine's process, it could be taken for a culprit.
         programs = attribute(spells, bottlenecks(seen)) if process else []
@@ -65,11 +64,12 @@ def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ex
     return write_report("external", result, settings, dialogue)
 
 
-def _speed(observer: Observer, answered: bool) -> float | None:
-    with contextlib.suppress(TooSlow):
-        reply = observer.sample() if answered else observer.warm_up() and observer.replies[-1]
-        return 1 / reply.token_seconds if reply and reply.token_seconds else None
-    return observer.bound
+def _speed(observer: Observer) -> float | None:
+    try:
+        seconds = observer.sample().token_seconds
+    except TooSlow:
+        return observer.bound
+    return 1 / seconds if seconds else None
 
 
 def _decide(result: External, settings: Settings, dialogue: Dialogue) -> tuple[Intent, ...]:
