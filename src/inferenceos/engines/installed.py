@@ -49,8 +49,8 @@ def open_build(reference: str, settings: Settings) -> Build:
     """An installed engine's name, a program, or the folder that holds one."""
     known, path = known_programs(settings), Path(reference).expanduser().absolute()
     of_its_kind = (each for each in known.values() if each.stem == reference.lower())
-    program = known.get(reference) or next(of_its_kind, None)
-    if not (program := program or (path if path.is_file() else _program_in(path))):
+    program = known.get(reference) or (path if path.is_file() else _program_in(path))
+    if not (program := program or next(of_its_kind, None)):
         raise BadInput(
             f"{reference!r} is neither a llama-server, an Ollama, nor an installed engine "
             f"({', '.join(known) or 'none is installed'}). See `inferenceos engine --help`."

@@ -60,7 +60,7 @@ def optimize(
             if not (more_to_try or diagnosis.leads):
                 reason = "nothing worthwhile is left"
                 break
-            limit = max(budget - stopwatch.seconds, budget / 2 if not rounds else 0)
+            limit = min(budget, max(budget - stopwatch.seconds, _LEAST_SECONDS))
             timed = settings.model_copy(update={"time": limit if settings.time else None})
             bench = replace(bench, settings=timed, last_diagnosis=diagnosis.model_dump_json())
             result = tune_on(bench, Stopwatch(dialogue), yes, fresh=bool(rounds), also=stopwatch)
