@@ -60,6 +60,8 @@ def test_a_real_busy_neighbour_spoils_a_bounded_number_of_runs(standin):
         "import time\nend = time.time() + 30\nwhile time.time() < end: pass",
     ]
     with laboratory(**options) as (bench, lab), subprocess.Popen(spin) as neighbour:
+        # Other tests may be running, which would count as the idle level.
+        lab.referee = Referee(bench.settings, Reading(foreign_load=0))
         try:
             with pytest.raises(Spoiled, match="2 runs in a row"):
                 lab.trial(bench.start, plan_for(bench.workload, "search", 1))
