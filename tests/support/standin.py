@@ -142,6 +142,8 @@ class Handler(BaseHTTPRequestHandler):
         if FAULT in ("crash", "hang") and body["max_tokens"] > 3:
             os._exit(134) if FAULT == "crash" else time.sleep(3600)
         prompt = prompt_of(body["messages"])
+        if "CRASH" in prompt or "HANG" in prompt:
+            os.abort() if "CRASH" in prompt else time.sleep(3600)
         words = generated(answer(prompt, body.get("cache_prompt", True))[: body["max_tokens"]])
         speeds = {
             **RULES,
