@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings as hypothesis_settings
 from support import synthetic
-from support.harness import write_standin
+from support.harness import SCRIPTED, write_standin
+from support.scripted import script_the_machine
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import (
@@ -26,6 +27,8 @@ TESTS = Path(__file__).parent
 DOWNLOADS = Settings(home=TESTS.parent / ".cache")
 CONDA_VERSIONS = ("6999", "8646", "9222")
 OLLAMA_VERSION = "0.24.0"
+REAL = {"conda", "ollama", "starter", "build"}
+OWN_VARIABLES = ("INFERENCEOS_", "LLAMA_", "OLLAMA_")
 PUBLISHED = os.environ.get("RUNTIME_PROFILE_CATALOGS")
 # The tests compile nothing, but take in an engine that was compiled before.
 OWN_ENGINE = os.environ.get("INFERENCEOS_TEST_ENGINE")
@@ -36,22 +39,23 @@ hypothesis_settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real engines take turns in one worker. The stand-in mostly sleeps, so it runs beside them."""
+    """Real engines take turns in one worker. Scripted tests ignore load, and run beside them."""
     for item in items:
-        real = {"conda", "ollama", "starter", "build"} & set(item.fixturenames)
+        real = REAL & set(item.fixturenames)
         item.add_marker(pytest.mark.xdist_group("real" if real else "scripted"))
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("INFERENCEOS_", "LLAMA_"))]:
+    for name in [name for name in os.environ if name.startswith(OWN_VARIABLES)]:
         monkeypatch.delenv(name)
-    for name in ("OLLAMA_MODELS", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+    for name in ("OLLAMA_MODELS", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("INFERENCEOS_HOME", str(tmp_path / "home"))
     # Whatever else runs on a test machine must not decide a test; validity has its own tests.
     monkeypatch.setenv("INFERENCEOS_FOREIGN_LOAD_SHARE", "1")
+    monkeypatch.setenv("INFERENCEOS_SPOILING_SAMPLES", "1000000")
     monkeypatch.setattr("inferenceos.measure.experiment._ENOUGH_BLOCK_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
@@ -103,8 +107,16 @@ def tiny(tmp_path):
 
 
 @pytest.fixture
-def standin(tmp_path, tiny):
+def scripted(monkeypatch):
+    script_the_machine(monkeypatch.setattr)
+    monkeypatch.setenv(SCRIPTED, "1")
+
+
+@pytest.fixture
+def standin(tmp_path, tiny, request):
     """Makes a scripted engine, and gives the options that run it."""
+    if not REAL & set(request.fixturenames):
+        request.getfixturevalue("scripted")
 
     def make(*rules, name="llama-server"):
         program = write_standin(tmp_path / "standin", name)

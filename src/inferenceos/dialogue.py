@@ -1,10 +1,11 @@
 """How the library speaks to whoever runs it, without printing anything itself."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pydantic import BaseModel
+
+from inferenceos import clock
 
 Advance = Callable[[float, float | None], None]
 """Reports how much is done, and out of how much if that is known."""
@@ -19,11 +20,11 @@ class Dialogue:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        started = time.monotonic()
+        started = clock.now()
         try:
             yield
         finally:
-            self.waited_seconds += time.monotonic() - started
+            self.waited_seconds += clock.now() - started
 
     def say(self, text: str) -> None:
         """Tells the user something worth keeping on the screen."""

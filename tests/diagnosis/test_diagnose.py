@@ -6,7 +6,6 @@ from faults import write_clocked_requests
 from support.harness import cli, cli_json, eventually
 
 import inferenceos
-from inferenceos.diagnosis import observe
 from inferenceos.engines.process import free_port, supervised
 
 
@@ -53,8 +52,7 @@ def test_a_clock_at_the_start_of_the_prompt_is_found(standin, tmp_path):
     assert "end of the prompt" in findings["prompt_cache_misses"].fix
 
 
-def test_observation_ends_however_slow_the_model(standin, monkeypatch):
-    monkeypatch.setattr(observe, "_FIRST_SECONDS", 0.3)
+def test_observation_ends_however_slow_the_model(standin):
     result = inferenceos.diagnose(**standin({"fault": "hang"}))
     assert result.evidence.timed_out
     assert result.speeds.generating < 30

@@ -15,6 +15,14 @@ from inferenceos.settings import load_settings
 from inferenceos.tuning.steps import baseline
 
 
+class LeavingUser(User):
+    """Presses Ctrl+C once a proposal has ended."""
+
+    def status(self, text, seconds_left=None):
+        if self.heard and self.heard[-1].startswith(("Kept", "Not ", "Reverted", "Reloaded")):
+            raise KeyboardInterrupt
+
+
 def watched(speeds, depth=100):
     watch = SpeedWatch([Point(100, 0.01), Point(120, 0.005)], lasting_seconds=20)
     for n, speed in enumerate(speeds):
@@ -39,15 +47,16 @@ def test_a_slowdown_is_noticed_proposed_and_fixed_only_on_approval(standin, monk
         standin({"token_ms": 0.5}, {"when": "--threads 500", "slows": 4}),
         ["-t", "500"],
     )
-    monkeypatch.setattr(monitoring, "_LOOK_SECONDS", 0.1)
-    settings = load_settings(**options, slowdown_seconds=0, duration=2)
+    settings = load_settings(**options, slowdown_seconds=0)
+    # Whatever the pause would cost, it is worth proposing.
+    monkeypatch.setattr(monitoring, "_HORIZON_SECONDS", 1e12)
     baseline(settings, flags, User())
     Path(options["engine"][0]).with_suffix(".slow").touch()
     with (
         inferenceos.serve(**options, flags=flags, port=0) as service,
         chaos.streaming_clients(service.ready, 1) as answers,
     ):
-        (proposal,) = monitoring.monitor(settings, [], User(*["Hold"] * approves)).proposals
+        (proposal,) = monitoring.monitor(settings, [], LeavingUser(*["Hold"] * approves)).proposals
         now = service.keeper.status()
     assert all(answers)
     assert proposal.finding.id == "too_many_threads"

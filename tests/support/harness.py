@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 import time
@@ -19,12 +20,18 @@ from inferenceos.settings import load_settings
 from inferenceos.tuning.bench import open_bench
 
 save = stage_tune
-COMMAND = [sys.executable, "-m", "inferenceos"]
+SCRIPTED = "SCRIPTED_MACHINE"
+
+
+def command(*arguments):
+    scripted = [str(Path(__file__).with_name("scripted.py"))]
+    program = scripted if os.environ.get(SCRIPTED) else ["-m", "inferenceos"]
+    return [sys.executable, *program, *map(str, arguments)]
 
 
 def cli(*arguments, status=0, **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        command(*arguments),
         capture_output=True,
         encoding="utf-8",
         errors="replace",
@@ -44,7 +51,7 @@ def cli_json(command, *arguments, **options):
 def running(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     with subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], encoding="utf-8", errors="replace", **pipes
+        command(*arguments), encoding="utf-8", errors="replace", **pipes
     ) as process:
         try:
             yield process
@@ -52,7 +59,7 @@ def running(*arguments):
             process.kill()
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"

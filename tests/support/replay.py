@@ -1,4 +1,7 @@
-"""Runs the search on trials that benchmarks/gpu.py recorded, with no engine and no GPU."""
+"""Runs the search on trials that benchmarks/gpu.py recorded, with no engine and no GPU.
+
+It needs the `scripted` fixture, whose clock the recorded trials advance.
+"""
 
 import gzip
 import json
@@ -7,6 +10,7 @@ from types import SimpleNamespace
 
 from shapes import write_requests
 
+from inferenceos import clock
 from inferenceos.dialogue import Dialogue
 from inferenceos.machine import Machine
 from inferenceos.measure.trial import Trial
@@ -35,7 +39,7 @@ class RecordedLab:
     dialogue = Dialogue()
 
     def __init__(self, trials):
-        self.recorded, self.asked, self.seconds = trials, [], 0.0
+        self.recorded, self.asked = trials, []
 
     def build_of(self, setup):
         return BUILD
@@ -53,8 +57,9 @@ class RecordedLab:
         self.asked.append((setup, plan.purpose))
         if not matches:
             return Trial(setup=setup, purpose=plan.purpose, failure="not recorded")
-        self.seconds += matches[turn % len(matches)].seconds
-        return matches[turn % len(matches)]
+        trial = matches[turn % len(matches)]
+        clock.sleep(trial.seconds)
+        return trial.model_copy(update={"plan": plan.digest})
 
 
 def replay(path, **settings):
@@ -81,10 +86,7 @@ def replay(path, **settings):
     )
     vars(bench)["bandwidth"] = facts["bandwidth"]
     run = SimpleNamespace(earlier_steps=list, add_step=lambda step: None)
-    ledger, policy = (
-        Ledger(lab, run, clock=lambda: lab.seconds),
-        policy_after(bench, pilot, "unknown"),
-    )
+    ledger, policy = Ledger(lab, run), policy_after(bench, pilot, "unknown")
     ledger.limit_seconds = policy.limit_seconds
     placer = placer_for(bench, lab)
     return SimpleNamespace(

@@ -1,7 +1,8 @@
 """A scripted llama-server, for faults and timings that a real one cannot be made to show.
 
 Its script is the JSON file beside it: a list of rules, each applied if its "when" occurs in the
-command line. Its tokens are words, and its answers are looked up.
+command line. Its tokens are words, and its answers are looked up. It never waits for its scripted
+times: each event says when it would have come, and scripted.py reads that.
 """
 
 import json
@@ -9,6 +10,7 @@ import math
 import os
 import sys
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -23,6 +25,7 @@ HELP = """\
 -ctk,  --cache-type-k TYPE              cache type
 -ctv,  --cache-type-v TYPE              cache type
 -np,   --parallel N                     slots
+--cache-reuse N                         reuse moved chunks
 --lora FNAME                            adapter
 --turbo N                               made up
 --host HOST                             address
@@ -36,11 +39,17 @@ KNOWN = {"France": "Paris", "Red": "Mars", "2 + 3": "5", "6 times": "42", "passw
 ANSWER, END = "<answer>", "<end>"
 
 ARGUMENTS = " ".join(sys.argv[1:])
-RULES = {"token_ms": 1.0, "prompt_ms": 0.05, "features": "AVX AVX2 FMA F16C NEON DOTPROD"}
+RULES = {
+    "token_ms": 1.0,
+    "prompt_ms": 0.05,
+    "depth_ms": 0.0,  # Added to each generated token, for each token of the prompt.
+    "own_context": 4096,
+    "features": "AVX AVX2 FMA F16C NEON DOTPROD",
+}
 for rule in json.loads(Path(sys.argv[0]).with_suffix(".json").read_text()):
     RULES.update(rule if rule.get("when", "") in ARGUMENTS else {})
 FAULT = RULES.get("fault")
-last_code = []
+last_code, last_prompt = [], []
 
 
 def flag(name, default):
@@ -94,9 +103,9 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def send(self, body):
+    def send(self, body, status=200):
         allowed = self.headers["Authorization"] == f"Bearer {os.environ['LLAMA_API_KEY']}"
-        self.send_response(200 if allowed else 401)
+        self.send_response(status if allowed else 401)
         if isinstance(body, bytes):
             self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -104,14 +113,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         slots = int(flag("--parallel", 4))
-        context = int(sys.argv[sys.argv.index("--ctx-size") + 1]) // int(flag("--parallel", 1))
+        size = sys.argv[sys.argv.index("--ctx-size") + 1] if "--ctx-size" in sys.argv else None
+        context = int(size or RULES["own_context"]) // int(flag("--parallel", 1))
         settings = {"n_ctx": context // 2 if FAULT == "half context" else context}
         properties = {"default_generation_settings": settings, "total_slots": slots}
         self.send(properties if self.path == "/props" else [{"speculative": False}])
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/apply-template":
+        if "n_probs" in body and RULES.get("holds_the_gate"):
+            hold = Path(sys.argv[0]).with_suffix(".hold")
+            hold.touch()
+            while hold.exists():
+                time.sleep(0.01)
+        if "REFUSE" in str(body):
+            print(f"error: failed to parse {body}", flush=True)
+            self.send({"error": {"message": f"Failed to parse input: {body}"}}, 500)
+        elif self.path == "/apply-template":
             self.send({"prompt": " ".join(prompt_of(body["messages"]))})
         elif self.path == "/tokenize":
             self.send({"tokens": encode(body["content"].split())})
@@ -139,12 +157,14 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def chat(self, body):
-        if FAULT in ("crash", "hang") and body["max_tokens"] > 3:
-            os._exit(134) if FAULT == "crash" else time.sleep(3600)
+        limit = body.get("max_tokens") or 300
+        if FAULT == "crash" and limit > 3:
+            os._exit(134)
         prompt = prompt_of(body["messages"])
         if "CRASH" in prompt or "HANG" in prompt:
+            print(f"error: out of range in {prompt}", flush=True)
             os.abort() if "CRASH" in prompt else time.sleep(3600)
-        words = generated(answer(prompt, body.get("cache_prompt", True))[: body["max_tokens"]])
+        words = generated(answer(prompt, body.get("cache_prompt", True))[:limit])
         speeds = {
             **RULES,
             **(RULES.get("edits", {}) if "return the whole" in " ".join(prompt) else {}),
@@ -153,14 +173,30 @@ class Handler(BaseHTTPRequestHandler):
             speeds["token_ms"] *= RULES.get("slows", 1)
         with Path(sys.argv[0]).with_suffix(".requests").open("a") as log:
             log.write(json.dumps([os.getpid(), ARGUMENTS, body]) + "\n")
-        time.sleep(len(prompt) * speeds["prompt_ms"] / 1000)
-        self.send(event({"choices": [{"delta": {"content": " ".join(words[:1])}}]}))
-        time.sleep(max(0, len(words) - 1) * speeds["token_ms"] / 1000)
-        read = len(prompt) // 8 if FAULT == "cuts prompts" else len(prompt)
-        timings = {"prompt_n": read, "predicted_n": max(1, len(words))}
-        timings["predicted_ms"] = len(words) * speeds["token_ms"]
-        rest = {"content": "".join(f" {word}" for word in words[1:])}
-        self.wfile.write(event({"choices": [{"delta": rest}], "timings": timings}))
+        cached = len(os.path.commonprefix([last_prompt, prompt[:-1]]))
+        last_prompt[:] = prompt
+        # Up to 1% of noise, which is the same whenever the test is run.
+        noise = 1 + zlib.crc32(f"{prompt}{speeds['token_ms']}".encode()) / 2**32 / 100
+        token_ms = noise * (speeds["token_ms"] + speeds["depth_ms"] * len(prompt))
+        first = (1 + (len(prompt) - cached) * speeds["prompt_ms"]) / 1000
+        first += 3600 * (FAULT == "hang" and limit > 3)
+        read = len(prompt) // 8 if FAULT == "cuts prompts" else len(prompt) - cached
+        timings = {
+            "prompt_n": read,
+            "cache_n": cached,
+            "predicted_n": max(1, len(words)),
+            "predicted_ms": len(words) * token_ms,
+        }
+        opening, rest = {"content": " ".join(words[:1])}, {"content": " ".join(["", *words[1:]])}
+        if "tools" in body and (call := RULES.get("tool_answer")):
+            function = {"name": "get_weather", "arguments": "Oslo"}
+            opening = (
+                {"tool_calls": [{"function": function}]} if call is True else {"content": call}
+            )
+            rest = {}
+        self.send(event({"choices": [{"delta": opening}], "at": first}))
+        last = first + max(0, len(words) - 1) * token_ms / 1000
+        self.wfile.write(event({"choices": [{"delta": rest}], "timings": timings, "at": last}))
 
 
 def event(data):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from pathlib import Path
 
 import psutil
@@ -11,6 +10,7 @@ from shapes import SHAPES, write_shape
 from support.harness import User, eventually, laboratory, save, served
 
 import inferenceos
+from inferenceos import clock
 from inferenceos.cards import ALL_LAYERS, Layout
 from inferenceos.engines.llamacpp.build import program_in
 from inferenceos.engines.process import free_port, supervised
@@ -166,9 +166,7 @@ def test_the_energy_goal_counts_joules_or_says_that_it_cannot(standin, monkeypat
     with pytest.raises(BadInput, match="neither NVML's nor RAPL's"):
         inferenceos.tune(**options)
     # A steady 40 W, on a counter that wraps.
-    monkeypatch.setattr(
-        host, "energy_counters", lambda: [EnergyCounter(40 * time.monotonic() % 50, 50)]
-    )
+    monkeypatch.setattr(host, "energy_counters", lambda: [EnergyCounter(40 * clock.now() % 50, 50)])
     metrics = inferenceos.tune(**options).verdicts[-1].comparison.metrics
     assert metrics["joules"].after.estimate == pytest.approx(
         40 * metrics["request_seconds"].after.estimate, rel=0.05

@@ -20,6 +20,7 @@ from inferenceos.tuning.placer import Placer
 from inferenceos.units import GIB, MIB
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+pytestmark = pytest.mark.usefixtures("scripted")
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import contextlib
 import itertools
 import operator
 import secrets
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from inferenceos import clock
 from inferenceos.diagnosis.evidence import Reuse, Speeds, speeds_of
 from inferenceos.engines import Chat, Endpoint, Reply
 from inferenceos.errors import Refused, TooSlow
@@ -34,7 +34,7 @@ class Observer:
     reuse: list[Reuse] = field(default_factory=list)
     bound: float | None = None
     """The most tokens a second that a request which ran out of time can have had."""
-    _deadline: float = field(default_factory=lambda: time.monotonic() + LIMIT_SECONDS)
+    _deadline: float = field(default_factory=lambda: clock.now() + LIMIT_SECONDS)
 
     @property
     def speeds(self) -> Speeds:
@@ -62,7 +62,7 @@ class Observer:
         return self._send(self._shortened(request, _ANSWER_SECONDS / 3), _FIRST_SECONDS)
 
     def _send(self, request: Chat, limit: float | None = None) -> Reply:
-        limit = limit or max(0.1, self._deadline - time.monotonic())
+        limit = limit or max(0.1, self._deadline - clock.now())
         try:
             self.replies.append(self.endpoint.chat(request, limit))
         except TooSlow:

@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 
+from inferenceos import clock
 from inferenceos.errors import EngineFailure, Refused, TooSlow
 from inferenceos.settings import Timeouts
 
@@ -70,11 +71,11 @@ class Connection:
     ) -> list[tuple[float, str]]:
         """Each line, with the time that it came."""
         timeout, arrivals = limit_seconds or self._stall_seconds, []
-        started = time.perf_counter()
+        started = clock.now()
         with self._client.stream("POST", path, json=body, timeout=timeout) as response:
             # Only the clock runs here; parsing would take CPU time from the engine.
             for line in _checked(response).iter_lines():
-                arrivals.append((time.perf_counter() - started, line))
+                arrivals.append((clock.now() - started, line))
                 if arrivals[-1][0] > (limit_seconds or math.inf):
                     raise httpx.ReadTimeout("too slow")
         return arrivals

@@ -1,11 +1,11 @@
 """Live readings of GPUs, from NVML and from AMD's sysfs, and the energy that work takes."""
 
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from inferenceos import clock
 from inferenceos.machine.gpus import nvml
 from inferenceos.machine.host import host
 from inferenceos.machine.platform import EnergyCounter, GpuReading
@@ -66,9 +66,9 @@ class PowerMeter:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        before, started = energy_counters(), time.perf_counter()
+        before, started = energy_counters(), clock.now()
         yield
-        self._seconds += time.perf_counter() - started
+        self._seconds += clock.now() - started
         for old, new in zip(before, energy_counters(), strict=False):
             self._joules += new.joules - old.joules + (new.joules < old.joules) * new.wraps_at
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import psutil
 
+from inferenceos import clock
 from inferenceos.machine.gpu_readings import read_gpus
 from inferenceos.machine.host import host
 from inferenceos.machine.platform import GpuReading, PowerSource
@@ -84,7 +85,7 @@ class Meter:
 
 def read_idle() -> Reading:
     meter = Meter()
-    time.sleep(INTERVAL_SECONDS)
+    clock.sleep(INTERVAL_SECONDS)
     return meter.read()
 
 

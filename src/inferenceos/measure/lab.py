@@ -10,6 +10,7 @@ from typing import Protocol
 
 import psutil
 
+from inferenceos import clock
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Estimate, Reply, Server
@@ -85,11 +86,11 @@ class Lab:
 
     def trial(self, setup: Setup, plan: Plan) -> Trial:
         """A crash or a hang is a recorded failure, not an error."""
-        started = time.monotonic()
+        started = clock.now()
         try:
             return self.trials([setup], plan)[0]
         except EngineFailure as error:
-            seconds = time.monotonic() - started
+            seconds = clock.now() - started
             failed = Trial(
                 setup=setup,
                 purpose=plan.purpose,
@@ -113,7 +114,7 @@ class Lab:
         raise Spoiled(f"{self.settings.max_retries + 1} runs in a row were spoiled: {objection}.")
 
     def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        started, free, meters = time.monotonic(), free_on_gpus(), [PowerMeter() for _ in setups]
+        started, free, meters = clock.now(), free_on_gpus(), [PowerMeter() for _ in setups]
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
             for server in servers:
@@ -122,9 +123,9 @@ class Lab:
             with sampling(
                 [each for server in servers for each in family(server.process)]
             ) as readings:
-                began, cpu = time.monotonic(), time.process_time()
+                began, cpu = clock.now(), time.process_time()
                 replies = self._take_turns(servers, meters, plan)
-                self.timed_seconds += time.monotonic() - began
+                self.timed_seconds += clock.now() - began
                 self.timed_cpu_seconds += time.process_time() - cpu
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
             spoiled = self.referee.objection(readings)
@@ -141,7 +142,7 @@ class Lab:
                     loaded=server.loaded,
                     cache_check=check_cache(self.model, server.loaded),
                     load_seconds=server.load_seconds,
-                    seconds=(time.monotonic() - started) / len(setups),
+                    seconds=(clock.now() - started) / len(setups),
                     replies={name: tuple(each) for name, each in got.items()},
                     batch_seconds=curve,
                     peak_memory_bytes=peak_memory_bytes(server.process),
@@ -210,10 +211,10 @@ def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
 
 
 def _warm_up(server: Server, plan: Plan) -> None:
-    until = time.monotonic() + plan.warm_seconds
+    until = clock.now() + plan.warm_seconds
     # Long enough to run the batched kernels once, so that their set-up is not timed.
     server.chat(ask(document("warm-up", 160), 3), plan.load_limit)
-    while (now := time.monotonic()) < until:
+    while (now := clock.now()) < until:
         server.chat(ask(document(f"heat {now}", 400), 64))
 
 
@@ -232,6 +233,6 @@ def _settle(process: psutil.Process) -> None:
     with contextlib.suppress(psutil.Error):
         for _ in range(_SETTLE_TRIES):
             before = process.cpu_times()
-            time.sleep(_SETTLE_SECONDS)
+            clock.sleep(_SETTLE_SECONDS)
             if process.cpu_times() == before:
                 return

@@ -9,6 +9,7 @@ from typing import Literal
 
 import psutil
 
+from inferenceos import clock
 from inferenceos.diagnosis.evidence import Evidence, ModelFacts, Speeds
 from inferenceos.diagnosis.findings import Finding, bottlenecks
 from inferenceos.dialogue import Dialogue
@@ -202,7 +203,7 @@ class _Monitor:
         assert status.engine
         try:
             with watching(psutil.Process(status.engine.pid)) as usage:
-                time.sleep(_LOOK_SECONDS)
+                clock.sleep(_LOOK_SECONDS)
                 used = usage()
             machine = describe_machine(status.engine.pid)
         except (psutil.Error, ProcessLookupError):

@@ -20,8 +20,7 @@ from inferenceos.engines.installed import (
     with_native_engine,
 )
 from inferenceos.errors import BadInput
-from inferenceos.machine import Machine, describe_machine, host
-from inferenceos.machine.bandwidth import measure_bandwidth
+from inferenceos.machine import Machine, describe_machine, host, throughput
 from inferenceos.machine.gpu_readings import energy_counters
 from inferenceos.machine.readings import read_idle
 from inferenceos.measure.builtin import BUILT_IN
@@ -67,7 +66,7 @@ class Bench:
 
     @cached_property
     def bandwidth(self) -> float:
-        return measure_bandwidth(self.machine.working_threads)
+        return throughput.measure_bandwidth(self.machine.working_threads)
 
     @property
     def identity(self) -> str:

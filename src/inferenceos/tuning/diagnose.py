@@ -2,9 +2,9 @@
 
 import contextlib
 import shlex
-import time
 from collections.abc import Sequence
 
+from inferenceos import clock
 from inferenceos.diagnosis import opinion
 from inferenceos.diagnosis.evidence import LARGE_GAP, WORTH_NAMING, Evidence, Speeds
 from inferenceos.diagnosis.findings import Finding, find, suspicions, unexplained_gap
@@ -65,7 +65,7 @@ def diagnose(
 def examine(
     patient: Patient, settings: Settings, dialogue: Dialogue, deep: bool = False, ops: bool = False
 ) -> Diagnosis:
-    started = time.monotonic()
+    started = clock.now()
     dialogue.status("Watching a few real requests")
     with patient.visit() as (endpoint, process, known):
         observer = Observer(endpoint)
@@ -86,7 +86,7 @@ def examine(
             unseen.append(f"operations: {error}")
     result = conclusion(seen, patient, unseen)
     more = {"opinion": _second_opinion(patient, result, deep, dialogue), "operations": operations}
-    return result.model_copy(update={**more, "seconds": time.monotonic() - started})
+    return result.model_copy(update={**more, "seconds": clock.now() - started})
 
 
 def with_observations(

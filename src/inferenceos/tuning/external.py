@@ -1,10 +1,10 @@
 """The `external` command: which other programs, if any, slow the model."""
 
-import time
 from collections.abc import Sequence
 
 import psutil
 
+from inferenceos import clock
 from inferenceos.diagnosis.findings import bottlenecks
 from inferenceos.diagnosis.observe import Observer
 from inferenceos.diagnosis.others import SUGGESTIONS, Census, Program, Spell, attribute
@@ -45,10 +45,10 @@ def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ex
             observer, spells = Observer(endpoint), list[Spell]()
             observer.warm_up()
             ours = [*family(psutil.Process()), *patient.processes(process)]
-            census, until = Census({each.pid for each in ours}), time.monotonic() + seconds
+            census, until = Census({each.pid for each in ours}), clock.now() + seconds
             dialogue.status("Watching other programs while the model works", seconds)
             with watching(process) as usage:
-                while not spells or time.monotonic() < until:
+                while not spells or clock.now() < until:
                     spells.append(Spell(_speed(observer), census.count()))
                 seen = with_observations(known, observer, usage(), patient.referee)
         # With no sight of the engine's process, it could be taken for a culprit.

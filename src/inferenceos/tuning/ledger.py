@@ -1,10 +1,10 @@
 """A search's clock, and its account of what was tried and what was not."""
 
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from statistics import geometric_mean
 
+from inferenceos import clock
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial
@@ -13,7 +13,7 @@ from inferenceos.store import Run, Step
 
 
 class Ledger:
-    def __init__(self, lab: Lab, run: Run, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, lab: Lab, run: Run) -> None:
         self.lab = lab
         self.limit_seconds: float | None = None
         self.steps: list[Step] = []
@@ -23,14 +23,13 @@ class Ledger:
         self.ran_out = False
         """Whether something worth trying was left for lack of time."""
         self._run = run
-        self._clock = clock
-        self._started = clock()
+        self._started = clock.now()
         self._finished: dict[tuple[Setup, str], list[Trial]] = defaultdict(list)
         self._earlier = run.earlier_steps()
 
     @property
     def elapsed(self) -> float:
-        return self._clock() - self._started
+        return clock.now() - self._started
 
     @property
     def seconds_left(self) -> float | None:

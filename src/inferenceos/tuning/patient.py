@@ -17,8 +17,7 @@ from inferenceos.engines import Build, Endpoint
 from inferenceos.engines.attach import Attached, attach
 from inferenceos.engines.installed import missing_features, open_build
 from inferenceos.errors import BadInput, InferenceOSError, Unsupported
-from inferenceos.machine import describe_machine
-from inferenceos.machine.bandwidth import measure_arithmetic, measure_bandwidth
+from inferenceos.machine import describe_machine, throughput
 from inferenceos.machine.usage import family
 from inferenceos.measure.lab import Lab
 from inferenceos.measure.validity import Referee
@@ -114,7 +113,7 @@ class OwnSetup(Patient):
     def visit(self) -> Iterator[Visit]:
         bench = self.bench
         known = facts_of(bench, bench.start).model_copy(
-            update={"arithmetic": measure_arithmetic(), "can_reload": True}
+            update={"arithmetic": throughput.measure_arithmetic(), "can_reload": True}
         )
         if known.gpus:
             sees = bool(self.lab.build_of(bench.start).devices())
@@ -189,8 +188,8 @@ class RunningServer(Patient):
             model = find_model(self.settings.model, self.settings.cache_dir, self.dialogue)
         self.model_name = self.server.model_name or str(model.path)
         limits = {
-            "bandwidth": measure_bandwidth(known.machine.working_threads),
-            "arithmetic": measure_arithmetic(),
+            "bandwidth": throughput.measure_bandwidth(known.machine.working_threads),
+            "arithmetic": throughput.measure_arithmetic(),
         }
         return known.model_copy(update={"model": ModelFacts.of(model), **limits})
 

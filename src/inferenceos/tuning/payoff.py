@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from inferenceos import clock
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.experiment import Comparison
 from inferenceos.measure.lab import Lab
@@ -57,13 +58,13 @@ def payoff(
 class Stopwatch:
     def __init__(self, dialogue: Dialogue) -> None:
         self._dialogue = dialogue
-        self._started, self._cpu = time.monotonic(), time.process_time()
+        self._started, self._cpu = clock.now(), time.process_time()
         self._waited = dialogue.waited_seconds
         self._timed_seconds = self._timed_cpu = 0.0
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._started
+        return clock.now() - self._started
 
     def count(self, lab: Lab) -> None:
         self._timed_seconds += lab.timed_seconds

@@ -3,8 +3,7 @@
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Device
 from inferenceos.engines.installed import engines_for, missing_features
-from inferenceos.machine import Machine, describe_machine, host
-from inferenceos.machine.bandwidth import measure_bandwidth
+from inferenceos.machine import Machine, describe_machine, host, throughput
 from inferenceos.machine.readings import Reading, read_idle
 from inferenceos.record import Record, Report
 from inferenceos.settings import Settings
@@ -64,7 +63,7 @@ def profile(settings: Settings, dialogue: Dialogue) -> Profile:
         available_memory_bytes=host.available_memory_bytes(),
         load=read_idle(),
         counters=host.counters(),
-        memory_bandwidth_bytes_per_second=measure_bandwidth(machine.working_threads),
+        memory_bandwidth_bytes_per_second=throughput.measure_bandwidth(machine.working_threads),
         engines=describe_engines(builds, machine).engines,
     )
     return write_report("profile", result, settings, dialogue)

@@ -1,10 +1,10 @@
 """The single steps of a tune, each as a command of its own."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from inferenceos import clock
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded
@@ -103,7 +103,7 @@ def experiment(
     settings: Settings, flags: Sequence[str], dialogue: Dialogue, values: Mapping[str, object]
 ) -> ExperimentResult:
     """Compares, and saves nothing."""
-    started = time.monotonic()
+    started = clock.now()
     changes = {
         (card := card_named(name)).id: card.parse(str(text)) for name, text in values.items()
     }
@@ -139,7 +139,7 @@ def experiment(
                 reason=quality.summary if quality and harmed else reason,
                 speedup=comparison.speedup if comparison else None,
                 loads=lab.loads,
-                seconds=time.monotonic() - started,
+                seconds=clock.now() - started,
                 comparison=comparison,
                 quality=quality,
             )
