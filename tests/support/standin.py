@@ -12,6 +12,8 @@ import sys
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 HELP = """\
@@ -173,7 +175,7 @@ class Handler(BaseHTTPRequestHandler):
             speeds["token_ms"] *= RULES.get("slows", 1)
         with Path(sys.argv[0]).with_suffix(".requests").open("a") as log:
             log.write(json.dumps([os.getpid(), ARGUMENTS, body]) + "\n")
-        cached = len(os.path.commonprefix([last_prompt, prompt[:-1]]))
+        cached = sum(takewhile(bool, map(eq, last_prompt, prompt[:-1])))
         last_prompt[:] = prompt
         # Up to 1% of noise, which is the same whenever the test is run.
         noise = 1 + zlib.crc32(f"{prompt}{speeds['token_ms']}".encode()) / 2**32 / 100

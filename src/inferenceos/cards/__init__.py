@@ -1,7 +1,7 @@
 """One file for each kind of change. Any file here that defines a Card is found and used."""
 
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
-from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._card import Acts, Card, ChosenBy, Counters, Offer, Risk
 from inferenceos.cards._flags import UserFlags, read_flags, split_flags, without_refused
 from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
 from inferenceos.cards._registry import all_cards, card_named
@@ -14,6 +14,7 @@ __all__ = [
     "Acts",
     "Card",
     "ChosenBy",
+    "Counters",
     "Demand",
     "Layout",
     "Offer",

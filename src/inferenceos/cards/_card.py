@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -54,6 +54,13 @@ class Offer:
     together: Changes = field(default_factory=dict)
 
 
+class Counters(NamedTuple):
+    """The engine's totals over one set of requests."""
+
+    cached_tokens: int
+    accepted_drafts: int
+
+
 class Card(ABC):
     id: ClassVar[str]
     setting: ClassVar[str]
@@ -92,6 +99,20 @@ class Card(ABC):
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         """None if the engine does not say."""
         return None
+
+    def was_idle(
+        self, old: Value | None, new: Value | None, before: Counters, after: Counters
+    ) -> bool:
+        """Whether the counters prove that going from `old` to `new` did nothing for the requests."""
+        drafts = self.chosen_by == ChosenBy.SIMULATION and new is not None
+        caches = self.caches_more(old, new)
+        return (drafts and not after.accepted_drafts) or (
+            caches and after.cached_tokens <= before.cached_tokens
+        )
+
+    def caches_more(self, old: Value | None, new: Value | None) -> bool:
+        """Whether this change can gain only by reusing more of the prompts."""
+        return False
 
     def parse(self, text: str) -> Value | None:
         if text.strip().lower() in self.automatic:

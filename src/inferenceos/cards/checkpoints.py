@@ -10,6 +10,8 @@ from inferenceos.engines import Loaded
 from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.setup import Value
 
+_DEFAULT = 32
+
 
 class Checkpoints(Card):
     id = "checkpoints"
@@ -30,6 +32,9 @@ class Checkpoints(Card):
         if situation.setup.get(self.id) is not None and situation.demand.reuses_prompts:
             yield Offer(None, "this workload returns to its prompts", reading=2)
         yield Offer(4, "a few snapshots cover the last turns", reading=1.02, memory=1.2)
+
+    def caches_more(self, old: Value | None, new: Value | None) -> bool:
+        return int(_DEFAULT if new is None else new) > int(_DEFAULT if old is None else old)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.checkpoints)

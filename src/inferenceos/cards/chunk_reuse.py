@@ -30,5 +30,8 @@ class ChunkReuse(Card):
         gain = 1.2 if situation.demand.may_trim_history else 1.0
         yield Offer(256, "clients that trim their history move the rest", reading=gain)
 
+    def caches_more(self, old: Value | None, new: Value | None) -> bool:
+        return bool(new)
+
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return False if loaded.complained("cache_reuse") else None

@@ -27,5 +27,8 @@ class FullWindow(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         yield Offer(True, "a window cannot be rewound", reading=1.5)
 
+    def caches_more(self, old: Value | None, new: Value | None) -> bool:
+        return bool(new)
+
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return value == loaded.full_window

@@ -33,5 +33,8 @@ class HostCache(Card):
         if now and not situation.demand.reuses_prompts:
             yield Offer(0, "this workload never returns to a prompt", reading=1.05, memory=1.2)
 
+    def caches_more(self, old: Value | None, new: Value | None) -> bool:
+        return old == 0
+
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.host_cache_mib) if int(value) >= 0 else None

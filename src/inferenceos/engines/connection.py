@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import httpx
@@ -14,6 +15,17 @@ from inferenceos.settings import Timeouts
 
 USER_AGENT = "inferenceos"
 _POLL_SECONDS, _PEEK_SECONDS = 0.02, 2
+
+
+_TEXT_FIELDS = {"messages", "prompt", "content", "input", "tokens"}
+_CAUSES = {
+    r"context (size|length)": "it does not fit in the context",
+    r"out of memory": "it ran out of memory",
+    r"not support|requires --jinja": "it asks for something that the model or engine lacks",
+    r"template|jinja": "the chat template rejected it",
+    r"pars(e|ing)|expected .* format": "the request or the answer could not be parsed",
+    r"api key": "the key is wrong",
+}
 
 
 class Connection:
@@ -64,17 +76,17 @@ class Connection:
 
     def post(self, path: str, limit_seconds: float | None = None, /, **body: object) -> Any:
         timeout = limit_seconds or self._stall_seconds
-        return _checked(self._client.post(path, json=body, timeout=timeout)).json()
+        return _checked(self._client.post(path, json=body, timeout=timeout), body).json()
 
     def stream(
-        self, path: str, body: object, limit_seconds: float | None
+        self, path: str, body: Mapping[str, object], limit_seconds: float | None
     ) -> list[tuple[float, str]]:
         """Each line, with the time that it came."""
         timeout, arrivals = limit_seconds or self._stall_seconds, []
         started = clock.now()
         with self._client.stream("POST", path, json=body, timeout=timeout) as response:
             # Only the clock runs here; parsing would take CPU time from the engine.
-            for line in _checked(response).iter_lines():
+            for line in _checked(response, body).iter_lines():
                 arrivals.append((clock.now() - started, line))
                 if arrivals[-1][0] > (limit_seconds or math.inf):
                     raise httpx.ReadTimeout("too slow")
@@ -89,15 +101,26 @@ class Connection:
             raise TooSlow(f"Too slow, or hung: no whole answer in {seconds:.1f} s.") from error
         except (httpx.HTTPError, ValueError, LookupError) as error:
             self._check_alive(1)
-            raise EngineFailure(f"The engine's answer was cut or malformed: {error!r}") from error
+            # The error's own text can hold a request, an answer or a key.
+            kind = type(error).__name__
+            raise EngineFailure(f"The engine's answer was cut or malformed ({kind}).") from None
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
-    if not response.is_success:
-        response.read()
-        said = response.text
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = response.json()["error"]
-            said = said if isinstance(said, str) else said["message"]
-        raise Refused(f"The server refused: {str(said)[:300]}", response.status_code)
-    return response
+def _checked(response: httpx.Response, body: Mapping[str, object] | None = None) -> httpx.Response:
+    if response.is_success:
+        return response
+    response.read()
+    said = response.text
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        said = response.json()["error"]
+        said = said if isinstance(said, str) else said["message"]
+    if _TEXT_FIELDS & (body or {}).keys():
+        raise refusal(said, response.status_code)
+    raise Refused(f"The server refused: {str(said)[:300]}", response.status_code)
+
+
+def refusal(said: object, status: int | None = None) -> Refused:
+    """An engine's error can quote the prompt or the answer, so only our own words are passed on."""
+    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, str(said), re.I))
+    unknown = f"status {status or 'unknown'}; its message is left out, as it may quote the request"
+    return Refused(f"The engine turned a request down ({next(causes, unknown)}).", status)

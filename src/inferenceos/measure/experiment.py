@@ -9,7 +9,9 @@ from pydantic import Field
 
 from inferenceos.errors import EngineFailure
 from inferenceos.machine import host
+from inferenceos.measure.effect import idle_cards
 from inferenceos.measure.lab import Lab
+from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan, plan_for
 from inferenceos.measure.statistics import (
     LOOKS,
@@ -64,6 +66,8 @@ class Comparison(Record):
     metrics: dict[str, Contrast]
     classes: dict[str, dict[str, Contrast]]
     slower_classes: tuple[str, ...]
+    idle_cards: tuple[str, ...] = ()
+    """Changes that the engine's counters show to have done nothing."""
     blocks: tuple[Block, ...] = Field((), exclude=True)
 
 
@@ -178,11 +182,13 @@ def conclude(
         metrics=metrics,
         classes={name: _contrasts(sides, {name: 1}) for name in weights},
         slower_classes=tuple(dict.fromkeys(shown + suspected)),
+        idle_cards=idle_cards(*zip(*blocks, strict=True)),
         blocks=tuple(blocks),
     )
 
 
 def _ratio(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
+    require_same_requests(*block)
     old, new = (cost(each, figures_by_class(each, block.before), weights, goal) for each in block)
     return old / new
 

@@ -179,7 +179,16 @@ class Lab:
         def converse(task: Task) -> list[Reply]:
             return [server.chat(turn, limit) for turn in task]
 
-        replies = [reply for turns in at_once(converse, tasks) for reply in turns]
+        replies: list[Reply] = []
+        groups, started = _groups_that_fit(server, tasks, self.context), clock.now()
+        for number, group in enumerate(groups):
+            waited = clock.now() - started if number else 0.0
+            for first, *later in at_once(converse, group):
+                times = {"first_token_seconds": first.first_token_seconds, "seconds": first.seconds}
+                replies += [
+                    first.model_copy(update={k: t + waited for k, t in times.items()}),
+                    *later,
+                ]
         if any(is_impossible(reply, self.model, server.loaded) for reply in replies):
             raise EngineFailure("The engine reported a physically impossible speed.")
         return replies
@@ -210,6 +219,21 @@ def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
     return {size: median(times) for size, times in sorted(timed.items())}
 
 
+def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> list[list[Task]]:
+    """Slots that share one KV cache all fail when it fills, so the gateway makes requests wait."""
+    if len(tasks) == 1 or not server.loaded.unified_cache:
+        return [list(tasks)]
+    groups, room = list[list[Task]](), 0
+    for task in tasks:
+        needed = len(server.prompt_tokens(task[-1])) + task[-1].max_tokens
+        if needed > room:
+            groups.append([])
+            room = context
+        groups[-1].append(task)
+        room -= needed
+    return groups
+
+
 def _warm_up(server: Server, plan: Plan) -> None:
     until = clock.now() + plan.warm_seconds
     # Long enough to run the batched kernels once, so that their set-up is not timed.
@@ -221,9 +245,8 @@ def _warm_up(server: Server, plan: Plan) -> None:
 def _transcripts(
     server: Server, plan: Plan, replies: dict[str, list[Reply]]
 ) -> Iterator[Transcript]:
-    for name, rounds in plan.rounds.items():
-        turns = [turn for tasks in rounds for task in tasks for turn in task]
-        for turn, reply in zip(turns, replies[name], strict=True):
+    for name in plan.rounds:
+        for turn, reply in zip(plan.turns(name), replies[name], strict=True):
             answer = server.tokenize(reply.text + reply.tool_calls)
             yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
 

@@ -36,6 +36,10 @@ class Plan:
             self.rounds, self.primers, self.batch_sizes, self.warm_seconds, self.stress
         )
 
+    def turns(self, class_name: str) -> list[Chat]:
+        """One class's requests, in the order of their replies."""
+        return [turn for tasks in self.rounds[class_name] for task in tasks for turn in task]
+
     def shortened(self, tokens: int) -> "Plan":
         """The first round of each class, with answers cut to that length."""
 

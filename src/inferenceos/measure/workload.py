@@ -77,6 +77,10 @@ class Workload:
     """How much longer than usual its requests may take before they are shortened."""
 
     @property
+    def is_users_own(self) -> bool:
+        return bool(self.identity)
+
+    @property
     def weights(self) -> dict[str, float]:
         return {each.name: each.weight for each in self.classes}
 

@@ -141,6 +141,8 @@ class Judge:
             return _ruled(verdict, "retained", f"it slows {', '.join(comparison.slower_classes)}")
         if comparison.outcome != "improved":
             return verdict
+        if idle := comparison.idle_cards:
+            return _ruled(verdict, "retained", no_effect_reason(idle))
         trade_offs = self._trade_offs(comparison, "your setup")
         if self._defaults_differ(setup) and (defaults := self._against_defaults(setup)):
             verdict = verdict.model_copy(update={"against_defaults": defaults})
@@ -205,6 +207,8 @@ class Judge:
                 queue.insert(0, self.placer.fitted(setup, verdict.shortfall_bytes))
             elif verdict.outcome == "quality_regression":
                 queue.insert(0, self.placer.fitted(self._safer(setup)))
+            elif idle := _idle_cards_of_a_winner(verdict):
+                queue.insert(0, setup.changed({key: self.baseline.setup.get(key) for key in idle}))
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [self.bench.defaults_of(setup)]
             elif verdict.comparison and not _stopped_by_veto(verdict.outcome, verdict.comparison):
@@ -228,6 +232,15 @@ class Judge:
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
         return supported_part(safer, self.lab.build_of(safer))[0]
+
+
+def no_effect_reason(idle_cards: Sequence[str]) -> str:
+    return f"the engine's counters show that {', '.join(idle_cards)} had no effect"
+
+
+def _idle_cards_of_a_winner(verdict: Verdict) -> tuple[str, ...]:
+    found = verdict.comparison
+    return found.idle_cards if found and found.outcome == "improved" else ()
 
 
 def _stopped_by_veto(outcome: str, found: Comparison) -> bool:

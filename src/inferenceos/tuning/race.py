@@ -7,7 +7,9 @@ from statistics import geometric_mean
 
 from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
+from inferenceos.measure.effect import NO_EFFECT, idle_cards
 from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.pairing import part_for, require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import CostModel, Shape
@@ -66,7 +68,8 @@ class Race:
     def best(self) -> Setup:
         return self.leaders[0].setup
 
-    def run(self, first: Trial) -> Setup:
+    def run(self, first: Trial, sent: Plan) -> Setup:
+        """`first` is a trial of the setup to beat, which was sent the requests of `sent`."""
         self.leaders = [first]
         placements = self.placer.candidates(
             self.situation_of(first),
@@ -79,8 +82,10 @@ class Race:
             self.ledger.ran_out = bool(placements)
             self._skip_the_rest()
             return first.setup
-        if self.plan.batch_sizes or not _sent_the_same(first, self.plan):
-            self.leaders = [self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")]
+        leader = part_for(self.plan, first, sent, self.bench.workload.is_users_own)
+        if self.plan.batch_sizes or not leader:
+            leader = self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")
+        self.leaders = [leader]
         if failure := self.leaders[0].failure:
             raise EngineFailure(failure)
         needed = max(_LEAST_GAIN, self.policy.worthwhile_gain**0.5)
@@ -227,6 +232,7 @@ class Race:
     def _judge(self, trials: list[Trial], needed: float) -> tuple[float | None, str]:
         if failure := next((trial.failure for trial in trials if trial.failure), None):
             return None, failure
+        require_same_requests(*self.leaders, *trials)
         old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
         # Disturbances only ever slow a trial, so each side is judged by its best.
         weights, goal = self.costs.objective.weights, self.costs.objective.goal
@@ -244,6 +250,8 @@ class Race:
         )
         if gain < needed:
             return gain, "slower" if gain < CLASS_LOSS else "no gain"
+        if idle_cards(self.leaders[:1], trials[:1]):
+            return gain, NO_EFFECT
         return gain, f"slows {name}" if worst < CLASS_LOSS else "kept"
 
     def _plan_against(self, leader: Trial) -> Plan:
@@ -262,12 +270,3 @@ class Race:
             for card_id in entry.setup.changes_from(self.best):
                 self.ledger.skipped.pop(card_id, None)
                 self.ledger.skip(card_id, "no time was left")
-
-
-def _sent_the_same(trial: Trial, plan: Plan) -> bool:
-    """Whether the plan's answers are no shorter than those that the trial began with."""
-    return all(
-        reply.tokens <= turn.max_tokens
-        for name, rounds in plan.rounds.items()
-        for reply, turn in zip(trial.replies[name], itertools.chain(*rounds[0]), strict=False)
-    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from inferenceos.cards import ChosenBy, Situation
 from inferenceos.errors import EngineFailure
+from inferenceos.measure.pairing import part_for
 from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.measure.workload import Pace, Workload
@@ -83,7 +84,9 @@ def search(
     if not ledger.affords(pilot.seconds + workload.pass_seconds(pace)):
         ledger.ran_out = True
         return Findings([pilot.setup] if pilot is not baseline else [], pace)
-    observed = _observe(bench, ledger, policy, workload, pilot)
+    observing = _observation_plan(bench, ledger, policy, workload, pilot)
+    plain_start = without_speculation(pilot.setup)
+    observed = _must_run(ledger, plain_start, observing, "Observing real requests")
     objective = Objective(workload.weights, bench.settings.goal)
     situation = situation_of(bench, observed, observed)
     speculator = Speculator(bench, ledger, policy, objective, observed, situation)
@@ -105,16 +108,18 @@ def search(
         leads=leads(bench, observed),
         reviewed=reviewed,
     )
-    best, plain = race.run(observed), race.leaders[0]
+    best, plain = race.run(observed, observing), race.leaders[0]
     choices = [Choice(best, 1.0)]
     if speculator.has_trials or pilot.setup != observed.setup:
-        plan = replace(check, batch_sizes=CURVE_SIZES)
-        plain = (
-            observed
-            if best == observed.setup
-            else _must_run(ledger, best, plan, "Timing the leader")
-        )
-        choices = Shootout(speculator, plain, check, placer).choices(pilot.setup)
+        plain = observed
+        rival = part_for(check, observed, observing, workload.is_users_own)
+        if best != observed.setup or not rival:
+            plan = replace(check, batch_sizes=CURVE_SIZES)
+            timed = _must_run(ledger, best, plan, "Timing the leader")
+            plain = observed if best == observed.setup else timed
+            rival = part_for(check, timed, plan, workload.is_users_own)
+        assert rival
+        choices = Shootout(speculator, plain, rival, check, placer).choices(pilot.setup)
     gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
     finalists = [setup for setup, more in choices if gain * more >= _WORTH_CONFIRMING]
     traded = _trade_off(race, choices[0], ledger)
@@ -128,9 +133,9 @@ def search(
     )
 
 
-def _observe(
+def _observation_plan(
     bench: Bench, ledger: Ledger, policy: Policy, workload: Workload, pilot: Trial
-) -> Trial:
+) -> Plan:
     """Simulation needs more text than timing does."""
     situation = bench.situation(pilot.setup, pilot.loaded, 0)
     simulates = any(options(situation, bench.skipped, ChosenBy.SIMULATION, ledger.skip))
@@ -138,14 +143,13 @@ def _observe(
         bench, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
     )
     sizes = CURVE_SIZES if simulates else (1, max(CURVE_SIZES))
-    plan = replace(
+    return replace(
         plan,
         purpose="observe",
         batch_sizes=sizes,
         transcribe=True,
         must_fit=longest_turns(workload),
     )
-    return _must_run(ledger, without_speculation(pilot.setup), plan, "Observing real requests")
 
 
 def _trade_off(race: Race, winner: Choice, ledger: Ledger) -> list[Setup]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inferenceos.errors import Unsupported
+from inferenceos.measure.effect import NO_EFFECT, idle_cards
 from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.prediction.cost import worst_class
@@ -34,6 +36,8 @@ class Shootout:
     speculator: Speculator
     plain: Trial
     """The best setup with no speculation, on the prompts of `plan` or more."""
+    rival: Trial
+    """The same setup on exactly the requests of `plan`."""
     plan: Plan
     placer: Placer
 
@@ -87,7 +91,7 @@ class Shootout:
     def _gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
         """The gain to expect over no speculation; 0 if the setting is not to be used."""
         ledger, objective = self.speculator.ledger, self.speculator.objective
-        plain = _part_for(self.plan, self.plain)
+        plain = self.rival
         if not ledger.affords(plan_seconds(self.plan, plain)):
             return forecast.gain if forecast else 0.0  # Confirmation will judge it.
         changes = setup.changes_from(plain.setup)
@@ -105,6 +109,7 @@ class Shootout:
                 )
             )
             return 0.0
+        require_same_requests(plain, trial)
         before, after = figures_by_class(plain, plain), figures_by_class(trial, plain)
         gain = objective.seconds(before) / objective.seconds(after)
         worst, name = worst_class(before, after)
@@ -113,15 +118,17 @@ class Shootout:
         )
         replies = [reply for each in trial.replies.values() for reply in each]
         drafted = sum(reply.drafted for reply in replies)
+        if worst < _PLAIN_LOSS:
+            verdict = f"slows {name}"
+        elif idle_cards([plain], [trial]):
+            verdict = NO_EFFECT
+        else:
+            verdict = "faster" if gain > 1 else "no gain"
         ledger.record(
             Step(
                 changes=changes,
                 why=why,
-                verdict=f"slows {name}"
-                if worst < _PLAIN_LOSS
-                else "faster"
-                if gain > 1
-                else "no gain",
+                verdict=verdict,
                 predicted=here.gain if here else None,
                 measured=gain,
                 predicted_acceptance=here.speculation.acceptance if here else None,
@@ -130,20 +137,11 @@ class Shootout:
         )
         # The simulation saw more prompts; the trial shows how far off it was on these.
         expected = forecast.gain * gain / here.gain if forecast and here else gain
-        return 0.0 if worst < _PLAIN_LOSS else expected
-
-
-def _part_for(plan: Plan, trial: Trial) -> Trial:
-    """A trial that began with the plan's requests, cut down to those."""
-    replies = {
-        name: trial.replies[name][: sum(len(task) for tasks in rounds for task in tasks)]
-        for name, rounds in plan.rounds.items()
-    }
-    return trial.model_copy(update={"replies": replies})
+        return 0.0 if worst < _PLAIN_LOSS or verdict == NO_EFFECT else expected
 
 
 def plan_seconds(plan: Plan, like: Trial) -> float:
-    replies = _part_for(plan, like).replies.values()
+    replies = (each[: len(plan.turns(name))] for name, each in like.replies.items())
     return (like.load_seconds or 0) + sum(reply.seconds for each in replies for reply in each)
 
 

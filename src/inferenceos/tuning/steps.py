@@ -22,7 +22,7 @@ from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import write_report
 from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.confirm import REASONS, judge_for
+from inferenceos.tuning.confirm import REASONS, judge_for, no_effect_reason
 from inferenceos.tuning.ledger import Ledger
 from inferenceos.tuning.policy import State, policy_for
 from inferenceos.tuning.scout import first_that_loads, pace_of, pilot_seconds
@@ -127,6 +127,8 @@ def experiment(
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]
                 if outcome == "improved" and comparison.slower_classes:
                     outcome, reason = "retained", f"it slows {', '.join(comparison.slower_classes)}"
+                elif outcome == "improved" and comparison.idle_cards:
+                    outcome, reason = "retained", no_effect_reason(comparison.idle_cards)
             except Spoiled as error:
                 outcome, reason = "inconclusive", str(error)
             except EngineFailure as error:

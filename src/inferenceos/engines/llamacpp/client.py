@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from inferenceos.engines.connection import Connection
+from inferenceos.engines.connection import Connection, refusal
 from inferenceos.engines.protocol import Chat, Loaded, Reply
-from inferenceos.errors import Refused
 
 
 class LlamaClient:
@@ -36,7 +35,7 @@ def chat_body(request: Chat) -> dict[str, Any]:
 
 def _reply(events: list[tuple[float, Any]]) -> Reply:
     if error := next((event["error"] for _, event in events if "error" in event), None):
-        raise Refused(f"The engine gave up on a request: {str(error)[:300]}")
+        raise refusal(error)
     text, calls, times = [], [], []
     for at, event in events:
         delta = event["choices"][0]["delta"] if event.get("choices") else {}

@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from inferenceos.engines.connection import Connection
+from inferenceos.engines.connection import Connection, refusal
 from inferenceos.engines.protocol import Buffer, Chat, Loaded, Message, Reply
-from inferenceos.errors import Refused
 
 _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "repeat_penalty",
@@ -70,7 +69,7 @@ def _native(message: Message) -> Message:
 
 def _reply(events: list[tuple[float, Any]]) -> Reply:
     if error := next((event["error"] for _, event in events if "error" in event), None):
-        raise Refused(f"The engine gave up on a request: {str(error)[:300]}")
+        raise refusal(error)
     messages = [event["message"] for _, event in events]
     calls = [call["function"] for each in messages for call in each.get("tool_calls", ())]
     ended, last = events[-1]

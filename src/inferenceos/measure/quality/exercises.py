@@ -1,12 +1,13 @@
 """Checks that need no reference answer: each returns what went wrong, or None."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from inferenceos.engines import Chat, Message, Server
 from inferenceos.errors import Refused
 from inferenceos.measure.documents import document
 from inferenceos.measure.parallel import at_once
-from inferenceos.measure.quality.probes import plainly
+from inferenceos.measure.quality.probes import could_have_written, plainly
 from inferenceos.measure.quality.text import contains, flaw
 
 # A small model may stumble once by chance. A fault in the engine shows every time.
@@ -20,6 +21,10 @@ _WEATHER_TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
     },
 }
+
+
+TOOL_REQUEST = plainly("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL])
+TOOL_WORDS = ("get_weather", "Oslo")
 
 
 def _room(server: Server) -> int:
@@ -61,7 +66,9 @@ def _cached_against_uncached(server: Server, secret: str) -> str | None:
         cached = server.chat(_turn(asked)).text
         if not contains(cached, (secret,)):
             fresh = server.chat(_turn(asked, cache_prompt=False)).text
-            if contains(fresh, (secret,)) or (flaw(cached) and not flaw(fresh)):
+            worse = contains(fresh, (secret,)) or (flaw(cached) and not flaw(fresh))
+            # The fresh request has replaced the cache, so this judges by a clean prefill.
+            if worse and not could_have_written(server, _turn(asked), cached):
                 return "an answer was right with the prompt read afresh, and wrong from the cache"
     return None
 
@@ -83,12 +90,24 @@ def concurrent_slots(server: Server) -> str | None:
     return None
 
 
-def tool_call(server: Server) -> str | None:
+class MissedCall(NamedTuple):
+    problem: str
+    text: str = ""
+    """What was written in place of the call."""
+
+
+def tool_call(server: Server) -> MissedCall | None:
     try:
-        reply = server.chat(plainly("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL]))
+        reply = server.chat(TOOL_REQUEST)
     except Refused:
-        return "the engine refused a request with tools"
-    return None if contains(reply.tool_calls, ("get_weather", "Oslo")) else "no right call was made"
+        return MissedCall("the engine refused a request with tools")
+    if contains(reply.tool_calls, TOOL_WORDS):
+        return None
+    if not reply.tool_calls:
+        return MissedCall("no call was made", reply.text)
+    # The engine has parsed the wrong call's text away, so it is generated once more.
+    tokens = server.generate(server.prompt_tokens(TOOL_REQUEST), TOOL_REQUEST.max_tokens)
+    return MissedCall("a wrong call was made", server.detokenize(tokens))
 
 
 EXERCISES: dict[str, Callable[[Server], str | None]] = {

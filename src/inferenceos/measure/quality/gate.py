@@ -1,5 +1,6 @@
 """Judges whether a setup still gives the answers that the baseline gives."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,11 +15,14 @@ from inferenceos.measure.lab import Lab
 from inferenceos.measure.quality import exercises
 from inferenceos.measure.quality.probes import (
     PASSAGE_TOKENS,
+    Distribution,
     Probe,
     Rereading,
     Trace,
+    could_have_written,
     divergence,
     force,
+    is_near_top,
     probes,
     trace,
 )
@@ -30,12 +34,11 @@ from inferenceos.setup import Setup
 
 # Near the geometric middle of the gap between harmless and harmful changes; docs/quality.md.
 MAX_DIVERGENCE = 0.007
-# Rounding can swap two tokens that the baseline found about as likely, but no others.
-_NEAR_TIE = 0.4
 _BAND = 0.6  # Of the likeness between the baseline's own greedy and sampled answers.
 _CRAWLING_TOKENS_PER_SECOND = 3
 _RECALL_MARGIN = 128
 _LEAKS = "concurrent slots"
+_BY_A_NEAR_TIE = "the answers part at a near tie"
 
 
 class Check(Record):
@@ -106,13 +109,25 @@ class Gate:
                 as_broken = quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
                 names = [_LEAKS] if as_broken or not quality.passed else list(exercises.EXERCISES)
                 problems = {name: _attempt(name, server) for name in names}
-                lost_tools = exercises.tool_call(server) if reference.calls_tools else None
+                missed = exercises.tool_call(server) if reference.calls_tools else None
         except EngineFailure as error:
             return Quality(checks=(Check(name="survives", result="failed", detail=str(error)),))
-        tools = _check("tool call", lost_tools) if reference.calls_tools else _unjudged("tool call")
+        tools = self._tool_check(missed) if reference.calls_tools else _unjudged("tool call")
         return quality.model_copy(
             update={"checks": (*quality.checks, tools, *self._excuse(problems))}
         )
+
+    def _tool_check(self, missed: exercises.MissedCall | None) -> Check:
+        if missed and missed.text:
+            with self.lab.load(self.baseline) as server:
+                request = exercises.TOOL_REQUEST
+                # The baseline's own call, returned as text, is the engine's failure to parse it.
+                unparsed = contains(missed.text, exercises.TOOL_WORDS) and (
+                    missed.text.strip() in trace(server, request).text
+                )
+                if not unparsed and could_have_written(server, request, missed.text):
+                    return _unjudged("tool call", _BY_A_NEAR_TIE)
+        return _check("tool call", missed.problem if missed else None)
 
     def _depth(self, candidate: Setup) -> int:
         """More than two of the larger micro-batch, as far as the context allows."""
@@ -128,15 +143,15 @@ class Gate:
         )
 
     def _reference(self, asked: Sequence[Probe]) -> Reference:
-        if stored := self.lab.journal.recall(key := self._key(asked)):
-            return Reference.model_validate_json(stored)
+        with contextlib.suppress(ValueError):  # One that is missing or damaged is made again.
+            return Reference.model_validate_json(self.lab.journal.recall(self._key(asked)) or "")
         with self.lab.load(self.baseline) as server:
             reference = Reference(
                 traces={probe.name: trace(server, probe.request) for probe in asked},
                 sampled={p.name: _sampled(server, p) for p in asked if not p.expected},
                 calls_tools=exercises.tool_call(server) is None,
             )
-        self.lab.journal.remember(key, reference.model_dump_json())
+        self.lab.journal.remember(self._key(asked), reference.model_dump_json())
         return reference
 
     def _excuse(self, problems: Mapping[str, str | None]) -> Iterator[Check]:
@@ -179,7 +194,7 @@ def _answer(server: Server | Rereading, reference: Trace) -> Answer:
         strict=True,
     )
     return Answer(
-        consistent=all(_near_top(token, likely) for token, likely in after),
+        consistent=all(is_near_top(token, likely) for token, likely in after),
         tokens=tokens,
         text=server.detokenize(tokens),
         divergences=tuple(map(divergence, reference.distributions, forced)),
@@ -236,10 +251,12 @@ def _task_checks(
     yield _check(
         "greedy path", f"left it at no near tie: {', '.join(strayed)}" if strayed else None
     )
+    # After a near tie an answer is one that the baseline might have given, whatever its merits.
+    tied = {name for name in answers if name not in strayed and _fork(traces[name], answers[name])}
     flaws = [
         f"{name} was {problem}"
         for name, answer in answers.items()
-        if (problem := flaw(answer.text)) and not flaw(traces[name].text)
+        if name not in tied and (problem := flaw(answer.text)) and not flaw(traces[name].text)
     ]
     yield _check("sound text", ", ".join(flaws))
     for name, expected in known.items():
@@ -250,9 +267,13 @@ def _task_checks(
         elif name in strayed:
             yield _check(name, f"answered {answers[name].text[:60]!r}")
         else:
-            yield _unjudged(name, "the baseline was right only by a near tie")
-    own = [likeness(traces[name].text, text) for name, text in reference.sampled.items()]
-    seen = [likeness(traces[name].text, answers[name].text) for name in reference.sampled]
+            yield _unjudged(name, _BY_A_NEAR_TIE)
+    passages = [name for name in reference.sampled if name not in tied]
+    if not passages:
+        yield _unjudged("similarity", _BY_A_NEAR_TIE)
+        return
+    own = [likeness(traces[name].text, reference.sampled[name]) for name in passages]
+    seen = [likeness(traces[name].text, answers[name].text) for name in passages]
     for measure in own[0]:
         least, got = (
             _BAND * fmean(each[measure] for each in own),
@@ -261,17 +282,16 @@ def _task_checks(
         yield _check(measure, f"{got:.2f}, under the band's {least:.2f}" if got < least else None)
 
 
-def _near_top(token: int, likely: Mapping[int, float]) -> bool:
-    return likely.get(token, 0) >= _NEAR_TIE * max(likely.values(), default=1)
+def _fork(reference: Trace, answer: Answer) -> tuple[int, Distribution] | None:
+    """The answer's first token that differs, and what the baseline found likely there."""
+    steps = zip(reference.tokens, answer.tokens, reference.distributions, strict=False)
+    return next(((token, likely) for own, token, likely in steps if token != own), None)
 
 
 def _strays(reference: Trace, answer: Answer) -> bool:
-    """Whether the answer left the baseline's at no near tie, or went wrong after one."""
-    for own, token, likely in zip(
-        reference.tokens, answer.tokens, reference.distributions, strict=False
-    ):
-        if token != own:
-            return not (_near_top(token, likely) and answer.consistent)
+    """Whether the answer differs from the baseline's by more than a near tie explains."""
+    if fork := _fork(reference, answer):
+        return not (is_near_top(*fork) and answer.consistent)
     return len(answer.tokens) < len(reference.tokens) - 1  # Some builds omit the end token.
 
 

@@ -13,6 +13,8 @@ Distribution = dict[int, float]
 
 PASSAGE_TOKENS = 48
 _TINY = 1e-9
+# Rounding can swap two tokens that a model found about as likely, but no others.
+_NEAR_TIE = 0.4
 _PASSAGES = (
     "Describe a walk through a forest in autumn.",
     "Explain why the sea is salty.",
@@ -116,6 +118,17 @@ def force(
 ) -> list[Distribution]:
     """What the server thinks likely before each of these tokens, whatever it would have chosen."""
     return [server.next_token([*prompt, *tokens[:count]])[0] for count in range(len(tokens))]
+
+
+def is_near_top(token: int, likely: Distribution) -> bool:
+    return likely.get(token, 0) >= _NEAR_TIE * max(likely.values(), default=1)
+
+
+def could_have_written(server: Server, request: Chat, text: str) -> bool:
+    """Whether each token of the text is the server's own first choice, or nearly tied with it."""
+    tokens = server.tokenize(text)
+    likely = force(server, server.prompt_tokens(request), tokens)
+    return bool(tokens) and all(map(is_near_top, tokens, likely))
 
 
 def divergence(reference: Distribution, other: Distribution) -> float:
