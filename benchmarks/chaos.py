@@ -32,9 +32,9 @@ from inferenceos.serving.control import Approval
 from inferenceos.serving.monitor import monitor
 from inferenceos.settings import Settings, load_settings
 from inferenceos.store import Saved, open_store
-from inferenceos.store.knowledge import health
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.steps import baseline
+from inferenceos.verification.health import health
 
 COMMANDS = (
     (["tune", "--effort", "quick", "--yes", "--fresh"], 6),
@@ -56,7 +56,7 @@ def stage_tune(options, values, device_bytes=0, **subject):
             device_bytes=device_bytes,
             saved_at=datetime.now(UTC),
         )
-        bench.store.begin("tune", on, "", "", "").finish(Report(), saved)
+        bench.store.begin("staged", on, "", "", "").finish(Report(), saved)
     return saved
 
 

@@ -1,4 +1,4 @@
-"""How often a local model's opinion helps, on recorded faults with a second, harmless signal added.
+"""How often a local model's opinion helps, and how often it only follows the order of the list.
 
 python benchmarks/opinion.py [--engine ENGINE] EVIDENCE_FOLDER [SIZE ...]
 """
@@ -11,8 +11,8 @@ from faults import EXPECTED
 from models import smollm
 
 from inferenceos.diagnosis.evidence import Evidence
-from inferenceos.diagnosis.findings import find
-from inferenceos.diagnosis.opinion import consult, reason_to_escalate
+from inferenceos.diagnosis.findings import bottlenecks
+from inferenceos.diagnosis.opinion import ask_once
 from inferenceos.engines import Launch
 from inferenceos.engines.installed import open_build
 from inferenceos.errors import EngineFailure
@@ -24,18 +24,20 @@ DISTRACTIONS = (
     ("usage", {"faults_per_second": 25}),
     ("machine", {"numa_nodes": 2}),
 )
+CLOSE_COSTS = 1.25
 
 
 def cases(folder):
-    """Without their control runs, as for a server that we cannot reload."""
+    """Recorded faults with a harmless second signal, where two causes explain the same loss."""
     for fault, truth in EXPECTED.items():
         seen = Evidence.model_validate_json((folder / f"{fault}.json").read_bytes())
         for part, changes in DISTRACTIONS:
             changed = {part: getattr(seen, part).model_copy(update=changes), "controls": {}}
             case = seen.model_copy(update={**changed, "staged": True})
-            findings = find(case)
-            if truth in [each.id for each in findings] and reason_to_escalate(case, findings):
-                yield case, findings, truth
+            found = bottlenecks(case)
+            close = len(found) > 1 and found[0].cost < CLOSE_COSTS * found[1].cost
+            if close and truth in [each.id for each in found]:
+                yield case, found, truth
 
 
 if __name__ == "__main__":
@@ -50,10 +52,19 @@ if __name__ == "__main__":
         tally = Counter()
         with build.serve(Launch(model, 2048), Settings().timeouts) as server:
             for evidence, found, cause in cases(given.folder):
-                rules = found[0].id == cause
+                listed = sorted(each.id for each in found)
+                tally.update(cases=1, rules_right=found[0].id == cause)
                 try:
-                    advised = consult(server, evidence, found).findings[0] == cause
+                    first, second = (
+                        ask_once(server, evidence, found, reverse).findings[0]
+                        for reverse in (False, True)
+                    )
                 except EngineFailure:
-                    tally["invalid"], advised = tally["invalid"] + 1, rules
-                tally.update(cases=1, rules=rules, helped=advised > rules, misled=advised < rules)
+                    tally.update(invalid=1)
+                    continue
+                tally.update(
+                    took_the_first_listed=(first == listed[0]) + (second == listed[-1]),
+                    same_in_both_orders=first == second,
+                    same_and_right=first == second == cause,
+                )
         print(size, dict(tally), flush=True)

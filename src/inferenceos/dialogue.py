@@ -18,6 +18,12 @@ class Dialogue:
     waited_seconds = 0.0
     """On the user, or on another command."""
 
+    changes: tuple[str, ...] = ()
+    """What this command has changed so far, for the message after an interruption."""
+
+    def note_change(self, sentence: str) -> None:
+        self.changes = tuple(dict.fromkeys((*self.changes, sentence)))
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         started = clock.now()

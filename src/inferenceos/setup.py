@@ -1,6 +1,6 @@
 """The one description of how a model is run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from pydantic import field_serializer, field_validator
@@ -44,6 +44,9 @@ class Setup(Record):
         values = {key: v for key, v in {**self.values, **changes}.items() if v is not None}
         engine = str(values.pop(ENGINE))
         return self.model_copy(update={"engine": engine, "settings": tuple(sorted(values.items()))})
+
+    def with_flags(self, flags: Sequence[str]) -> Self:
+        return self.model_copy(update={"flags": tuple(flags)})
 
     def defaults(self) -> Self:
         """Which GPU to use is the user's decision, not a setting to try."""

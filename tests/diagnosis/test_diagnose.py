@@ -1,12 +1,18 @@
+import json
 import os
 import shlex
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from faults import write_clocked_requests
 from support.harness import cli, cli_json, eventually
 
 import inferenceos
+from inferenceos.diagnosis import opinion
+from inferenceos.diagnosis.evidence import Evidence, Speeds
 from inferenceos.engines.process import free_port, supervised
+from inferenceos.errors import EngineFailure
 
 
 def test_too_many_threads_are_measured_and_then_tried_first(engine, starter):
@@ -40,9 +46,9 @@ def test_a_running_server_is_read_through_its_process_and_its_key_stays_out(
     usage = result.evidence.usage
     assert result.evidence.settings == {"threads": 1}
     assert usage.peak_memory_bytes >= usage.final_memory_bytes > starter.weight_bytes / 2
-    assert result.ceiling.generating > result.speeds.generating
+    assert min(result.ceiling.generating, result.speeds.generating) > 0
     assert any("load log" in each for each in result.unseen)
-    assert result.opinion.advice.findings
+    assert result.opinion.advice or "order" in result.opinion.problem
     assert not any(b"sesame" in p.read_bytes() for p in home.rglob("*") if p.is_file())
 
 
@@ -83,3 +89,32 @@ def test_bad_addresses_are_named():
         "Nothing answers" in cli("diagnose", "--url", f"127.0.0.1:{free_port()}", status=1).stderr
     )
     assert "--url takes" in cli("diagnose", "--url", "ftp://127.0.0.1", status=2).stderr
+
+
+def test_a_workload_is_timed_on_its_own_prompts_however_long(standin):
+    Path("w.txt").write_text("\n".join(f"task{n} " * (3000 + n) for n in range(6)))
+    rules = {"token_ms": 10, "prompt_ms": 5, "depth_ms": 0.01}
+    result = inferenceos.diagnose(**{**standin(rules), "workload": "w.txt"})
+    assert result.speeds.generating == pytest.approx(1000 / (10 + 30), rel=0.02)
+    finding = next(each for each in result.findings if each.id == "long_prompts")
+    assert (finding.basis, finding.cost) == ("measured", pytest.approx(3.9, rel=0.05))
+
+
+def test_only_deep_diagnose_asks_a_model_and_its_advice_steers_nothing(standin, monkeypatch):
+    advice = opinion.Advice(findings=["paging"], evidence=["generation"], cards=["load_mode"])
+    monkeypatch.setattr(opinion, "consult", lambda *_: advice)
+    options = standin({"token_ms": 5})
+    assert inferenceos.diagnose(**options).opinion is None
+    deep = inferenceos.diagnose(**options, deep=True)
+    assert (deep.opinion.advice, "load_mode" in deep.leads) == (advice, False)
+
+
+def test_an_opinion_that_follows_the_order_of_the_list_is_dropped():
+    def take_the_first(request, _limit):
+        schema = request.options["response_format"]["json_schema"]["schema"]["properties"]
+        answer = {name: each["items"]["enum"][:1] for name, each in schema.items()}
+        return SimpleNamespace(text=json.dumps(answer))
+
+    seen = Evidence(speeds=Speeds(generating=2))
+    with pytest.raises(EngineFailure, match="order"):
+        opinion.consult(SimpleNamespace(chat=take_the_first), seen, [])

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from inferenceos.diagnosis.evidence import Evidence, ModelFacts, speeds_of
 from inferenceos.diagnosis.findings import bottlenecks, find
-from inferenceos.diagnosis.opinion import reason_to_escalate
 from inferenceos.diagnosis.rules import RULES
 from inferenceos.measure.trial import Trial
 from inferenceos.models import Model
@@ -65,6 +64,7 @@ WRITTEN = {
     "numa_placement": staged(machine={"numa_nodes": 2}, speeds=SLOW),
     "blas_backend": staged(loaded={"blas": True}, speeds=SLOW),
     "memory_pressure": staged(usage={"memory_stall": 0.4}, speeds=SLOW),
+    "long_prompts": staged(short_speeds=recorded("healthy")["speeds"], speeds=SLOW, depth=4000),
     "model_reloads": staged(replies=[REPLY] * 3),
     "prompt_cache_misses": staged(
         model={"windowed": True}, reuse=[{**AGAIN, "answer_tokens": 64, "reread_tokens": 900}]
@@ -133,19 +133,10 @@ def test_a_busy_resource_that_costs_nothing_is_no_bottleneck():
     assert primary(staged("threads", controls={"too_many_threads": 1.02})) is None
 
 
-def test_only_a_conflict_or_a_large_gap_escalates():
-    def reason(seen):
-        return reason_to_escalate(seen, find(seen))
-
-    assert "the same loss" in reason(staged("conda", usage={"foreign_load": 0.5}))
-    assert "large gap" in reason(staged(speeds={"generating": 5}))
-    assert not any(reason(staged(name)) for name in ("healthy", "threads", "neighbour"))
-
-
 @given(st.sampled_from(list(EXPECTED)), st.floats(0.01, 1000))
 def test_a_spoiled_run_shows_nothing_at_any_speed(fault, speed):
     seen = staged(fault, spoiled="the power source changed", speeds={"generating": speed})
-    assert (bottlenecks(seen), reason_to_escalate(seen, find(seen))) == ([], None)
+    assert bottlenecks(seen) == []
 
 
 def test_with_nothing_known_nothing_is_claimed():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support.harness import User, chat, cli, client, eventually, save
+from support.harness import User, chat, cli, client, eventually, save, served
 
 import inferenceos
 from inferenceos.engines.process import free_port, supervised
@@ -41,7 +41,7 @@ def marks():
 
 
 def test_ours_is_private_and_the_users_models_are_untouched(users_ollama, monkeypatch):
-    monkeypatch.setenv("OLLAMA_NUM_PARALLEL", "4")
+    monkeypatch.setenv("OLLAMA_KEEP_ALIVE", "0")
     before = marks()
     with (
         inferenceos.serve(model="smol", engine=["ollama"], port=0) as service,
@@ -55,7 +55,7 @@ def test_ours_is_private_and_the_users_models_are_untouched(users_ollama, monkey
         for path in ("/api/pull", "/api/create", "/api/copy"):
             assert http.post(path, json={"model": "x"}).status_code == 404
         environment = psutil.Process(service.ready.engine_pid).environ()
-    assert environment["OLLAMA_NUM_PARALLEL"] == "1"
+    assert environment["OLLAMA_KEEP_ALIVE"] == "-1"
     assert environment["OLLAMA_HOST"] not in service.ready.model_dump_json()
     assert (marks(), users_ollama("ps").count("\n"), service.clean_shutdown) == (before, 1, True)
 
@@ -107,3 +107,55 @@ def test_across_engines_generation_goes_on_from_the_text_as_it_would_be_read():
         generate=lambda prompt, count: {0: [1, 4], 2: [3]}[prompt[0]][:count],
     )
     assert Rereading(server).generate([0], 2) == [1, 3]
+
+
+def start_of(model):
+    with open_bench(load_settings(model=model, engine=["ollama"]), [], User()) as bench:
+        return bench.start
+
+
+def test_the_context_is_the_one_that_ollama_gives(users_ollama, ollama, monkeypatch):
+    users_ollama("create", "wide", modelfile="FROM smol\nPARAMETER num_ctx 6144")
+    assert start_of("smol").context == ollama.default_context()
+    monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "999999")
+    assert [start_of(name).context for name in ("smol", "wide")] == [8192, 6144]
+    save({"model": "wide", "engine": ["ollama"]}, {"threads": 1})
+    assert "num_ctx 6144" in cli("export").stdout
+    # The same weights under another name must not get that smaller context.
+    assert "Tune again" in cli("export", "--model", "smol", status=2).stderr
+    ready, _ = served({"engine": ["ollama"]}, model="smol")
+    assert (ready.setup.context, ready.tuned) == (8192, False)
+
+
+def test_a_context_that_the_last_release_forced_is_not_served(users_ollama):
+    users_ollama("create", "wide", modelfile="FROM smol\nPARAMETER num_ctx 6144")
+    options = {"model": "wide", "engine": ["ollama"], "context": 4096}
+    save(options, {"threads": 1}, context_source=None)
+    assert served(options)[0].setup.context == 6144
+    assert served(options, context=4096)[0].tuned
+
+
+def test_the_baseline_has_the_variables_of_the_users_service(users_ollama, ollama, monkeypatch):
+    variables = {
+        "OLLAMA_CONTEXT_LENGTH": "1024",
+        "OLLAMA_FLASH_ATTENTION": "true",
+        "OLLAMA_KV_CACHE_TYPE": "Q8_0",
+        "OLLAMA_NUM_PARALLEL": "2",
+    }
+    monkeypatch.setenv("OLLAMA_MODELS", os.environ["OLLAMA_MODELS"] + os.sep)
+    service = {**os.environ, **variables, "OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
+    with supervised([ollama.program, "serve"], service) as child:
+        eventually(lambda: "Listening" in child.output)
+        with inferenceos.serve(model="smol", engine=["ollama"], port=0) as ours:
+            loaded = ours.remote().status().loaded
+    assert (loaded.context, loaded.slots, loaded.cache_types) == (1024, 2, ("q8_0", "q8_0"))
+
+
+def test_flags_never_vanish_into_a_saved_ollama_setup(users_ollama, engine, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(engine.program).parent}{os.pathsep}{os.environ['PATH']}")
+    save({"model": "smol", "context": 512}, {"threads": 1})
+    flags, settings = ["--seed", "7"], load_settings(model="smol", context=512, port=0)
+    with open_bench(settings, flags, User(), tuning=True) as bench:
+        assert (bench.start.flags, bench.build_of(bench.start).kind) == (tuple(flags), "llamacpp")
+    with pytest.raises(inferenceos.BadInput, match="cannot take --seed"):
+        served({"engine": []}, flags)

@@ -112,3 +112,30 @@ def test_known_answers_ignore_case_and_spacing_but_not_digits():
 def test_ordinary_text_has_no_flaw():
     assert flaw("It’s a café — and the sea is near it, so we walk there.", prose=True) is None  # noqa: RUF001
     assert flaw("A table follows.\n" + "-" * 40 + "\nIt has one row in it.") is None
+
+
+@pytest.mark.parametrize(
+    ("near_ties", "answer", "result"),
+    [
+        (True, "perhaps", "not judged"),
+        (False, "perhaps", "failed"),
+        (True, "bananas", "failed"),
+        (True, "<call> get_weather Oslo", "failed"),
+        (True, True, "passed"),
+    ],
+)
+def test_a_tool_call_that_is_lost_only_at_a_near_tie_is_no_harm(standin, near_ties, answer, result):
+    baseline = {"near_ties": near_ties, "tool_answer": True}
+    options = standin(baseline, {"when": "--threads 1", "tool_answer": answer})
+    with laboratory(**options) as (bench, lab):
+        quality = Gate(lab, bench.start, PACE, "test").judge(bench.start.changed({"threads": 1}))
+    assert {check.name: check.result for check in quality.checks}["tool call"] == result
+
+
+@pytest.mark.parametrize("near_ties", [True, False])
+def test_a_poor_answer_after_a_near_tie_fails_no_check(standin, near_ties):
+    options = standin({"near_ties": near_ties}, {"when": "--threads 1", "flips_ties": True})
+    with laboratory(**options) as (bench, lab):
+        quality = Gate(lab, bench.start, PACE, "test").judge(bench.start.changed({"threads": 1}))
+    assert quality.passed == near_ties
+    assert near_ties or {"greedy path", "sound text", "similarity"} <= failures(quality)

@@ -19,7 +19,7 @@ class LeavingUser(User):
     """Presses Ctrl+C once a proposal has ended."""
 
     def status(self, text, seconds_left=None):
-        if self.heard and self.heard[-1].startswith(("Kept", "Not ", "Reverted", "Reloaded")):
+        if any(line.startswith(("Kept", "Not ", "Reverted", "Reloaded")) for line in self.heard):
             raise KeyboardInterrupt
 
 
@@ -112,3 +112,18 @@ def test_optimize_writes_a_deployment_that_is_served_exactly(standin, tiny, tmp_
         assert json.loads(process.stdout.readline())["setup"] == result["setup"]
     tiny.write_bytes(tiny.read_bytes()[:-1] + b"x")
     assert "stale" in cli("serve", "--deployment", path, "--port", 0, status=2).stderr
+
+
+def test_the_monitor_does_not_replace_a_setup_that_was_saved_meanwhile(standin, monkeypatch):
+    options = standin({"token_ms": 0.5}, {"when": "--threads 500", "slows": 4})
+    monkeypatch.setattr(monitoring, "_HORIZON_SECONDS", 1e12)
+    settings = load_settings(**options, slowdown_seconds=0)
+    baseline(settings, ["-t", "500"], User())
+    Path(options["engine"][0]).with_suffix(".slow").touch()
+    with (
+        inferenceos.serve(**options, flags=["-t", "500"], port=0) as service,
+        chaos.streaming_clients(service.ready, 1),
+    ):
+        newer = save(options, {"micro_batch": 64})
+        (proposal,) = monitoring.monitor(settings, [], LeavingUser("Hold")).proposals
+    assert (proposal.outcome, served(options)[0].setup) == ("kept", newer.setup)

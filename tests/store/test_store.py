@@ -1,5 +1,7 @@
 import gzip
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,8 @@ from support.harness import cli
 from inferenceos.errors import InferenceOSError
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
-from inferenceos.store.knowledge import health
 from inferenceos.tuning.result import TuneResult
+from inferenceos.verification.health import health
 
 values = st.dictionaries(st.sampled_from("abcd"), st.booleans() | st.integers() | st.text())
 
@@ -53,7 +55,7 @@ def test_a_released_store_opens_whole(version_1, home):
         assert store.last_change(saved.subject).saved.prior.settings == ()
         assert store.baseline_trials(saved.subject.model_digest, saved.setup)
         assert TuneResult.model_validate_json(store.last_search(saved.subject)[1]).saved
-    assert (before.version, health(home).version, health(home).rows) == (1, 2, before.rows)
+    assert (before.version, health(home).version, health(home).rows) == (1, 3, before.rows)
 
 
 def test_health_finds_an_altered_setup_and_writes_nothing(version_1):
@@ -69,3 +71,29 @@ def test_a_damaged_store_is_not_migrated(version_1, home):
     with pytest.raises(InferenceOSError, match="left as it is"), open_store(home):
         pass
     assert version_1.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "command"),
+    [("runs", "subject", "export"), ("trials", "body", "report"), ("steps", "body", "knowledge")],
+)
+def test_a_row_that_does_not_parse_is_damage_and_no_traceback(version_1, table, column, command):
+    with sqlite3.connect(version_1) as database:
+        database.execute(f"UPDATE {table} SET {column} = '{{}}'")
+    assert "does not parse" in cli("knowledge", "--health", status=1).stdout
+    assert "does not parse" in cli(command, status=1).stderr
+
+
+def test_a_write_that_was_killed_is_no_damage(version_1, home):
+    killed_write = f"""
+import os, sqlite3
+database = sqlite3.connect({str(version_1)!r})
+database.execute("PRAGMA cache_size = 1")
+database.execute("UPDATE trials SET body = zeroblob(99999)")
+os._exit(0)"""
+    rows = health(home).rows
+    subprocess.run([sys.executable, "-c", killed_write], check=True)
+    files = {path: path.read_bytes() for path in home.iterdir()}
+    assert len(files) == 2
+    assert (health(home).healthy, health(home).rows) == (True, rows)
+    assert {path: path.read_bytes() for path in home.iterdir()} == files

@@ -81,7 +81,7 @@ def replay(path, **settings):
         ),
         skipped=frozenset({"ngram", "draft", "draft_heads"}),
         subject=SimpleNamespace(start=pilot.setup),
-        saved=None,
+        in_use=None,
         users_own=pilot.setup,
     )
     vars(bench)["bandwidth"] = facts["bandwidth"]

@@ -23,6 +23,7 @@ class ScriptedClock:
         self._seconds, self._lock = 0.0, threading.Lock()
 
     def now(self):
+        self.sleep(1e-9)  # No two readings of a real clock are the same.
         return self._seconds
 
     def sleep(self, seconds):

@@ -84,6 +84,8 @@ def answer(prompt, cached=False):
     elif "My code" in text:
         last_code.append(prompt[3])
         words = [last_code[0 if FAULT == "leak" else -1]]
+    elif "weather in Oslo" in text:
+        words = ["<call>", "get_weather", "Oslo"]
     elif known := next((value for key, value in KNOWN.items() if key in text), None):
         forgot = FAULT == "forgets" and len(prompt) > 512
         words = ["it", "is", "unknown" if forgot else known]
@@ -123,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if "n_probs" in body and RULES.get("holds_the_gate"):
+        if "n_probs" in body and RULES.pop("holds_the_gate", False):
             hold = Path(sys.argv[0]).with_suffix(".hold")
             hold.touch()
             while hold.exists():
@@ -146,7 +148,15 @@ class Handler(BaseHTTPRequestHandler):
         split = words.index(ANSWER) + 1 if ANSWER in words else len(words)
         rest = [*answer(words[:split])[len(words) - split :], END]
         sure = 0.6 if FAULT == "unsure" else 0.9
-        top = zip(encode([rest[0], "perhaps"]), (sure, 0.99 - sure), strict=True)
+        sure = 0.5 if RULES.get("near_ties") and len(words) == split else sure
+        if words[split : split + 1] == ["perhaps"]:  # The other side of a tie is a loop.
+            rest = ["perhaps"] * 300
+        top = zip(
+            encode([rest[0], "maybe" if rest[0] == "perhaps" else "perhaps"]),
+            (sure, 0.99 - sure),
+            strict=True,
+        )
+        rest = ["perhaps"] * 300 if RULES.get("flips_ties") and count > 1 else rest
         self.send(
             {
                 "tokens": encode(generated(rest)[:count]),

@@ -230,18 +230,25 @@ def test_a_degraded_setup_widens_the_budget(standin):
 
 def test_ctrl_c_changes_nothing_and_the_next_tune_resumes(standin, home):
     options = standin({"token_ms": 5, "holds_the_gate": True}, {**NO_FLASH, "token_ms": 2})
-    command = ["tune", "--yes", *arguments(options), *(f"--skip={card}" for card in OTHERS)]
+    command = [
+        "tune",
+        "--yes",
+        "--json",
+        *arguments(options),
+        *(f"--skip={card}" for card in OTHERS),
+    ]
     with running(*command) as process:
         eventually(Path(options["engine"][0]).with_suffix(".hold").exists)
         children = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
-        assert process.wait(120) == 130
+        assert json.loads(process.communicate(timeout=120)[0])["exit_status"] == 130
+        assert process.returncode == 130
     assert all(map(is_gone, children))
     assert saved(home) is None
     with sqlite3.connect(home / "store.sqlite3") as database:
         assert database.execute("SELECT count(*) FROM trials").fetchone()[0] >= 4
     standin({"token_ms": 5}, {**NO_FLASH, "token_ms": 2})
-    result = json.loads(cli(*command, "--json").stdout)
+    result = json.loads(cli(*command).stdout)
     assert result["saved"]
     assert result["accounts"]["resumed_trials"] >= 2
 

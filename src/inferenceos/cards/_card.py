@@ -103,7 +103,7 @@ class Card(ABC):
     def was_idle(
         self, old: Value | None, new: Value | None, before: Counters, after: Counters
     ) -> bool:
-        """Whether the counters prove that going from `old` to `new` did nothing for the requests."""
+        """Whether the counters prove that going from `old` to `new` did nothing."""
         drafts = self.chosen_by == ChosenBy.SIMULATION and new is not None
         caches = self.caches_more(old, new)
         return (drafts and not after.accepted_drafts) or (

@@ -1,6 +1,7 @@
 """Turns the user's llama-server flags into a starting setup."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,8 +43,14 @@ class UserFlags:
     values: dict[str, Value]
     others: tuple[str, ...]
     context: int | None
-    """For each request. 0 stands for the model's limit."""
+    """The value of -c, where 0 stands for the model's limit."""
+    context_shares: int
+    """How many slots the engine divides that among."""
     model: str | None
+
+    @property
+    def caps_slots(self) -> bool:
+        return "--kv-unified-per-slot" in self.others
 
 
 def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
@@ -57,18 +64,42 @@ def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
     context = take(given, "-c", "--ctx-size")
     if context is not None and not context.isdecimal():
         raise BadInput(f"-c is {context!r}, which is not a number of tokens.")
+    values = _card_values(given, build)
+    others = [word for flag in flags if flag[0] in given.keys() - LIST_FLAGS for word in flag]
+    others += [word for flag in LIST_FLAGS if flag in given for word in (flag, str(given[flag]))]
+    # The engine divides -c among a given number of slots, unless they share the cache.
+    slots = 1 if {"-kvu", "--kv-unified"} & given.keys() else int(values.get("slots", 1))
+    return UserFlags(values, tuple(others), None if context is None else int(context), slots, model)
+
+
+def read_variables(variables: Mapping[str, str], build: Build) -> dict[str, Value]:
+    """An engine ignores a variable whose value it cannot use, and so do we."""
+    values: dict[str, Value] = {}
+    for name, text in variables.items():
+        with contextlib.suppress(BadInput):
+            values |= _card_values({name: text}, build)
+    return values
+
+
+def _card_values(given: Given, build: Build) -> dict[str, Value]:
+    """Removes from `given` whatever a card owns."""
     values = {}
     for card in all_cards().values():
         text = card.spelling_for(build).read(given) if build.kind in card.spellings else None
         if text is not None and (value := card.parse(text)) is not None:
             values[card.id] = value
-    others = [word for flag in flags if flag[0] in given.keys() - LIST_FLAGS for word in flag]
-    others += [word for flag in LIST_FLAGS if flag in given for word in (flag, str(given[flag]))]
-    # The engine divides -c among a given number of slots, unless they share the cache.
-    slots = 1 if {"-kvu", "--kv-unified"} & given.keys() else int(values.get("slots", 1))
-    return UserFlags(
-        values, tuple(others), None if context is None else int(context) // slots, model
-    )
+    return values
+
+
+def override_flags(saved: Sequence[str], given: Sequence[str], build: Build) -> tuple[str, ...]:
+    """Each given flag replaces the saved ones of the same meaning, however they are spelled."""
+
+    def meaning(flag: str) -> str:
+        return build.help_for(flag.removesuffix("-scaled")) or flag
+
+    replaced = {meaning(flag) for flag, *_ in split_flags(given, build)}
+    kept = (each for each in split_flags(saved, build) if meaning(each[0]) not in replaced)
+    return (*(word for each in kept for word in each), *given)
 
 
 def without_refused(arguments: Sequence[str], build: Build) -> list[str]:

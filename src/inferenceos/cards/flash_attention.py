@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option, Spelling, Words
+from inferenceos.cards._spelling import Given, Option, Spelling, Words, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -12,6 +12,11 @@ class _Ollama(Spelling):
 
     def write(self, value: Value, build: Build) -> Words:
         return Words(environment={self.variables[0]: str(int(value))})
+
+    def read(self, given: Given) -> str | None:
+        text = take(given, *self.variables)
+        # Ollama takes any word but these for a yes.
+        return str(text.lower() not in ("0", "f", "false")) if text else None
 
 
 class FlashAttention(Card):
@@ -23,7 +28,7 @@ class FlashAttention(Card):
     gains = "on: less memory, faster long prompts. off: on some CPUs, faster generation at depth"
     losses = "off needs a far larger compute buffer, and rules out a quantised value cache"
     quality_risk = Risk.ROUNDING
-    treats = ("cpu_fallback",)
+    treats = ("cpu_fallback", "long_prompts")
     automatic = ("default", "auto")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:

@@ -44,6 +44,10 @@ class _Ollama(Spelling):
         # Without flash attention it ignores the type.
         return Words(environment=dict(zip(self.variables, (str(value), "1"), strict=True)))
 
+    def read(self, given: Given) -> str | None:
+        text = (take(given, self.variables[0]) or "").lower()
+        return text if text in ("q8_0", "q4_0") else None
+
 
 class KvType(Card):
     id = "kv_type"
@@ -55,7 +59,7 @@ class KvType(Card):
     gains = "q8_0 halves the cache, and what each token reads from it"
     losses = "unpacking costs time, most of all for prompts on a CPU"
     quality_risk = Risk.LOSSY
-    treats = ("cpu_fallback", "vram_limited", "memory_pressure")
+    treats = ("cpu_fallback", "vram_limited", "memory_pressure", "long_prompts")
     conflicts_with = {"flash_attention": False}
     reads_less = True
 

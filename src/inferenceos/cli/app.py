@@ -15,5 +15,6 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     help_format="plaintext",
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 app["--help"].group = app["--version"].group = Group("Help", sort_key=3)

@@ -41,18 +41,23 @@ def main() -> NoReturn:
     except OSError as error:
         _fail(invocation, f"{error.strerror or error}: {error.filename or 'stopped'}.", 1)
     except KeyboardInterrupt:
-        _fail(
-            invocation,
-            "Interrupted. Nothing was changed, and finished trials are kept.",
-            _INTERRUPTED,
-        )
+        changes = " ".join(invocation.terminal.changes) or "Nothing was changed."
+        _fail(invocation, f"Interrupted. {changes} Finished trials are kept.", _INTERRUPTED)
+    except Exception as error:
+        _print_failure(invocation, f"InferenceOS has a bug: {type(error).__name__}.", 1)
+        raise
     invocation.close()
     sys.exit(invocation.exit_status)
 
 
 def _fail(invocation: Invocation, message: str, status: int) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl+C must not cut the message.
     invocation.terminal.say(message)
+    _print_failure(invocation, message, status)
+    sys.exit(status)
+
+
+def _print_failure(invocation: Invocation, message: str, status: int) -> None:
     invocation.close()
     if invocation.as_json and not invocation.printed:
         print(json.dumps({"error": message, "exit_status": status}))
-    sys.exit(status)

@@ -58,11 +58,8 @@ def diagnosis(result: Diagnosis) -> View:
     if (opinion := result.opinion) and opinion.advice:
         yield plain(f"\nA model's opinion, not a measurement (from {opinion.model}):", "bold")
         yield table((), [(key.capitalize(), ", ".join(value)) for key, value in opinion.advice])
-        yield plain("A tune tries those cards first, and keeps only what it confirms.")
     elif opinion:
-        yield plain(
-            f"\nNo second opinion, though {opinion.asked_because}: {opinion.problem}", "dim"
-        )
+        yield plain(f"\nThere is no second opinion. {opinion.problem}", "dim")
     for blind_spot in result.unseen:
         yield plain(f"Could not see {blind_spot}.", "dim")
 

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from inferenceos.serving.monitor import MonitorResult
     from inferenceos.serving.rollback import RollbackResult
     from inferenceos.serving.serve import Ready
-    from inferenceos.store.knowledge import Health, Knowledge
+    from inferenceos.store.knowledge import Knowledge
     from inferenceos.tuning.optimize import OptimizeResult
+    from inferenceos.verification.health import Health
     from inferenceos.verification.verify import Verification
 
 _LISTED = 20

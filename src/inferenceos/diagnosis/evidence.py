@@ -100,6 +100,10 @@ class Evidence(Record):
     bandwidth: float | None = None
     arithmetic: float | None = None
     speeds: Speeds = Field(default_factory=Speeds)
+    short_speeds: Speeds | None = None
+    """On short prompts, where `speeds` is of the workload's long ones."""
+    depth: int | None = None
+    """The median length of those long prompts, in tokens."""
     timed_out: bool = False
     """Then the speed is only an upper bound."""
     earlier_generating: float | None = None
@@ -110,6 +114,11 @@ class Evidence(Record):
     controls: dict[str, float] = Field(default_factory=dict)
     """By finding: the gain in a second run, with its cause removed."""
     spoiled: str | None = None
+
+    @property
+    def plain_speeds(self) -> Speeds:
+        """The speeds to hold against the ceiling, which leaves out attention over a long prompt."""
+        return self.short_speeds or self.speeds
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -176,7 +185,7 @@ class Evidence(Record):
     @property
     def gap(self) -> float | None:
         """How many times faster a sound setup would be, at whichever job this is worse."""
-        now, ceiling = self.speeds, self.ceiling
+        now, ceiling = self.plain_speeds, self.ceiling
         if self.earlier_generating and now.generating:
             return self.earlier_generating / now.generating
         pairs = (

@@ -51,7 +51,11 @@ def find(seen: Evidence) -> list[Finding]:
                 title=RULES[key].title,
                 evidence=suspicion.evidence,
                 cost=cost,
-                basis=None if cost is None else "measured" if measured else "predicted",
+                basis=None
+                if cost is None
+                else "measured"
+                if measured or suspicion.cost_is_measured
+                else "predicted",
                 fix=suspicion.fix,
                 changes=None if changes is None else dict(changes),
                 cards=tuple(card.id for card in all_cards().values() if key in card.treats),

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 import operator
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from inferenceos import clock
 from inferenceos.diagnosis.evidence import Reuse, Speeds, speeds_of
 from inferenceos.engines import Chat, Endpoint, Reply
-from inferenceos.errors import Refused, TooSlow
+from inferenceos.errors import BadInput, Refused, TooSlow
 from inferenceos.measure.builtin import BUILT_IN
 from inferenceos.measure.documents import document
-from inferenceos.measure.workload import Purpose, Workload, ask
+from inferenceos.measure.workload import Pace, Purpose, RequestClass, Workload, ask
 
 LIMIT_SECONDS = 25
+LONG_PROMPTS_SECONDS = 300
 _FIRST_SECONDS, _FIRST_TOKENS = 12, 4
 _ANSWER_SECONDS, _READING_SECONDS, _USERS_PROMPT_SECONDS = 1.5, 2.0, 5
 _ANSWERS, _LEAST_TOKENS, _MOST_TOKENS, _USUAL_ANSWER = 3, 6, 128, 128
@@ -29,17 +31,30 @@ _READING_GAIN = 4  # About how many times faster a CPU reads a prompt than it wr
 class Observer:
     endpoint: Endpoint
     sent: list[tuple[Chat, Reply]] = field(default_factory=list)
-    """The requests that owed nothing to a cache, which a control run repeats."""
+    """The timed requests, which a control run repeats in the same order."""
     replies: list[Reply] = field(default_factory=list)
     reuse: list[Reuse] = field(default_factory=list)
     bound: float | None = None
     """The most tokens a second that a request which ran out of time can have had."""
+    short_speeds: Speeds | None = None
+    """On short prompts of our own, where `speeds` is of the workload's long ones."""
     _deadline: float = field(default_factory=lambda: clock.now() + LIMIT_SECONDS)
 
     @property
     def speeds(self) -> Speeds:
-        speeds = speeds_of([reply for _, reply in self.sent] or self.replies)
+        timed = [reply for _, reply in self.sent]
+        speeds = speeds_of(timed if timed or self.short_speeds else self.replies)
         return speeds if speeds.generating else speeds.model_copy(update={"generating": self.bound})
+
+    @property
+    def timed_out(self) -> bool:
+        timed = [reply for _, reply in self.sent] if self.short_speeds else self.replies
+        return not any(reply.token_seconds for reply in timed)
+
+    @property
+    def depth(self) -> int | None:
+        lengths = [reply.prompt_tokens for _, reply in self.sent]
+        return round(median(lengths)) if self.short_speeds and lengths else None
 
     def warm_up(self) -> bool:
         """Whether the model answered in time."""
@@ -50,11 +65,30 @@ class Observer:
 
     def run(self, workload: Workload) -> None:
         with contextlib.suppress(TooSlow):
-            for request in self._questions(workload):
+            short = BUILT_IN["chat"] if workload.has_long_prompts else workload
+            for request in self._questions(short):
                 self.sent.append((request, self._send(request)))
             self._converse()
-            if workload.name not in BUILT_IN:
+            if workload.has_long_prompts:
+                self._send_as_they_are(workload)
+            if workload.is_users_own:
                 self._repeat_users_pair(workload)
+
+    def _send_as_they_are(self, workload: Workload) -> None:
+        """Speed depends on a prompt's length and text, so no prompt of ours can stand in."""
+        pace = Pace(reading=self._reading, generating=self._generating)
+        sized = workload.sized(pace, self.endpoint.loaded.context or 4096, LIMIT_SECONDS)
+        requests = [self._shortened(r, _ANSWER_SECONDS) for r in _typical_requests(sized)]
+        self.short_speeds, self.sent = self.speeds, []
+        self._deadline = clock.now() + LONG_PROMPTS_SECONDS
+        for request in requests:
+            try:
+                self.sent.append((request, self._send(request)))
+            except Refused as error:
+                raise BadInput(
+                    f"A request of the workload was not answered. {error} If it is too long, pass "
+                    "the --context that you use."
+                ) from error
 
     def sample(self) -> Reply:
         """One more short answer, with a time limit of its own."""
@@ -171,13 +205,24 @@ def _lost(first: Chat, second: Chat) -> float:
     return shared - prefix
 
 
-def _neighbours(workload: Workload) -> Iterator[tuple[Chat, Chat]]:
-    """In order of length, which is the order of a conversation's turns."""
-    heaviest = max(workload.classes, key=lambda each: each.weight)
+def _by_length(classes: Iterable[RequestClass]) -> list[Chat]:
+    """A sample of the requests in order of length, which is the order of a conversation's turns."""
     purposes: tuple[Purpose, ...] = ("search", "confirm")
-    requests = [
-        heaviest.task(purpose, index)[0]
+    requests = (
+        each.task(purpose, index)[0]
+        for each in classes
         for purpose in purposes
-        for index in range(min(_PAIRS // 2, heaviest.distinct[purpose]))
-    ]
-    return itertools.pairwise(sorted(requests, key=_tokens_in))
+        for index in range(min(_PAIRS // 2, each.distinct[purpose]))
+    )
+    return sorted(requests, key=_tokens_in)
+
+
+def _typical_requests(workload: Workload) -> list[Chat]:
+    """Those at the quartiles of length."""
+    requests = _by_length(workload.classes)
+    places = {len(requests) * part // (_ANSWERS + 1) for part in range(1, _ANSWERS + 1)}
+    return [requests[place] for place in sorted(places)]
+
+
+def _neighbours(workload: Workload) -> Iterator[tuple[Chat, Chat]]:
+    return itertools.pairwise(_by_length([max(workload.classes, key=lambda each: each.weight)]))

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ConfigDict, Field, ValidationError
 
 from inferenceos.cards import all_cards
-from inferenceos.diagnosis.evidence import LARGE_GAP, Evidence
-from inferenceos.diagnosis.findings import Finding, unexplained_gap
+from inferenceos.diagnosis.evidence import Evidence
+from inferenceos.diagnosis.findings import Finding
 from inferenceos.diagnosis.rules import RULES
 from inferenceos.engines import Chat, Endpoint
 from inferenceos.errors import EngineFailure
@@ -16,9 +16,8 @@ from inferenceos.measure.quality.probes import plainly
 from inferenceos.record import Record
 from inferenceos.units import size_text
 
-_CONFLICT = 1.25
 _ANSWER_TOKENS, _MOST_ITEMS = 120, 3
-AFFORDABLE_SECONDS, LIMIT_SECONDS = 20, 300
+LIMIT_SECONDS = 300
 
 
 class Advice(Record):
@@ -30,33 +29,13 @@ class Advice(Record):
 
 
 class Opinion(Record):
-    """A model's advice, and no measurement. Only an experiment can act on it."""
+    """A model's advice, and no measurement. It is shown, and steers nothing."""
 
     model: str | None = None
-    asked_because: str
+    asked_because: str = "it was asked for"
     advice: Advice | None = None
     problem: str | None = None
     """Why there is no advice."""
-
-
-def reason_to_escalate(seen: Evidence, findings: Sequence[Finding]) -> str | None:
-    if seen.spoiled:
-        return None
-    costly = [each for each in findings if each.cost]
-    guessed = [each.cost or 0 for each in costly[:2] if each.basis == "predicted"]
-    if len(guessed) == 2 and guessed[0] < _CONFLICT * guessed[1]:
-        return f"{costly[0].id} and {costly[1].id} explain the same loss"
-    if not costly and (unexplained_gap(seen) or 0) >= LARGE_GAP:
-        return "no rule explains a large gap"
-    return None
-
-
-def seconds_to_answer(seen: Evidence, findings: Sequence[Finding]) -> float | None:
-    """For the model under test, at the speed that it has just shown."""
-    if not (generating := seen.speeds.generating) or seen.timed_out:
-        return None
-    read = len(str(question(seen, findings).messages)) / 4
-    return read / (seen.speeds.reading or generating) + _ANSWER_TOKENS / 2 / generating
 
 
 def observations(seen: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
@@ -86,11 +65,12 @@ def _choices(seen: Evidence, findings: Sequence[Finding]) -> dict[str, list[str]
     return {"findings": causes, "evidence": list(observations(seen, findings)), "cards": cards}
 
 
-def question(seen: Evidence, findings: Sequence[Finding]) -> Chat:
-    choices = _choices(seen, findings)
+def question(seen: Evidence, findings: Sequence[Finding], reverse: bool) -> Chat:
+    step = -1 if reverse else 1
+    choices = {name: items[::step] for name, items in _choices(seen, findings).items()}
     lines = [
         "A language model runs slowly on this computer. Evidence:",
-        *(f"- {key}: {text}" for key, text in observations(seen, findings).items()),
+        *(f"- {key}: {text}" for key, text in [*observations(seen, findings).items()][::step]),
         "Possible causes:",
         *(f"- {key}: {RULES[key].title}" for key in choices["findings"]),
         "Give JSON with the likeliest causes first, the evidence for them, and the cards to try.",
@@ -115,8 +95,18 @@ def question(seen: Evidence, findings: Sequence[Finding]) -> Chat:
 
 
 def consult(endpoint: Endpoint, seen: Evidence, findings: Sequence[Finding]) -> Advice:
+    """Asks twice, with the lists reversed, since a small model tends to follow their order."""
+    advice, again = (ask_once(endpoint, seen, findings, reverse) for reverse in (False, True))
+    if advice.findings[0] != again.findings[0]:
+        raise EngineFailure("Its answer changes with the order in which the causes are listed.")
+    return advice
+
+
+def ask_once(
+    endpoint: Endpoint, seen: Evidence, findings: Sequence[Finding], reverse: bool = False
+) -> Advice:
     """Raises EngineFailure for no answer, or one that strays: an engine may ignore the schema."""
-    text = endpoint.chat(question(seen, findings), LIMIT_SECONDS).text
+    text = endpoint.chat(question(seen, findings, reverse), LIMIT_SECONDS).text
     try:
         advice = Advice.model_validate(json.loads(text))
     except (ValueError, ValidationError) as error:

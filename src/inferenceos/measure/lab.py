@@ -184,11 +184,7 @@ class Lab:
         for number, group in enumerate(groups):
             waited = clock.now() - started if number else 0.0
             for first, *later in at_once(converse, group):
-                times = {"first_token_seconds": first.first_token_seconds, "seconds": first.seconds}
-                replies += [
-                    first.model_copy(update={k: t + waited for k, t in times.items()}),
-                    *later,
-                ]
+                replies += [_delayed(first, waited), *later]
         if any(is_impossible(reply, self.model, server.loaded) for reply in replies):
             raise EngineFailure("The engine reported a physically impossible speed.")
         return replies
@@ -232,6 +228,11 @@ def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> lis
         groups[-1].append(task)
         room -= needed
     return groups
+
+
+def _delayed(reply: Reply, seconds: float) -> Reply:
+    times = ("first_token_seconds", "seconds")
+    return reply.model_copy(update={name: getattr(reply, name) + seconds for name in times})
 
 
 def _warm_up(server: Server, plan: Plan) -> None:

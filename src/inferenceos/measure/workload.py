@@ -81,6 +81,10 @@ class Workload:
         return bool(self.identity)
 
     @property
+    def has_long_prompts(self) -> bool:
+        return self.patience > 1
+
+    @property
     def weights(self) -> dict[str, float]:
         return {each.name: each.weight for each in self.classes}
 

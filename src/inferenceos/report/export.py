@@ -18,10 +18,10 @@ from inferenceos.models import Model
 from inferenceos.models.library import ollama_name
 from inferenceos.record import Record
 from inferenceos.report import quoting
+from inferenceos.resolve.saved import find_tuned, power_source, restore
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup, changes_text
 from inferenceos.store import open_store
-from inferenceos.tuning.target import find_tuned, restore
 
 
 class Document(Record):
@@ -116,16 +116,14 @@ def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> D
     if form and form.lower() not in _FORMATS:
         raise BadInput(f"--format is {form!r}. It is one of {', '.join(_FORMATS)}.")
     with open_store(settings.data_dir) as store:
-        model, last = find_tuned(settings, store, dialogue)
-        power = host.power_source() or "mains"
-        saved = store.saved(last.model_digest, last.context, last.workload, power)
-    if not saved:
+        model, found = find_tuned(settings, store, dialogue)
+    if not (saved := found.source):
         dialogue.say("That tune saved nothing, so this is the setup that it kept.")
-    elif saved.subject.power_source != power:
+    elif saved.subject.power_source != power_source():
         dialogue.say(
             f"This setup was tuned on {saved.subject.power_source} power; there is no other."
         )
-    setup = saved.setup if saved else last.start
+    setup = found.setup
     setup, builds = restore(
         setup, saved, model, [open_build(setup.engine, settings)], settings, dialogue
     )

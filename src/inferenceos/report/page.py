@@ -10,10 +10,10 @@ from inferenceos.errors import BadInput
 from inferenceos.models.model import label_of
 from inferenceos.report.content import Section, headline, sections
 from inferenceos.report.export import Document
+from inferenceos.resolve.saved import matching_tune
 from inferenceos.settings import Settings
-from inferenceos.store import open_store
+from inferenceos.store import open_store, parsed
 from inferenceos.tuning.result import TuneResult
-from inferenceos.tuning.target import matching_tune
 
 
 def report(settings: Settings, dialogue: Dialogue, form: str = "html") -> Document:
@@ -21,10 +21,10 @@ def report(settings: Settings, dialogue: Dialogue, form: str = "html") -> Docume
         raise BadInput(f"--format is {form!r}. It is html or markdown.")
     with open_store(settings.data_dir) as store:
         found = store.last_search(matching_tune(settings, store, dialogue)[1])
-    if not found:
-        raise BadInput("No tune of that model has finished. Run `inferenceos tune` first.")
-    on, text, trials = found
-    result = TuneResult.model_validate_json(text)
+        if not found:
+            raise BadInput("No tune of that model has finished. Run `inferenceos tune` first.")
+        on, text, trials = found
+        result = parsed(TuneResult, text)
     lay_out = _html if form == "html" else _markdown
     parts = list(sections(result, on, trials))
     return Document(

@@ -3,17 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from inferenceos.cards import PLACING_CARDS, launch_for
+from inferenceos.cards import PLACING_CARDS, launch_for, override_flags, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Loaded
+from inferenceos.engines.installed import with_native_engine
+from inferenceos.errors import BadInput
 from inferenceos.machine import Machine, describe_machine
-from inferenceos.measure.workload_file import workload_name
 from inferenceos.models import Model
-from inferenceos.models.find import offer_model
+from inferenceos.resolve.given import Given, read_options, weights_digest
+from inferenceos.resolve.saved import (
+    InUse,
+    latest_tune,
+    named_workload,
+    restore,
+    setup_for_model,
+    usual_model,
+)
+from inferenceos.resolve.users_setup import named_context, users_context, users_setup
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import Saved, Store
-from inferenceos.tuning.target import find_again, read_options, restore, weights_digest
 from inferenceos.units import size_text
 
 _PROVEN_ONLY_WITH_ROOM = (
@@ -41,52 +50,26 @@ class Choice:
 
 
 def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dialogue) -> Choice:
-    machine = describe_machine()
-    latest = store.latest_tune()
+    machine, latest = describe_machine(), latest_tune(store, settings)
     given = read_options(
         settings, flags, machine, dialogue, latest.start.engine if latest else None
     )
-    workload = workload_name(settings.workload) if settings.workload else None
-    model = given.model
-    if model is None:
-        last = store.latest_tune(None, settings.context, workload) or latest
-        model = (
-            find_again(last, settings, dialogue)
-            if last
-            else offer_model(settings.cache_dir, dialogue)
-        )
-    # Weights that were never tuned need not be read just to find that out.
-    digest = weights_digest(model, settings) if store.knows_size(model.path.stat().st_size) else ""
-    last = store.latest_tune(digest, given.context(model), workload)
-    context = last.context if last else model.context_for(given.context(model))
-    power = machine.power_source or "mains"
-    saved = store.saved(digest, context, last.workload, power) if last else None
-    # The last tune's engine may be of another kind than this model has ever run on.
-    usual = next(
-        (b for b in given.builds if model.manifest or b.values_of("--model")), given.builds[0]
-    )
-    setup = Setup(engine=usual.program, context=context)
-    if saved:
-        how = "tuned" if saved.speedup else "that a rollback restored"
-        dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
-        _name_changes(saved, machine, dialogue)
-        setup = saved.setup
-    elif last:
-        dialogue.say(
-            f"The last tune, for {last.workload}, saved nothing; serving the setup that it kept."
-        )
-        setup = last.start
-    elif store.was_tuned_at(model.path) and not store.latest_tune(digest):
-        dialogue.say(
-            f"{model.path} holds other weights than those that were tuned, so the saved setup is "
-            "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
-        )
+    model = given.model or usual_model(latest, settings, dialogue)
+    named = named_context(given, model)
+    found = setup_for_model(store, model, named and named.tokens, given.builds, settings, dialogue)
+    saved = found.source if found else None
+    _explain(found, model, machine, store, settings, dialogue)
+    if found:
+        setup, builds = restore(found.setup, saved, model, given.builds, settings, dialogue)
+        setup = _with_given_flags(setup, given, builds[0])
     else:
-        dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
-    setup, builds = restore(setup, saved, model, given.builds, settings, dialogue)
-    kept = setup.flags
-    passed_on = kept if kept == given.flags.others else (*kept, *given.flags.others)
-    setup = setup.changed(given.flags.values).model_copy(update={"flags": passed_on})
+        # The last tune's engine may be of another kind than this model has ever run on.
+        builds = sorted(given.builds, key=lambda b: not (model.manifest or b.values_of("--model")))
+        if not (given.model or given.has_flags or settings.rpc):
+            builds = with_native_engine(builds, model, settings, dialogue)
+        context = users_context(given, model, settings, dialogue).tokens
+        setup = users_setup(given, builds[0], model, context, settings, dialogue)
+        setup, builds = restore(setup, None, model, builds, settings, dialogue)
     if saved and (lack := lack_of_room(setup, saved.device_bytes, builds[0], model)):
         dialogue.say(
             f"The saved setup {lack} Serving with the engine's own fitting instead; the saved "
@@ -94,8 +77,47 @@ def choose(settings: Settings, flags: Sequence[str], store: Store, dialogue: Dia
         )
         setup = setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
     tuned = bool(saved and saved.speedup and (setup.settings or setup.engine == saved.setup.engine))
-    name = last.workload if last else workload or "mixed"
-    return Choice(model, builds[0], setup, name, tuned=tuned)
+    workload = found.tune.workload if found else named_workload(settings) or "mixed"
+    return Choice(model, builds[0], setup, workload, tuned=tuned)
+
+
+def _explain(
+    found: InUse | None,
+    model: Model,
+    machine: Machine,
+    store: Store,
+    settings: Settings,
+    dialogue: Dialogue,
+) -> None:
+    if found and (saved := found.source):
+        how = "tuned" if saved.speedup else "that a rollback restored"
+        dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
+        _name_changes(saved, machine, dialogue)
+    elif found:
+        dialogue.say(
+            f"The last tune, for {found.tune.workload}, saved nothing; serving the setup that it "
+            "kept."
+        )
+    elif store.was_tuned_at(model.path) and not store.latest_tune(weights_digest(model, settings)):
+        dialogue.say(
+            f"{model.path} holds other weights than those that were tuned, so the saved setup is "
+            "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
+        )
+    else:
+        dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
+
+
+def _with_given_flags(setup: Setup, given: Given, build: Build) -> Setup:
+    setup, lacking = supported_part(setup.changed(given.flags.values), build)
+    unknown = [*lacking, *(w for w in given.flags.others[:1] if build.values_of(w) is None)]
+    if unknown:
+        raise BadInput(
+            f"The saved setup runs on {build.name}, which cannot take {unknown[0]}. Leave that "
+            "out, or name a llama-server with --engine."
+        )
+    if not given.flags.others:
+        return setup
+    return setup.with_flags(override_flags(setup.flags, given.flags.others, build))
 
 
 def lack_of_room(setup: Setup, needed: int, build: Build, model: Model) -> str | None:

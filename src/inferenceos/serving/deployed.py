@@ -6,10 +6,10 @@ from inferenceos.engines.installed import open_build
 from inferenceos.errors import BadInput
 from inferenceos.machine import describe_machine
 from inferenceos.models import open_model
+from inferenceos.resolve.given import draft_digest, weights_digest
 from inferenceos.serving.choice import Choice, lack_of_room
 from inferenceos.settings import Settings
 from inferenceos.store.deployment import read_deployment
-from inferenceos.tuning.target import draft_digest, weights_digest
 
 _HARDWARE = ("processor", "memory", "GPU")
 

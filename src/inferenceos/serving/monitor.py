@@ -20,6 +20,7 @@ from inferenceos.machine.usage import watching
 from inferenceos.measure.experiment import Comparison
 from inferenceos.models import open_model
 from inferenceos.record import Record, Report
+from inferenceos.resolve.given import weights_digest
 from inferenceos.serving.control import Approval, Remote, Served, Status, running_services
 from inferenceos.serving.serve import serve
 from inferenceos.serving.slowdown import Slowdown, SpeedWatch, points_of
@@ -30,7 +31,6 @@ from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import judge_for
 from inferenceos.tuning.payoff import Payoff, Stopwatch
 from inferenceos.tuning.policy import performance_state, policy_for
-from inferenceos.tuning.target import weights_digest
 from inferenceos.tuning.tune import saved_from
 from inferenceos.units import duration_text
 
@@ -263,14 +263,17 @@ class _Monitor:
                     proposal, "reverted", f"{'; '.join(verdict.trade_offs) or verdict.reason}."
                 )
             self._remote.keep(approval)
-            run.finish(verdict, saved_from(verdict, bench, lab, run))
+            # A tune may have saved a better setup since this service started.
+            saves = not (bench.in_use and bench.in_use.saved) or bench.in_use.setup == served.setup
+            run.finish(verdict, saved_from(verdict, bench, lab, run) if saves else None)
+        undo = "When they pass, `inferenceos rollback` undoes it."
         assert verdict.comparison
         self._comparison = verdict.comparison
         return _ended(
             proposal,
             "kept",
             f"It is {verdict.comparison.speedup.estimate:.2f} times as fast, under today's "
-            "conditions. When they pass, `inferenceos rollback` undoes it.",
+            f"conditions. {undo if saves else 'The saved setup is another, and is unchanged.'}",
         )
 
     def result(self) -> MonitorResult:

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import EngineFailure, InferenceOSError
-from inferenceos.machine import host
 from inferenceos.measure.workload import Pace
 from inferenceos.record import Report
+from inferenceos.resolve.given import draft_digest
+from inferenceos.resolve.saved import find_tuned, power_source
 from inferenceos.serving.control import Approval, running_services
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup, changes_text
@@ -15,8 +16,7 @@ from inferenceos.store import Saved, open_store, write_report
 from inferenceos.tuning.bench import open_bench
 from inferenceos.tuning.policy import State
 from inferenceos.tuning.scout import PILOT, pace_of
-from inferenceos.tuning.target import draft_digest, find_tuned
-from inferenceos.tuning.tune import state_of
+from inferenceos.tuning.tune import finish, state_of
 
 
 class RollbackResult(Report):
@@ -34,17 +34,17 @@ class RollbackResult(Report):
 
 def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> RollbackResult:
     with open_store(settings.data_dir) as store:
-        model, last = find_tuned(settings, store, dialogue)
-        power = host.power_source() or "mains"
-        latest = store.saved(last.model_digest, last.context, last.workload, power)
+        model, found = find_tuned(settings, store, dialogue)
+        latest = found.source
         change = latest and store.last_change(latest.subject)
     if not (latest and change):
         raise InferenceOSError(f"No applied change is left to undo for {model.label}.")
-    if latest.subject.power_source != power:
+    if latest.subject.power_source != power_source():
         dialogue.say(
             f"Only the setup for {latest.subject.power_source} power has a change to undo."
         )
-    now, prior = latest.setup, change.saved.prior
+    # A tune never changes the user's flags, so a rollback keeps today's.
+    now, prior = found.setup, change.saved.prior.with_flags(found.setup.flags)
     result = RollbackResult(rolled_back=False, model=str(model.path), undone=now, setup=prior)
     services = [
         (r, on) for r, on in running_services(settings) if on.served.model_path == str(model.path)
@@ -80,6 +80,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
             )
         if remote and approval:
             remote.keep(approval)
+            dialogue.note_change(f"The service at {remote.url} was reloaded.")
         subject = latest.subject.model_copy(update={"model_path": str(model.path), "start": prior})
         run.replace_subject(subject)
         earlier = change.earlier
@@ -99,8 +100,9 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
             "state": state_of(bench, run, trial),
             "service": remote.url if remote and approval else None,
         }
-        result = write_report("rollback", result.model_copy(update=measured), settings, dialogue)
-        run.finish(result, saved, undoes=change.id)
+        result = result.model_copy(update=measured)
+        finish(run, result, saved, dialogue, undoes=change.id)
+        result = write_report("rollback", result, settings, dialogue)
     for other, on in services:
         if other.url != result.service and not on.served.pinned:
             dialogue.say(f"The service at {other.url} keeps its own setup until it is restarted.")

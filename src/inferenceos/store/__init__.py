@@ -1,6 +1,17 @@
 """What is kept between runs."""
 
+from inferenceos.store.migrations import parsed
 from inferenceos.store.reports import write_report
-from inferenceos.store.store import Run, Saved, Step, Store, Subject, open_store
+from inferenceos.store.store import ContextSource, Run, Saved, Step, Store, Subject, open_store
 
-__all__ = ["Run", "Saved", "Step", "Store", "Subject", "open_store", "write_report"]
+__all__ = [
+    "ContextSource",
+    "Run",
+    "Saved",
+    "Step",
+    "Store",
+    "Subject",
+    "open_store",
+    "parsed",
+    "write_report",
+]

@@ -1,13 +1,12 @@
 """What was tried and learned, and the store's health. Both only read."""
 
-import contextlib
-import json
 import math
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from pydantic import ConfigDict
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import files_digest
@@ -16,7 +15,8 @@ from inferenceos.models.model import label_of
 from inferenceos.record import Record
 from inferenceos.settings import Settings
 from inferenceos.setup import Value
-from inferenceos.store.migrations import MIGRATIONS, checksum, open_database, store_path, version_of
+from inferenceos.store.migrations import open_database, parsed
+from inferenceos.store.store import Saved, Step
 
 _LISTED_EVENTS, _LISTED_SETUPS, _RECENT_STEPS = 20, 100, 2000
 
@@ -47,18 +47,16 @@ class Event(Record):
     detail: dict[str, Any]
 
 
+class EventDetail(Record):
+    """Any JSON object."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Knowledge(Record):
     setups: tuple[Change, ...] = ()
     lessons: tuple[Lesson, ...] = ()
     events: tuple[Event, ...] = ()
-
-
-class Health(Record):
-    path: str
-    version: int | None = None
-    rows: dict[str, int] = {}  # noqa: RUF012 - pydantic copies it
-    problems: tuple[str, ...] = ()
-    healthy: bool = True
 
 
 def knowledge(settings: Settings, dialogue: Dialogue) -> Knowledge:
@@ -72,7 +70,10 @@ def knowledge(settings: Settings, dialogue: Dialogue) -> Knowledge:
         return Knowledge(
             setups=tuple(_changes(database, digest)),
             lessons=tuple(lessons),
-            events=tuple(Event(at=at, kind=k, detail=json.loads(b)) for _, at, k, b in events),
+            events=tuple(
+                Event(at=at, kind=k, detail=parsed(EventDetail, b).model_dump())
+                for _, at, k, b in events
+            ),
         )
 
 
@@ -84,7 +85,7 @@ def _changes(database: sqlite3.Connection, digest: str | None) -> Iterator[Chang
     )
     seen, undone = set(), set()
     for number, undoes, body, *key in rows:
-        saved = json.loads(body)
+        saved = parsed(Saved, body).model_dump(mode="json")
         state = (
             "rolled back" if number in undone else "replaced" if tuple(key) in seen else "in use"
         )
@@ -111,7 +112,7 @@ def _lessons(database: sqlite3.Connection, digest: str | None) -> Iterator[Lesso
     )
     grouped = defaultdict(list)
     for path, manifest, body in rows:
-        step = json.loads(body)
+        step = parsed(Step, body).model_dump()
         grouped[label_of(path, manifest), str(step["changes"])].append(step)
     for (label, _), steps in grouped.items():
         gains = [step["measured"] for step in steps if step["measured"]]
@@ -122,28 +123,3 @@ def _lessons(database: sqlite3.Connection, digest: str | None) -> Iterator[Lesso
             measured=math.exp(sum(map(math.log, gains)) / len(gains)) if gains else None,
             verdict=steps[0]["verdict"],
         )
-
-
-def health(folder: Path) -> Health:
-    """It neither makes a store nor migrates one."""
-    path, version, rows, problems = store_path(folder), None, {}, []
-    if not path.exists():
-        return Health(path=str(path))
-    try:
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
-            if (version := version_of(database)) > len(MIGRATIONS):
-                raise sqlite3.DatabaseError("it is from a newer InferenceOS")
-            problems += [
-                row for (row,) in database.execute("PRAGMA integrity_check") if row != "ok"
-            ]
-            orphans = database.execute("PRAGMA foreign_key_check")
-            problems += [f"a row of {table} refers to nothing" for table, *_ in orphans]
-            for table in ("runs", "trials", "steps", "setups") if version else ():
-                rows[table] = database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
-            setups = database.execute("SELECT id, body, checksum FROM setups") if version else ()
-            problems += [f"setup {n} fails its check" for n, b, c in setups if checksum(b) != c]
-    except sqlite3.DatabaseError as error:
-        problems.append(str(error))
-    return Health(
-        path=str(path), version=version, rows=rows, problems=tuple(problems), healthy=not problems
-    )

@@ -5,9 +5,15 @@ import hashlib
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from inferenceos.errors import InferenceOSError
+from inferenceos.record import Record
+from inferenceos.store.scrub import scrubbed_json
 
+R = TypeVar("R", bound=Record)
 _BUSY_SECONDS = 30
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -42,6 +48,16 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             for change in ("update", "delete")
         ),
     ),
+    (
+        # Release 0.2.0 kept engines' error messages, which can quote a prompt.
+        "DROP TRIGGER events_no_update",
+        "UPDATE events SET body = scrubbed(body) WHERE body != scrubbed(body)",
+        """CREATE TRIGGER events_no_update BEFORE update ON events
+        BEGIN SELECT RAISE(ABORT, 'the history is only ever added to'); END""",
+        "UPDATE trials SET body = scrubbed(body) WHERE body != scrubbed(body)",
+        "UPDATE steps SET body = scrubbed(body) WHERE body != scrubbed(body)",
+        "UPDATE runs SET result = scrubbed(result) WHERE result != scrubbed(result)",
+    ),
 )
 
 
@@ -62,6 +78,9 @@ def migrate(database: sqlite3.Connection) -> None:
         return
     if (state := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(state)
+    database.create_function("scrubbed", 1, lambda text: text and scrubbed_json(text))
+    database.execute("PRAGMA secure_delete = ON")
+    database.execute("VACUUM")  # Free space may hold old copies of the rows that are scrubbed.
     with database:
         database.execute("BEGIN IMMEDIATE")  # Another command may be doing the same.
         for statements in MIGRATIONS[version_of(database) :]:
@@ -70,10 +89,19 @@ def migrate(database: sqlite3.Connection) -> None:
         database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
+def parsed(kind: type[R], text: str) -> R:
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError:
+        raise sqlite3.DatabaseError(f"a stored {kind.__name__} does not parse") from None
+
+
 @contextlib.contextmanager
 def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
     path = store_path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.exists():
+        path.touch(mode=0o600)
     try:
         with contextlib.closing(
             sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)

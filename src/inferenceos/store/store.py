@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from inferenceos.measure.statistics import Interval
 from inferenceos.measure.trial import Trial
 from inferenceos.record import Record
 from inferenceos.setup import Setup, Value
-from inferenceos.store.migrations import checksum, open_database
+from inferenceos.store.migrations import checksum, open_database, parsed
 
 _REMEMBERED_STEPS = 500
+ContextSource = Literal["option", "flags", "ollama", "default"]
 
 
 class Subject(Record):
@@ -29,6 +30,7 @@ class Subject(Record):
     machine: dict[str, str]
     start: Setup
     manifest: str | None = None
+    context_source: ContextSource | None = None
 
 
 class Saved(Record):
@@ -87,12 +89,13 @@ class Store:
             AND workload = coalesce(?, workload) ORDER BY id DESC""",
             (digest, context, workload),
         ).fetchone()
-        return Subject.model_validate_json(row[0]) if row else None
+        return parsed(Subject, row[0]) if row else None
 
     def latest_result(self, kind: str, subject: Subject) -> str | None:
         """Of the last such run on the same setup, under the same conditions."""
         row = self._database.execute(
-            """SELECT result FROM runs WHERE model_digest = ? AND kind = ? AND subject = ?
+            """SELECT result FROM runs WHERE model_digest = ? AND kind = ?
+            AND json_remove(subject, '$.context_source') = json_remove(?, '$.context_source')
             AND result IS NOT NULL ORDER BY id DESC""",
             (subject.model_digest, kind, subject.model_dump_json()),
         ).fetchone()
@@ -112,8 +115,8 @@ class Store:
         trials = self._database.execute(
             "SELECT body FROM trials WHERE run = ? ORDER BY id", row[:1]
         )
-        subject = Subject.model_validate_json(row[1])
-        return subject, row[2], [Trial.model_validate_json(body) for (body,) in trials]
+        subject = parsed(Subject, row[1])
+        return subject, row[2], [parsed(Trial, body) for (body,) in trials]
 
     def add_event(self, kind: str, event: Record) -> None:
         row = (datetime.now(UTC).isoformat(), kind, event.model_dump_json())
@@ -152,7 +155,8 @@ class Store:
         if not rows:
             return None
         last, *before = (_checked(*row[1:]) for row in rows)
-        return Change(rows[0][0], last, next((s for s in before if s.setup == last.prior), None))
+        replaced = (s for s in before if s.setup.with_flags(last.prior.flags) == last.prior)
+        return Change(rows[0][0], last, next(replaced, None))
 
     def baseline_trials(self, digest: str, setup: Setup) -> list[Trial]:
         """Those of the last run that tuned this setup, saved it, or took its baseline."""
@@ -166,7 +170,7 @@ class Store:
             ORDER BY runs.id DESC LIMIT 20""",
             (digest, setup.model_dump_json()),
         ).fetchall()
-        return [Trial.model_validate_json(body) for run, body in rows if run == rows[0][0]]
+        return [parsed(Trial, body) for run, body in rows if run == rows[0][0]]
 
     def knows_size(self, file_bytes: int) -> bool:
         query = "SELECT 1 FROM runs WHERE json_extract(subject, '$.model_file_bytes') = ?"
@@ -184,7 +188,7 @@ class Store:
             ORDER BY runs.id DESC, trials.id DESC""",
             (subject.model_digest, subject.context, subject.workload, purpose),
         ).fetchone()
-        return Trial.model_validate_json(row[0]) if row else None
+        return parsed(Trial, row[0]) if row else None
 
 
 @dataclass(frozen=True)
@@ -216,7 +220,7 @@ class Run:
         """On this machine and model family."""
         query = "SELECT body FROM steps WHERE family = ? ORDER BY id DESC LIMIT ?"
         rows = self._database.execute(query, (self.family, _REMEMBERED_STEPS))
-        return [Step.model_validate_json(body) for (body,) in rows]
+        return [parsed(Step, body) for (body,) in rows]
 
     def interrupted_trials(self) -> list[Trial]:
         """Those of the tunes of this study that were cut short since the last that finished."""
@@ -228,7 +232,7 @@ class Run:
             ORDER BY trials.id""",
             {"study": self.study, "id": self.id},
         )
-        return [Trial.model_validate_json(body) for (body,) in rows]
+        return [parsed(Trial, body) for (body,) in rows]
 
     def earlier_result(self) -> str | None:
         """Of the last finished run that was asked for the same."""
@@ -242,6 +246,11 @@ class Run:
     def replace_subject(self, subject: Subject) -> None:
         query = "UPDATE runs SET subject = ? WHERE id = ?"
         self._database.execute(query, (subject.model_dump_json(), self.id))
+
+    @property
+    def has_saved(self) -> bool:
+        query = "SELECT 1 FROM setups WHERE run = ?"
+        return self._database.execute(query, (self.id,)).fetchone() is not None
 
     def finish(self, result: Record, saved: Saved | None = None, undoes: int | None = None) -> None:
         with self._database:
@@ -261,7 +270,7 @@ class Run:
 def _checked(body: str, expected: str) -> Saved:
     if checksum(body) != expected:
         raise sqlite3.DatabaseError("a saved setup fails its integrity check")
-    return Saved.model_validate_json(body)
+    return parsed(Saved, body)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -29,12 +31,22 @@ from inferenceos.measure.validity import Referee
 from inferenceos.measure.workload import Workload
 from inferenceos.measure.workload_file import load_workload
 from inferenceos.models import Model
-from inferenceos.models.find import find_model, offer_model
+from inferenceos.models.find import find_model
 from inferenceos.models.library import drafts_for
+from inferenceos.resolve.given import Given, read_options, weights_digest
+from inferenceos.resolve.saved import (
+    InUse,
+    latest_tune,
+    power_source,
+    restore,
+    setup_for_model,
+    setup_in_use,
+    usual_model,
+)
+from inferenceos.resolve.users_setup import Context, users_context, users_setup
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup
-from inferenceos.store import Run, Saved, Store, Subject, open_store
-from inferenceos.tuning.target import read_options, restore, weights_digest
+from inferenceos.store import Run, Store, Subject, open_store
 from inferenceos.units import MIB
 
 _BUSY_SHARE = 0.2
@@ -54,7 +66,7 @@ class Bench:
     workload: Workload
     skipped: frozenset[str]
     subject: Subject
-    saved: Saved | None
+    in_use: InUse | None
     users_own: Setup
     """From the flags after `--`, or the engine's defaults."""
     last_diagnosis: str | None = None
@@ -70,7 +82,10 @@ class Bench:
 
     @property
     def identity(self) -> str:
-        return text_digest(self.subject.model_digest, self.subject.machine)
+        """It changes with the weights, the machine, or a file that the flags name."""
+        files = (Path(word).stat() for word in self.start.flags if os.path.isfile(word))  # noqa: PTH113
+        marks = [(file.st_size, file.st_mtime_ns) for file in files]
+        return text_digest(self.subject.model_digest, self.subject.machine, *marks)
 
     def build_of(self, setup: Setup) -> Build:
         return next(build for build in self.builds if build.program == setup.engine)
@@ -165,23 +180,30 @@ class Bench:
 
 
 @contextlib.contextmanager
-def machine_to_ourselves(
-    settings: Settings,
-    dialogue: Dialogue,
-    pause: contextlib.AbstractContextManager[None] | None = None,
-) -> Iterator[Referee]:
-    """As far as our own commands go. `pause` stops a service, once it is our turn."""
+def measuring_turn(settings: Settings, dialogue: Dialogue) -> Iterator[None]:
+    """Waits until no other command of ours is measuring. It may be entered again."""
     settings.data_dir.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(settings.data_dir / "measuring.lock")
+    lock = FileLock(settings.data_dir / "measuring.lock", is_singleton=True)
     try:
         lock.acquire(blocking=False)
     except Timeout:
         dialogue.say("Another InferenceOS command is measuring. Waiting for it to finish.")
         with dialogue.waiting():
             lock.acquire()
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.release)
-        stack.enter_context(pause or contextlib.nullcontext())
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def machine_to_ourselves(
+    settings: Settings,
+    dialogue: Dialogue,
+    pause: contextlib.AbstractContextManager[None] | None = None,
+) -> Iterator[Referee]:
+    """As far as our own commands go. `pause` stops a service, once it is our turn."""
+    with measuring_turn(settings, dialogue), pause or contextlib.nullcontext():
         idle = read_idle()
         if (idle.foreign_load or 0) > _BUSY_SHARE:
             dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")
@@ -197,6 +219,7 @@ def open_bench(
     tuning: bool = False,
     compile_engine: bool = False,
     at: tuple[Model, Setup] | None = None,
+    measures: bool = True,
 ) -> Iterator[Bench]:
     """A tune starts from the saved setup; a single step takes the flags that it was given first.
 
@@ -214,40 +237,56 @@ def open_bench(
             "here. Use --goal speed: the same work done sooner usually takes less energy."
         )
     machine = describe_machine()
-    given = read_options(settings, flags, machine, dialogue)
-    builds = given.builds
-    model = at[0] if at else given.model or offer_model(settings.cache_dir, dialogue)
-    if not (at or given.model or flags or settings.rpc):
-        builds = with_native_engine(builds, model, settings, dialogue)
-    if tuning:
-        builds = _with_better_engine(builds, machine, settings, compile_engine, dialogue)
-    context, power = model.context_for(given.context(model)), machine.power_source or "mains"
-    dialogue.status("Identifying the weights")
-    digest = weights_digest(model, settings)
-    own = Setup(engine=builds[0].program, context=context, flags=given.flags.others)
-    start = own = at[1] if at else own.changed(given.flags.values)
-    with open_store(settings.data_dir) as store:
-        saved = store.saved(digest, context, workload.name, power)
-        if saved and not at and (tuning or not flags):
-            stored = saved.setup.model_copy(
-                update={"flags": own.flags} if flags or settings.rpc else {}
-            )
-            stored = stored.changed({"gpu": own.get("gpu")} if settings.gpu is not None else {})
-            if saved.setup.flags and stored.flags != saved.setup.flags:
-                dialogue.say(f"Your flags replace the saved ones: {' '.join(saved.setup.flags)}")
-            start, builds = restore(stored, saved, model, builds, settings, dialogue)
-            own = own.model_copy(update={"flags": start.flags})
-            dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(open_store(settings.data_dir))
+        last = None if at or tuning else latest_tune(store, settings)
+        given = read_options(
+            settings, flags, machine, dialogue, last.start.engine if last and not flags else None
+        )
+        last, builds = None if given.model else last, given.builds
+        model = at[0] if at else given.model or usual_model(last, settings, dialogue)
+        if not (at or given.model or flags or settings.rpc):
+            builds = with_native_engine(builds, model, settings, dialogue)
+        if tuning:
+            builds = _with_better_engine(builds, machine, settings, compile_engine, dialogue)
+        dialogue.status("Identifying the weights")
+        digest = weights_digest(model, settings)
+        # The command that we wait for may save a setup, so ours is read only afterwards.
+        if measures:
+            stack.enter_context(measuring_turn(settings, dialogue))
+        as_served = None
+        if last and not flags:
+            as_served = setup_for_model(store, model, given.context, builds, settings, dialogue)
+        if as_served and not settings.workload:
+            with contextlib.suppress(BadInput):  # Its file may be gone.
+                workload = load_workload(as_served.tune.workload)
+        if at:
+            context = Context(at[1].context, "option")
+        else:
+            earlier = as_served or _earlier_flags(store, given, model, digest, workload.name)
+            context = _context(given, earlier, last, model, settings, dialogue, measures)
+        found = as_served or setup_in_use(store, digest, context.tokens, workload.name)
+        start = own = (
+            at[1]
+            if at
+            else users_setup(given, builds[0], model, context.tokens, settings, dialogue, measures)
+        )
+        if found and (found.saved or as_served) and not at and (tuning or not flags):
+            start, builds = _from_saved(found, own, given, model, builds, settings, dialogue)
+            own = own.with_flags(start.flags) if own.engine == start.engine else own
+        if at and found:
+            context = context._replace(source=found.tune.context_source or "option")
         subject = Subject(
             model_path=str(model.path),
             model_digest=digest,
             model_file_bytes=model.path.stat().st_size,
-            context=context,
+            context=context.tokens,
             workload=workload.name,
-            power_source=power,
+            power_source=power_source(),
             machine=machine.traits(),
             start=start,
             manifest=model.manifest,
+            context_source=context.source,
         )
         drafts = _drafts(model, draft, settings) if "draft" not in skipped else []
         yield Bench(
@@ -261,10 +300,62 @@ def open_bench(
             workload,
             skipped,
             subject,
-            saved,
+            found,
             own,
             store.latest_result("diagnose", subject),
         )
+
+
+def _earlier_flags(
+    store: Store, given: Given, model: Model, digest: str, workload: str
+) -> InUse | None:
+    """A saved setup keeps the user's flags, and so it keeps the context that they gave."""
+    found = None if given.has_flags else setup_in_use(store, digest, given.context, workload)
+    if not (found and found.saved and found.tune.manifest == model.manifest):
+        return None
+    return found if given.context or found.tune.context_source == "flags" else None
+
+
+def _context(
+    given: Given,
+    earlier: InUse | None,
+    last: Subject | None,
+    model: Model,
+    settings: Settings,
+    dialogue: Dialogue,
+    may_load: bool,
+) -> Context:
+    if earlier:
+        source = earlier.tune.context_source or "option"
+        return Context(earlier.tune.context, "option" if given.context else source)
+    if last and not (given.context or given.has_flags or model.manifest):
+        return Context(model.context_for(min(last.context, model.context_limit or 0)), "option")
+    return users_context(given, model, settings, dialogue, may_load)
+
+
+def _from_saved(
+    found: InUse,
+    own: Setup,
+    given: Given,
+    model: Model,
+    builds: list[Build],
+    settings: Settings,
+    dialogue: Dialogue,
+) -> tuple[Setup, list[Build]]:
+    stored = found.setup.with_flags(own.flags) if given.has_flags or settings.rpc else found.setup
+    stored = stored.changed({"gpu": own.get("gpu")} if settings.gpu is not None else {})
+    start, its_builds = restore(stored, found.source, model, builds, settings, dialogue)
+    if own.flags and its_builds[0].values_of(own.flags[0]) is None:
+        dialogue.say(
+            f"The saved setup runs on {its_builds[0].name}, which cannot take {own.flags[0]}, so "
+            "the tune starts from your flags."
+        )
+        return own, builds
+    if found.setup.flags and stored.flags != found.setup.flags:
+        dialogue.say(f"Your flags replace the saved ones: {' '.join(found.setup.flags)}")
+    if found.source:
+        dialogue.say(f"Starting from the setup saved on {found.source.saved_at:%Y-%m-%d}.")
+    return start, its_builds
 
 
 def _drafts(model: Model, named: Model | None, settings: Settings) -> list[Model]:

@@ -42,7 +42,7 @@ class Candidates(Record):
 
 
 def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Candidates:
-    with open_bench(settings, flags, dialogue) as bench:
+    with open_bench(settings, flags, dialogue, measures=False) as bench:
         seen = bench.store.latest_trial(bench.subject, "observe")
         seen = seen if seen and seen.setup == without_speculation(bench.start) else None
         evidence, situation, shape = _best_knowledge(bench, seen)

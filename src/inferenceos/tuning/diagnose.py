@@ -44,8 +44,7 @@ class Diagnosis(Report):
         """The cards that this diagnosis would have tried first."""
         if self.evidence.spoiled:
             return set()
-        advised = self.opinion.advice.cards if self.opinion and self.opinion.advice else ()
-        return {*advised, *(card for each in self.findings if each.cost for card in each.cards)}
+        return {card for each in self.findings if each.cost for card in each.cards}
 
 
 def diagnose(
@@ -67,6 +66,8 @@ def examine(
 ) -> Diagnosis:
     started = clock.now()
     dialogue.status("Watching a few real requests")
+    if patient.workload.has_long_prompts:
+        dialogue.say("The workload's own prompts are timed at full length, for up to 5 minutes.")
     with patient.visit() as (endpoint, process, known):
         observer = Observer(endpoint)
         # The first request pages the weights in, so it counts only if it is all that there is.
@@ -85,7 +86,10 @@ def examine(
         except InferenceOSError as error:
             unseen.append(f"operations: {error}")
     result = conclusion(seen, patient, unseen)
-    more = {"opinion": _second_opinion(patient, result, deep, dialogue), "operations": operations}
+    more = {
+        "opinion": _second_opinion(patient, result, dialogue) if deep else None,
+        "operations": operations,
+    }
     return result.model_copy(update={**more, "seconds": clock.now() - started})
 
 
@@ -95,7 +99,9 @@ def with_observations(
     return known.model_copy(
         update={
             "speeds": observer.speeds,
-            "timed_out": not any(reply.token_seconds for reply in observer.replies),
+            "short_speeds": observer.short_speeds,
+            "depth": observer.depth,
+            "timed_out": observer.timed_out,
             "replies": tuple(observer.replies),
             "reuse": tuple(observer.reuse),
             "usage": used,
@@ -161,7 +167,7 @@ def _command(words: tuple[str, ...] | None, patient: Patient) -> str | None:
 
 
 def _summary(seen: Evidence, primary: Finding | None) -> str:
-    gap, now, top = unexplained_gap(seen), seen.speeds.generating, seen.ceiling.generating
+    gap, now, top = unexplained_gap(seen), seen.plain_speeds.generating, seen.ceiling.generating
     if seen.spoiled:
         return f"The measurement was spoiled, so it shows no cause: {seen.spoiled}. Run it again."
     if primary:
@@ -179,21 +185,13 @@ def _summary(seen: Evidence, primary: Finding | None) -> str:
     )
 
 
-def _second_opinion(
-    patient: Patient, result: Diagnosis, asked: bool, dialogue: Dialogue
-) -> Opinion | None:
-    seen, findings = result.evidence, result.findings
-    reason = "it was asked for" if asked else opinion.reason_to_escalate(seen, findings)
-    if reason is None or seen.spoiled:
+def _second_opinion(patient: Patient, result: Diagnosis, dialogue: Dialogue) -> Opinion | None:
+    if result.evidence.spoiled:
         return None
-    seconds = 0 if asked or patient.has_reasoner else opinion.seconds_to_answer(seen, findings)
-    if seconds is None or seconds > opinion.AFFORDABLE_SECONDS:
-        problem = "it would take too long at this speed; `deep-diagnose` asks anyway"
-        return Opinion(asked_because=reason, problem=problem)
     dialogue.status("Asking a local model for a second opinion")
     try:
         with patient.reasoner() as (name, endpoint):
-            advice = opinion.consult(endpoint, seen, findings)
+            advice = opinion.consult(endpoint, result.evidence, result.findings)
     except InferenceOSError as error:
-        return Opinion(asked_because=reason, problem=str(error))
-    return Opinion(model=name, asked_because=reason, advice=advice)
+        return Opinion(problem=str(error))
+    return Opinion(model=name, advice=advice)

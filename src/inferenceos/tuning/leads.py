@@ -7,6 +7,7 @@ from inferenceos.diagnosis.findings import bottlenecks
 from inferenceos.errors import InferenceOSError
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import Setup
+from inferenceos.store import parsed
 from inferenceos.tuning.bench import Bench
 from inferenceos.tuning.diagnose import Diagnosis
 from inferenceos.tuning.patient import facts_of
@@ -15,7 +16,7 @@ from inferenceos.tuning.patient import facts_of
 def leads(bench: Bench, trial: Trial | None) -> set[str]:
     """From the last diagnosis of this very setup, and from the rules on a trial of it."""
     stored = bench.last_diagnosis
-    cards = Diagnosis.model_validate_json(stored).leads if stored else set()
+    cards = parsed(Diagnosis, stored).leads if stored else set()
     if trial is None:
         return cards
     speeds = speeds_of([reply for each in trial.replies.values() for reply in each])

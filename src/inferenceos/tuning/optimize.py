@@ -9,6 +9,7 @@ from pathlib import Path
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.experiment import Comparison
 from inferenceos.record import Report
+from inferenceos.resolve.given import draft_digest
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import write_report
@@ -18,7 +19,6 @@ from inferenceos.tuning.diagnose import Diagnosis, examine
 from inferenceos.tuning.patient import own_setup
 from inferenceos.tuning.payoff import Payoff, Stopwatch
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.target import draft_digest
 from inferenceos.tuning.tune import tune_on
 
 _MOST_ROUNDS, _LEAST_SECONDS = 4, 20
@@ -51,7 +51,8 @@ def optimize(
     budget = settings.time or _MOST_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
     rounds, kept, reason = list[Round](), list[Comparison](), "the rounds ran out"
     with open_bench(settings, flags, dialogue, tuning=True) as bench:
-        device_bytes, more_to_try = bench.saved.device_bytes if bench.saved else 0, True
+        saved = bench.in_use.source if bench.in_use else None
+        device_bytes, more_to_try = saved.device_bytes if saved else 0, True
         for _ in range(_MOST_ROUNDS):
             if rounds and budget - stopwatch.seconds < _LEAST_SECONDS:
                 reason = "the time ran out"
@@ -63,7 +64,9 @@ def optimize(
             limit = min(budget, max(budget - stopwatch.seconds, _LEAST_SECONDS))
             timed = settings.model_copy(update={"time": limit if settings.time else None})
             bench = replace(bench, settings=timed, last_diagnosis=diagnosis.model_dump_json())
-            result = tune_on(bench, Stopwatch(dialogue), yes, fresh=bool(rounds), also=stopwatch)
+            # `start` serves what the latest tune began from, which must have been approved.
+            kind = "tune" if yes or not rounds else "unapproved tune"
+            result = tune_on(bench, Stopwatch(dialogue), yes, bool(rounds), stopwatch, kind)
             rounds.append(
                 Round(finding=diagnosis.primary, **{k: getattr(result, k) for k in _FROM_TUNE})
             )
@@ -74,6 +77,7 @@ def optimize(
                 device_bytes = winner.stress.needed_bytes if winner.stress else 0
             # After each round, so that a failure in the next loses nothing.
             write_deployment(_deployment(bench, rounds, device_bytes), path, settings)
+            dialogue.note_change(f"The deployment {path} was written.")
             if result.outcome != "improved":
                 reason = result.reason
                 break

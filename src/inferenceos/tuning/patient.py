@@ -70,10 +70,6 @@ class Patient(ABC):
         """All that serve the model."""
         return family(engine) if engine else []
 
-    @property
-    def has_reasoner(self) -> bool:
-        return self.settings.reasoning_model is not None
-
     @contextlib.contextmanager
     def reasoner(self) -> Iterator[tuple[str, Endpoint]]:
         if not (name := self.settings.reasoning_model):
@@ -171,7 +167,7 @@ class RunningServer(Patient):
         yield Visit(server.endpoint, server.process, known)
 
     def _itself(self) -> AbstractContextManager[Endpoint]:
-        self.dialogue.say("Sending the server one more request, for its opinion.")
+        self.dialogue.say("Sending the server two more requests, for its opinion.")
         return contextlib.nullcontext(self.server.endpoint)
 
     def processes(self, engine: psutil.Process | None) -> list[psutil.Process]:

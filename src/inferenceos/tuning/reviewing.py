@@ -21,13 +21,14 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import engines_for
 from inferenceos.engines.origin import attested_digests
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.machine import host
 from inferenceos.machine.usage import family, resident_bytes
 from inferenceos.measure.trial import Trial
 from inferenceos.models import Model, open_model
 from inferenceos.models.find import find_model
 from inferenceos.models.library import find_by_digest, ollama_models
 from inferenceos.record import Report
+from inferenceos.resolve.given import weights_digest
+from inferenceos.resolve.saved import find_tuned
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import open_store, write_report
@@ -35,7 +36,6 @@ from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.scout import PILOT, pace_of
 from inferenceos.tuning.search import search_plan, sized
-from inferenceos.tuning.target import find_tuned, weights_digest
 from inferenceos.units import GIB, MIB
 
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([\w.-]+/[\w.-]+)", re.IGNORECASE)
@@ -68,11 +68,8 @@ def export_profile(
             "The source is no Hugging Face page, so give --model-id, like hf:owner/name."
         )
     with open_store(settings.data_dir) as store:
-        model, last = find_tuned(settings, store, dialogue)
-        saved = store.saved(
-            last.model_digest, last.context, last.workload, host.power_source() or "mains"
-        )
-    setup = saved.setup if saved else last.start
+        model, found = find_tuned(settings, store, dialogue)
+    last, saved, setup = found.tune, found.source, found.setup
     if not (confirmed := bool(saved and saved.speedup)):
         dialogue.say(f"No gain was confirmed for this setup, so its method is {documents.KEPT}.")
     if setup.flags:

@@ -5,10 +5,10 @@ from inferenceos.measure.experiment import CLASS_LOSS
 from inferenceos.measure.quality.gate import MAX_DIVERGENCE
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
 from inferenceos.models.find import find_model
+from inferenceos.resolve.given import weights_digest
 from inferenceos.settings import Settings
 from inferenceos.store import open_store
 from inferenceos.tuning.policy import Policy, policy_for
-from inferenceos.tuning.target import weights_digest
 
 _VALIDITY = {
     "low_clock_ratio", "clock_drop", "spoiling_samples", "foreign_load_share", "max_retries",

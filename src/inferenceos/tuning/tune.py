@@ -11,9 +11,11 @@ from inferenceos.measure.lab import Lab
 from inferenceos.measure.statistics import Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
+from inferenceos.record import Record
+from inferenceos.resolve.given import draft_digest
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
-from inferenceos.store import Run, Saved, write_report
+from inferenceos.store import Run, Saved, parsed, write_report
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.confirm import Judge, Verdict
 from inferenceos.tuning.ledger import Ledger
@@ -23,7 +25,6 @@ from inferenceos.tuning.policy import State, performance_state, policy_for
 from inferenceos.tuning.result import Accounts, TuneResult
 from inferenceos.tuning.scout import PILOT, first_that_loads, pace_of, pilot_seconds
 from inferenceos.tuning.search import Findings, policy_after, search
-from inferenceos.tuning.target import draft_digest
 
 
 def baseline_key(bench: Bench, setup: Setup) -> str:
@@ -52,9 +53,14 @@ def tune(
 
 
 def tune_on(
-    bench: Bench, stopwatch: Stopwatch, yes: bool, fresh: bool, also: Stopwatch | None = None
+    bench: Bench,
+    stopwatch: Stopwatch,
+    yes: bool,
+    fresh: bool,
+    also: Stopwatch | None = None,
+    kind: str = "tune",
 ) -> TuneResult:
-    with bench.measuring("tune") as (lab, run):
+    with bench.measuring(kind) as (lab, run):
         job = _Tune(bench, run, Ledger(lab, run), yes, fresh)
         try:
             job.work()
@@ -62,9 +68,19 @@ def tune_on(
             job.ending = ("inconclusive", str(error))
         for each in filter(None, (stopwatch, also)):
             each.count(lab)
-        result = write_report("tune", job.result(stopwatch), bench.settings, bench.dialogue)
-        run.finish(result, job.saved)
-        return result
+        finish(run, result := job.result(stopwatch), job.saved, bench.dialogue)
+        # Only now, so that a kill never leaves a report of something that was not saved.
+        return write_report("tune", result, bench.settings, bench.dialogue)
+
+
+def finish(
+    run: Run, result: Record, saved: Saved | None, dialogue: Dialogue, undoes: int | None = None
+) -> None:
+    try:
+        run.finish(result, saved, undoes)
+    finally:  # Ctrl+C can come just after the commit.
+        if saved and run.has_saved:
+            dialogue.note_change("The saved setup was changed; `inferenceos knowledge` shows it.")
 
 
 def saved_from(winner: Verdict, bench: Bench, lab: Lab, run: Run) -> Saved:
@@ -148,7 +164,7 @@ class _Tune:
             )
             return None
         stored = self.run.earlier_result()
-        last = TuneResult.model_validate_json(stored) if stored else None
+        last = parsed(TuneResult, stored) if stored else None
         if last is None or last.outcome == "inconclusive" or baseline.setup != self.bench.start:
             return None
         if last.setup == baseline.setup:

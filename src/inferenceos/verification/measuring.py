@@ -131,7 +131,7 @@ def reasoning(rig: Rig) -> Iterator[Proof]:
     seen = Evidence(staged=True, speeds=Speeds(generating=2), earlier_generating=20, usage=usage)
     findings = find(seen)
     with rig.load() as server:
-        problem = refusal(opinion.consult, server, seen, findings)
+        problem = refusal(opinion.ask_once, server, seen, findings)
     yield real("A local model's answer keeps to the schema", not problem)
     for claim, text in (
         ("An answer in prose is dropped", "It is the disk."),
@@ -140,5 +140,3 @@ def reasoning(rig: Rig) -> Iterator[Proof]:
     ):
         model: Any = SimpleNamespace(chat=lambda *_, text=text: SimpleNamespace(text=text))
         yield staged(claim, refusal(opinion.consult, model, seen, findings))
-    spoiled = seen.model_copy(update={"spoiled": "staged", "usage": Usage()})
-    yield staged("A spoiled run asks no model", not opinion.reason_to_escalate(spoiled, []))

@@ -16,11 +16,11 @@ from inferenceos.models import Model
 from inferenceos.models.find import find_model
 from inferenceos.models.hub import STARTER
 from inferenceos.record import Record
+from inferenceos.resolve.given import read_options
 from inferenceos.serving.choice import Choice
 from inferenceos.serving.serve import Service, serve_choice
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
-from inferenceos.tuning.target import read_options
 
 
 class Proof(Record):

@@ -15,6 +15,7 @@ from inferenceos.machine.owned import sweep
 from inferenceos.machine.usage import family
 from inferenceos.measure.quality.gate import MAX_DIVERGENCE
 from inferenceos.measure.quality.probes import divergence, force, plainly, trace
+from inferenceos.resolve.given import weights_digest
 from inferenceos.serving.control import keys_dir
 from inferenceos.serving.deployed import deployed
 from inferenceos.serving.serve import Service
@@ -22,7 +23,6 @@ from inferenceos.store import Subject, open_store
 from inferenceos.store.deployment import Deployment, write_deployment
 from inferenceos.store.keys import read_key
 from inferenceos.store.migrations import open_database, store_path
-from inferenceos.tuning.target import weights_digest
 from inferenceos.verification.rig import Proof, Rig, real, refusal, staged
 
 

@@ -78,11 +78,17 @@ def model_info(options: ModelOptions = ModelOptions(), *, kv_type: str = "f16") 
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
-    from inferenceos.models.find import find_model, offer_model
+    from inferenceos.models.find import find_model
     from inferenceos.models.info import describe_model
 
-    cache, name = settings.cache_dir, settings.model
-    model = find_model(name, cache, run.terminal) if name else offer_model(cache, run.terminal)
+    if settings.model:
+        model = find_model(settings.model, settings.cache_dir, run.terminal)
+    else:
+        from inferenceos.resolve.saved import latest_tune, usual_model
+        from inferenceos.store import open_store
+
+        with open_store(settings.data_dir) as store:
+            model = usual_model(latest_tune(store, settings), settings, run.terminal)
     run.finish(describe_model(model, settings.context, kv_type.lower()))
 
 

@@ -112,10 +112,12 @@ def knowledge(
     """
     run, settings = current.get(), options.settings(model=model)
     run.refuse_flags()
-    from inferenceos.store import knowledge
-
     if health:
-        run.finish(result := knowledge.health(settings.data_dir))
+        from inferenceos.verification.health import health as check_health
+
+        run.finish(result := check_health(settings.data_dir))
         run.exit_status = int(not result.healthy)
     else:
-        run.finish(knowledge.knowledge(settings, run.terminal))
+        from inferenceos.store.knowledge import knowledge
+
+        run.finish(knowledge(settings, run.terminal))

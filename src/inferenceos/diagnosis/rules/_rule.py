@@ -20,6 +20,7 @@ class Suspicion:
     """Leaves the cause, but may suffer less from it."""
     cost: float | None = None
     """By the rule's own arithmetic."""
+    cost_is_measured: bool = False
     explains: float | None = None
     """Otherwise it is charged with the gap to the ceiling, up to this factor."""
     command: tuple[str, ...] | None = ("tune",)

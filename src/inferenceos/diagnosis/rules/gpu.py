@@ -18,7 +18,7 @@ _LARGE_PASS = 2048
 
 def _gain_from_moving(seen: Evidence, share: float) -> float | None:
     """If that share of what a token reads from the host were read from the GPU."""
-    ceiling, now = seen.ceiling.generating, seen.speeds.generating
+    ceiling, now = seen.ceiling.generating, seen.plain_speeds.generating
     if not (seen.bandwidth and seen.model and now) or all(g.unified_memory for g in seen.gpus):
         return None
     host_seconds = seen.host_bytes / seen.bandwidth
@@ -143,9 +143,12 @@ def slow_gpu_memory(seen: Evidence) -> Suspicion | None:
         g for g in seen.gpus if not g.unified_memory and ("AMD" in g.name or "Radeon" in g.name)
     ]
     on_vulkan = any(device.id.startswith("Vulkan") for device in seen.loaded.devices)
-    if not (cards and on_vulkan and seen.model and seen.speeds.generating) or seen.host_share != 0:
+    if (
+        not (cards and on_vulkan and seen.model and seen.plain_speeds.generating)
+        or seen.host_share != 0
+    ):
         return None
-    moved = seen.model.bytes_per_token * seen.speeds.generating
+    moved = seen.model.bytes_per_token * seen.plain_speeds.generating
     # A small model is bound by launching kernels, whatever the memory.
     if moved > _MODEST_GPU or seen.model.bytes_per_token < GIB:
         return None
@@ -159,7 +162,7 @@ def slow_gpu_memory(seen: Evidence) -> Suspicion | None:
 
 @rule("The GPU is slower than the CPU")
 def weak_gpu(seen: Evidence) -> Suspicion | None:
-    now = seen.speeds.generating
+    now = seen.plain_speeds.generating
     if not (seen.loaded.device_bytes and seen.model and seen.bandwidth and now):
         return None
     alone = 0.5 * seen.bandwidth / seen.model.bytes_per_token

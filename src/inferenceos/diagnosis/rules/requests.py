@@ -1,10 +1,11 @@
 """Causes in the requests, and in how the server handles them."""
 
-from inferenceos.diagnosis.evidence import LARGE_GAP, Evidence, Reuse
+from inferenceos.diagnosis.evidence import LARGE_GAP, WORTH_NAMING, Evidence, Reuse
 from inferenceos.diagnosis.rules._rule import Suspicion, rule
 
 _WASTED_SHARE = 0.3
 _RELOAD_SECONDS = 0.5
+_LONG_PROMPT = 512
 
 
 def _wasted_tokens(reuse: Reuse) -> float:
@@ -49,6 +50,27 @@ def prompt_cache_misses(seen: Evidence) -> Suspicion | None:
         relief={"full_window": True} if kinds and kinds.windowed else None,
         cost=cost,
         command=("tune", "--workload", "agent"),
+    )
+
+
+def _slowdown_at_depth(seen: Evidence) -> float:
+    short, long = seen.short_speeds and seen.short_speeds.generating, seen.speeds.generating
+    return short / long if short and long and (seen.depth or 0) >= _LONG_PROMPT else 1.0
+
+
+@rule("Attention over the workload's long prompts slows generation")
+def long_prompts(seen: Evidence) -> Suspicion | None:
+    if (slowdown := _slowdown_at_depth(seen)) < WORTH_NAMING:
+        return None
+    return Suspicion(
+        (
+            f"it generates {seen.speeds.generating:.1f} tokens/s after a prompt of {seen.depth} "
+            f"tokens, and {seen.plain_speeds.generating:.1f} after a short one",
+        ),
+        "Tune for this workload, which tries flash attention, the KV cache's type and "
+        "speculation at that depth. A client that trims its history helps too.",
+        cost=slowdown,
+        cost_is_measured=True,
     )
 
 

@@ -176,7 +176,9 @@ class LlamaBuild:
         # Given a slot count, the engine divides the context among the slots unless told to share.
         shared = {"-kvu", "--kv-unified"} & set(launch.flags)
         slots = 1 if shared else int(launch.options.get("--parallel") or 1)
-        arguments = ["--model", str(launch.model.path), "--ctx-size", str(launch.context * slots)]
+        arguments = ["--model", str(launch.model.path)]
+        # With a context of 0, the engine chooses.
+        arguments += ["--ctx-size", str(launch.context * slots)] if launch.context else []
         # The user's come first: --rpc makes devices that ours may name, and the first pattern wins.
         arguments += launch.flags
         for flag, value in launch.options.items():

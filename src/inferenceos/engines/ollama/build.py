@@ -2,11 +2,18 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 from inferenceos.digests import files_digest
 from inferenceos.engines.ollama import log
+from inferenceos.engines.ollama.users_settings import (
+    CARD_VARIABLES,
+    DEVICE_VARIABLES,
+    users_variables,
+)
 from inferenceos.engines.process import LOOPBACK, Child, free_port, supervised
 from inferenceos.engines.protocol import Chat, Device, Estimate, Launch, Server
 from inferenceos.errors import EngineFailure, Unsupported
@@ -15,15 +22,10 @@ from inferenceos.models import Model
 from inferenceos.settings import Timeouts
 
 _PARAMETERS = ("num_batch", "num_gpu", "num_thread", "use_mmap")
-_VARIABLES = ("OLLAMA_FLASH_ATTENTION", "OLLAMA_KV_CACHE_TYPE")
-# Which GPUs the user allows, and what Windows and the drivers need in order to load.
-_INHERITED = (
-    "CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GGML_VK_VISIBLE_DEVICES "
-    "HSA_OVERRIDE_GFX_VERSION LD_LIBRARY_PATH PATH SYSTEMROOT"
-).split()
+# What Windows and the drivers need in order to load.
+_INHERITED = ("LD_LIBRARY_PATH", "PATH", "SYSTEMROOT")
 _HOMES = ("HOME", "USERPROFILE", "LOCALAPPDATA", "TMPDIR", "TEMP", "TMP")
 _FIXED = {
-    "OLLAMA_NUM_PARALLEL": "1",
     "OLLAMA_MAX_LOADED_MODELS": "1",
     "OLLAMA_KEEP_ALIVE": "-1",
     "OLLAMA_NOPRUNE": "1",
@@ -64,7 +66,7 @@ class OllamaBuild:
         return None
 
     def reads_variable(self, name: str) -> bool:
-        return name in _VARIABLES
+        return name in CARD_VARIABLES
 
     def objection_to(self, model: Model) -> str | None:
         return "it cannot load a split model" if len(model.files) > 1 else None
@@ -80,7 +82,19 @@ class OllamaBuild:
     ) -> dict[str, float]:
         raise Unsupported("Ollama does not time them")
 
+    @cached_property
+    def users_variables(self) -> dict[str, str]:
+        return users_variables()
+
     def devices(self, launch: Launch | None = None) -> list[Device]:
+        return log.devices(self._startup_log(launch))
+
+    def default_context(self) -> int | None:
+        """Ollama chooses it by the GPUs' memory. Older versions do not, and log nothing."""
+        found = re.search(r"default_num_ctx=(\d+)", self._startup_log(None))
+        return int(found[1]) if found else None
+
+    def _startup_log(self, launch: Launch | None) -> str:
         with self._running(launch) as (child, _, _):
             while (
                 "inference compute" not in child.output and child.age_seconds < _DISCOVERY_SECONDS
@@ -88,10 +102,12 @@ class OllamaBuild:
                 if child.wait(0.02) is not None:
                     break
             child.wait_for("default context")
-            return log.devices(child.output)
+            return child.output
 
     @contextlib.contextmanager
     def serve(self, launch: Launch, timeouts: Timeouts) -> Iterator[Server]:
+        if launch.flags:
+            raise EngineFailure(f"Ollama has no flag {launch.flags[0]}.")
         with self._running(launch) as (child, address, models):
             from inferenceos.engines.ollama.server import OllamaServer
             from inferenceos.engines.ollama.shelf import Shelf
@@ -112,6 +128,7 @@ class OllamaBuild:
         address = f"{LOOPBACK}:{free_port()}"
         variables = {
             **{name: os.environ.get(name) for name in _INHERITED},
+            **{name: self.users_variables.get(name) for name in DEVICE_VARIABLES},
             **dict.fromkeys(_HOMES, str(home)),
             **_FIXED,
             "OLLAMA_HOST": address,

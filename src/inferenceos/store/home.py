@@ -1,0 +1,62 @@
+"""Keeps the folder that holds our state private to its owner."""
+
+import contextlib
+from pathlib import Path
+
+from inferenceos.atomic import write_text
+from inferenceos.errors import BadInput
+from inferenceos.settings import Settings
+from inferenceos.store.scrub import scrubbed_json, scrubbed_log
+
+_SCRUBBED = ".scrubbed"
+_OURS = frozenset(
+    f"store.sqlite3 store.sqlite3-journal reports logs keys deployments signing.key benchmarks "
+    f"cache measuring.lock {_SCRUBBED}".split()
+)
+
+
+def prepare_home(settings: Settings) -> None:
+    """A folder that cannot be written is reported later, by whatever needs to write there."""
+    folder = settings.data_dir
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_private(folder)
+        if not (folder / _SCRUBBED).exists():
+            _scrub_files(settings)
+            (folder / _SCRUBBED).touch(mode=0o600)
+
+
+def _make_private(folder: Path) -> None:
+    """The user may name a folder that holds other things too. Then only our part is closed."""
+    entries = list(folder.iterdir())
+    ours = [path for path in entries if path.name in _OURS]
+    if len(ours) < len(entries):
+        for name in ("reports", "logs", "deployments", "benchmarks"):
+            (folder / name).mkdir(mode=0o700, exist_ok=True)
+    for path in [folder, *ours] if len(ours) == len(entries) else ours:
+        if (mode := path.stat().st_mode) & 0o077 and path.name != "cache":
+            path.chmod(mode & ~0o077)
+
+
+def _scrub_files(settings: Settings) -> None:
+    """The store is scrubbed by its own migration."""
+    folder = settings.data_dir
+    for pattern, scrubbed in (
+        ("logs/inferenceos.log*", scrubbed_log),
+        ("reports/*Z-*.json", scrubbed_json),
+    ):
+        for path in folder.glob(pattern):
+            text = path.read_text(encoding="utf-8", errors="replace")
+            if (clean := scrubbed(text)) != text:
+                write_text(path, clean)
+    for path in folder.glob("deployments/*.json"):
+        _scrub_deployment(path, settings)
+
+
+def _scrub_deployment(path: Path, settings: Settings) -> None:
+    from inferenceos.store.deployment import Deployment, read_deployment, write_deployment
+
+    with contextlib.suppress(BadInput):  # Only a file with a valid signature is signed again.
+        text = read_deployment(path, settings).model_dump_json()
+        if (clean := scrubbed_json(text)) != text:
+            write_deployment(Deployment.model_validate_json(clean), path, settings)
