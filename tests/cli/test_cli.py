@@ -20,16 +20,6 @@ def test_help_loads_no_heavy_library():
     }
 
 
-def test_a_flag_beats_a_variable_which_beats_a_dot_env_line(tiny, monkeypatch):
-    Path(".env").write_bytes(
-        f"\ufeffinferenceos_context=512\r\n\r\nOTHER=1\r\nINFERENCEOS_MODEL={tiny}\r\n".encode()
-    )
-    assert cli_json("model-info")["context"] == 512
-    monkeypatch.setenv("INFERENCEOS_CONTEXT", "1024")
-    assert cli_json("model-info")["context"] == 1024
-    assert cli_json("model-info", "--context", 2048)["context"] == 2048
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

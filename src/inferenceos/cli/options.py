@@ -1,10 +1,13 @@
-"""The options that commands share. None means not given: a variable or .env line may say."""
+"""The options that commands share. None means not given: a variable or a file may say."""
 
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
+
+from inferenceos.cli.invocation import current
 
 if TYPE_CHECKING:
     from inferenceos.settings import Settings
@@ -25,7 +28,19 @@ class Output:
         given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
         settings = load_settings(**given, **more)
         start_log(settings)
+        _name_ignored_lines()
         return settings
+
+
+@cache  # A command says this once, however often it asks for its settings.
+def _name_ignored_lines() -> None:
+    from inferenceos.settings.files import read_dot_env, settings_file
+
+    if ignored := read_dot_env().ignored:
+        current.get().terminal.say(
+            f"Ignored in this folder's .env: {', '.join(ignored)}. It may set only harmless "
+            f"values, with no ${{...}}. If the lines are yours, move them to {settings_file()}."
+        )
 
 
 @Parameter(name="*")

@@ -1,4 +1,4 @@
-"""Every setting: from a flag, else an INFERENCEOS_* variable, else a .env line."""
+"""Every setting: from a flag, else an INFERENCEOS_* variable, else .env, else the settings file."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import platformdirs
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from inferenceos.errors import BadInput
+from inferenceos.settings import files
 
 Effort = Literal["quick", "balanced", "thorough"]
 Goal = Literal["speed", "latency", "memory", "energy"]
@@ -33,9 +40,7 @@ def _split_on(separator: str) -> BeforeValidator:
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="INFERENCEOS_",
-        env_file=".env",
-        env_file_encoding="utf-8-sig",
+        env_prefix=files.PREFIX,
         env_ignore_empty=True,
         extra="ignore",
         frozen=True,
@@ -90,6 +95,19 @@ class Settings(BaseSettings):
     max_retries: int = Field(3, ge=0, le=100)
     require_telemetry: bool = False
 
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """The library's own reader of .env would trust every line, and expand variables."""
+        from_files = files.read_settings_file(cls.model_fields) | files.read_dot_env().values
+        return init_settings, env_settings, InitSettingsSource(settings_cls, from_files)
+
     @field_validator("effort", "goal", "approval", mode="before")
     @classmethod
     def _any_case(cls, word: object) -> str:
@@ -124,14 +142,19 @@ def load_settings(**options: Any) -> Settings:
         raise BadInput(f"There is no option named {', '.join(sorted(unknown))}.")
     try:
         return Settings(**{name: value for name, value in options.items() if value is not None})
-    except UnicodeDecodeError as error:
-        raise BadInput("The .env file in this folder is not UTF-8. Save it as UTF-8.") from error
     except ValidationError as error:
         first = error.errors()[0]
-        name = str(first["loc"][0])
-        source = (
-            f"--{name.replace('_', '-')}"
-            if options.get(name) is not None
-            else f"INFERENCEOS_{name.upper()}"
-        )
+        source = _source_of(str(first["loc"][0]), options)
         raise BadInput(f"{source} is {first['input']!r}. {first['msg']}.") from error
+
+
+def _source_of(name: str, options: dict[str, Any]) -> str:
+    if options.get(name) is not None:
+        return f"--{name.replace('_', '-')}"
+    variable = files.variable_for(name)
+    if any(key.upper() == variable and value for key, value in os.environ.items()):
+        return variable
+    file = (
+        files.DOT_ENV.absolute() if name in files.read_dot_env().values else files.settings_file()
+    )
+    return f"{variable} in {file}"
