@@ -70,7 +70,7 @@ def test_requests_shrink_only_for_a_slow_engine():
         ("w.json", json.dumps(REQUESTS, indent=2)),
         ("w.json", json.dumps([request["messages"] for request in REQUESTS])),
         ("w.json", json.dumps(PROMPTS)),
-        ("w.jsonl", LINES.replace("}]}", '}, {"role": "assistant", "content": "Hi"}]}')),
+        ("w.jsonl", LINES.replace("}]}", '}, {"role": "assistant", "content": ""}]}')),
         ("w.txt", "\ufeff" + " \r\n\r\n".join(PROMPTS)),
         ("w.md", "\r\n---\r\n".join(PROMPTS)),
     ],
@@ -98,7 +98,7 @@ def test_sampling_settings_and_classes_are_honoured(tmp_path):
     [
         (f"{LINES}\n\n{{oops".encode(), "line 6, is not valid JSON"),
         (b'{"messages": [{"role": "robot"}]}', "line 1: messages.0.role"),
-        (b'{"text": "hi"}', "messages: Field required"),
+        (b'{"id": 1, "utterance": "hi"}', "the fields id, utterance. A request needs one of"),
         (b'"same"\n"same"', "only one distinct prompt"),
         (b"\n", "holds no requests"),
         (LINES.encode("utf-16"), "not UTF-8"),

@@ -1,48 +1,68 @@
-"""The user's own requests: OpenAI-style JSON Lines or JSON, or plain text."""
+"""Builds a workload from a sample of the user's own requests."""
 
+import bisect
+import hashlib
 import json
-import random
-import re
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from inferenceos.digests import text_digest
 from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
 from inferenceos.measure.builtin import BUILT_IN
 from inferenceos.measure.workload import Purpose, RequestClass, Size, Task, Workload
+from inferenceos.measure.workload_records import read_records
+from inferenceos.measure.workload_shapes import RECORDED, Request, is_request, request_of
 from inferenceos.units import MIB, size_text
+
+__all__ = ["MAX_FILE_BYTES", "RECORDED", "is_request", "load_workload", "workload_name"]
 
 MAX_FILE_BYTES = 128 * MIB
 MAX_CLASSES = 8
 _KEPT_REQUESTS = 256  # For each class; no tune sends more.
-_DEFAULT_TOKENS = 128
-_HONOURED = (
-    "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "repeat_penalty",
-    "presence_penalty", "frequency_penalty", "tools", "tool_choice", "response_format",
-    "chat_template_kwargs", "ignore_eos",
-)  # fmt: skip
-RECORDED = ("messages", "max_tokens", "max_completion_tokens", *_HONOURED)
+_COUNTED_EXACTLY = 1 << 15
+_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
 
-class _Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+class _Sample:
+    """The requests of one class whose prompts have the lowest hashes.
 
+    That is a fair sample in a random order, whatever the order of the file. So a file that is
+    sorted by length or date does not split into unlike halves.
+    """
 
-class _Request(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    messages: list[_Message] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0)
-    class_name: str = Field("requests", alias="class", min_length=1, max_length=40)
+    def __init__(self, first_place: str) -> None:
+        self.first_place = first_place
+        self._kept: list[tuple[int, Request]] = []
+        self._counted: set[int] = set()
+        self._counts_one_in = 1
+
+    def add(self, request: Request) -> None:
+        text = _ENCODER.encode(request.messages).encode(errors="replace")
+        rank = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+        self._count(rank)
+        if len(self._kept) == _KEPT_REQUESTS and rank > self._kept[-1][0]:
+            return
+        at = bisect.bisect_left(self._kept, rank, key=lambda each: each[0])
+        if at == len(self._kept) or self._kept[at][0] != rank:
+            self._kept.insert(at, (rank, request))
+            del self._kept[_KEPT_REQUESTS:]
+
+    def _count(self, rank: int) -> None:
+        if rank % self._counts_one_in == 0:
+            self._counted.add(rank)
+        # Millions of hashes would outweigh the sample, so a large class is counted from a share.
+        if len(self._counted) > _COUNTED_EXACTLY:
+            self._counts_one_in *= 2
+            self._counted = {each for each in self._counted if each % self._counts_one_in == 0}
+
+    @property
+    def distinct_prompts(self) -> int:
+        return len(self._counted) * self._counts_one_in
+
+    def chats(self) -> list[Chat]:
+        return [request.chat() for _, request in self._kept]
 
 
 def workload_name(reference: str) -> str:
@@ -56,17 +76,11 @@ def load_workload(reference: str) -> Workload:
     name = workload_name(reference)
     if name in BUILT_IN:
         return BUILT_IN[name]
-    path = Path(name)
-    by_class: dict[str, dict[str, Chat]] = {}
-    for place, entry in _entries(path):
-        class_name, chat = _request(entry, f"{path}, {place}")
-        by_class.setdefault(class_name, {}).setdefault(json.dumps(chat.messages), chat)
-    if not by_class:
-        raise BadInput(f"{path} holds no requests. Give it one prompt or JSON request a line.")
-    if len(by_class) > MAX_CLASSES:
-        raise BadInput(f"{path} has {len(by_class)} classes, and the limit is {MAX_CLASSES}.")
-    chats = {key: _sample(list(found.values())) for key, found in by_class.items()}
-    classes = [_request_class(path, key, len(by_class[key]), chats[key]) for key in chats]
+    _check_file(path := Path(name))
+    samples = _sample_classes(path)
+    _check_classes(path, samples)
+    chats = {key: samples[key].chats() for key in sorted(samples)}
+    classes = [_request_class(key, samples[key].distinct_prompts, chats[key]) for key in chats]
     openings = [str(chat.messages[0])[:1000] for found in chats.values() for chat in found]
     return Workload(
         name,
@@ -77,17 +91,48 @@ def load_workload(reference: str) -> Workload:
     )
 
 
-def _sample(chats: list[Chat]) -> list[Chat]:
-    """Shuffled, so that a file sorted by length or date does not split into unlike halves."""
-    return random.Random(0).sample(chats, min(len(chats), _KEPT_REQUESTS))
-
-
-def _request_class(path: Path, name: str, weight: int, chats: list[Chat]) -> RequestClass:
-    if len(chats) < 2:
+def _check_file(path: Path) -> None:
+    if not path.is_file():
         raise BadInput(
-            f"{path} has only one distinct prompt in the class {name!r}. It needs two or more, "
-            "so that the result is confirmed on prompts that the search did not use."
+            f"--workload is {', '.join(BUILT_IN)} or a file, and there is no file {path}."
         )
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(
+            f"{path} is over {size_text(MAX_FILE_BYTES)}. A few hundred requests will do."
+        )
+
+
+def _sample_classes(path: Path) -> dict[str, _Sample]:
+    samples: dict[str, _Sample] = {}
+    for place, record in read_records(path):
+        try:
+            if not (request := request_of(record)):
+                continue
+            if request.class_name not in samples:
+                samples[request.class_name] = _Sample(place)
+            if len(samples) > MAX_CLASSES:
+                raise BadInput(f"It starts one class too many. The limit is {MAX_CLASSES} classes.")
+            samples[request.class_name].add(request)
+        except BadInput as error:
+            raise BadInput(f"{path}, {place}: {error}") from None
+        except RecursionError:
+            raise BadInput(f"{path}, {place}: It is nested too deeply.") from None
+    return samples
+
+
+def _check_classes(path: Path, samples: dict[str, _Sample]) -> None:
+    if not samples:
+        raise BadInput(f"{path} holds no requests. Give it one prompt or JSON request a line.")
+    for sample in samples.values():
+        if sample.distinct_prompts < 2:
+            where = f" in the class of {sample.first_place}" if len(samples) > 1 else ""
+            raise BadInput(
+                f"{path} has only one distinct prompt{where}. It needs two or more, "
+                "so that the result is confirmed on prompts that the search did not use."
+            )
+
+
+def _request_class(name: str, weight: int, chats: list[Chat]) -> RequestClass:
     split = max(1, len(chats) // 3)
     pools: dict[Purpose, list[Chat]] = {"search": chats[:split], "confirm": chats[split:]}
     counts = {purpose: len(pool) for purpose, pool in pools.items()}
@@ -109,89 +154,3 @@ def _task(pools: dict[Purpose, list[Chat]], purpose: Purpose, index: int, size: 
     """The user's prompts are never cut; only the answers' length gives way."""
     chat = pools[purpose][index % len(pools[purpose])]
     return (chat.model_copy(update={"max_tokens": size.tokens(chat.max_tokens)}),)
-
-
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
-    text = _read(path)
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(
-        r'\s*(\{\s*"|\[\s*[\[{"])', text
-    ):
-        separator = r"(?m)^---+[ \t]*$" if re.search(r"(?m)^---+[ \t]*$", text) else "\n"
-        yield from (("text", part.strip()) for part in re.split(separator, text) if part.strip())
-        return
-    # JSON and JSON Lines are both a run of JSON values.
-    decoder, gap, at, line = json.JSONDecoder(), re.compile(r"\s*"), 0, 1
-    while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", at, start)
-        try:
-            value, at = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}, line {line}, is not valid JSON: {error}.") from error
-        if isinstance(value, list) and not _is_conversation(value):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", start, at)
-
-
-def _read(path: Path) -> str:
-    if not path.is_file():
-        raise BadInput(
-            f"--workload is {', '.join(BUILT_IN)} or a file, and there is no file {path}."
-        )
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise BadInput(
-            f"{path} is over {size_text(MAX_FILE_BYTES)}. A few hundred requests will do."
-        )
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _is_conversation(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], dict) and "role" in _lowered(items[0])
-
-
-def _lowered(entry: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in entry.items()}
-
-
-def _request(entry: Any, place: str) -> tuple[str, Chat]:
-    if not isinstance(entry, dict):
-        entry = {"prompt": entry} if isinstance(entry, str) else {"messages": entry}
-    entry = _lowered(entry)
-    if "prompt" in entry:
-        entry.setdefault("messages", [{"role": "user", "content": entry["prompt"]}])
-    if isinstance(entry.get("messages"), list):
-        entry["messages"] = [_message(message) for message in entry["messages"]]
-    try:
-        request = _Request.model_validate(entry)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{place}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
-    messages = entry["messages"]
-    # A saved transcript ends with the answer, which is what the model is to write.
-    while len(messages) > 1 and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    given = request.model_dump(exclude={"messages"}, exclude_none=True)
-    options = {"seed": 0, **{key: given[key] for key in _HONOURED if key in given}}
-    tokens = request.max_tokens or request.max_completion_tokens or _DEFAULT_TOKENS
-    return request.class_name, Chat(messages=tuple(messages), max_tokens=tokens, options=options)
-
-
-def is_request(entry: dict[str, Any]) -> bool:
-    try:
-        _request(entry, "")
-    except BadInput:
-        return False
-    return True
-
-
-def _message(message: Any) -> Any:
-    if not isinstance(message, dict):
-        return message
-    message = _lowered(message)
-    return {**message, "role": str(message.get("role", "")).strip().lower()}
