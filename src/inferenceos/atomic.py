@@ -3,13 +3,16 @@
 import os
 import re
 import shutil
+import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from inferenceos.errors import BadInput
 
 TEMPORARY = re.compile(r"\.inferenceos-[0-9a-f]{16}\.tmp")
+_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
 @contextmanager
@@ -32,26 +35,85 @@ def staged(target: Path) -> Iterator[Path]:
             shutil.rmtree(workshop, ignore_errors=True)
 
 
-def write_text(target: Path, text: str) -> None:
+def write_text(target: Path, text: str, replace: bool = True) -> None:
+    """Without `replace`, raise FileExistsError if the name is taken."""
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".inferenceos-{os.urandom(8).hex()}.tmp")
+    old = target.stat() if replace and target.exists() else None
     try:
-        with temporary.open("xb") as file:
-            file.write(text.encode())
+        # A private file's new text must not be readable even for a moment.
+        temporary.touch(0o600 if old else 0o666, exist_ok=False)
+        with temporary.open("wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            _copy_permissions(old, temporary)
+        if not replace:
+            target.touch(exist_ok=False)  # This checks and takes the name in one step.
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_output(target: Path, text: str) -> None:
-    """To a file that the user named. A slip must not cost them a model or a store."""
-    if target.is_file():
-        with target.open("rb") as file:
-            if b"\0" in file.read(4096):
-                raise BadInput(f"{target} is not a text file, so it is not replaced.")
-    elif target.exists():  # A pipe or a device; a folder fails by its own name.
-        target.write_bytes(text.encode())
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):  # Only root may give a file to another owner.
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    with suppress(PermissionError):  # Some file systems, such as FAT, have no modes.
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def check_output(target: Path, force: bool = False) -> None:
+    """Refuse a file that `write_output` would refuse, before any long work is done."""
+    if _is_stream(target):
         return
-    write_text(target.resolve(), text)
+    if target.exists():
+        if not _is_text_file(target):
+            raise BadInput(f"{target} is not a text file, so it is never replaced. Name another.")
+        if not force:
+            raise _taken(target)
+    folder = next(each for each in Path(os.path.realpath(target)).parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise BadInput(f"{folder} is not a folder that you may write to. Name another place.")
+
+
+def write_output(target: Path, text: str, force: bool = False) -> None:
+    """Write a file that the user named. Even `force` must not cost them a model or a store."""
+    check_output(target, force)
+    if _is_stream(target):
+        target.write_bytes(text.encode(errors="surrogateescape"))
+        return
+    try:
+        write_text(Path(os.path.realpath(target)), text, replace=force)
+    except FileExistsError:
+        raise _taken(target) from None
+
+
+def write_under_free_name(target: Path, text: str) -> Path:
+    """Write `name.html`, or else `name-2.html` and so on, and return the path."""
+    path, number = target, 1
+    target.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with suppress(FileExistsError):
+            if not path.exists():
+                write_text(path, text, replace=False)
+                return path
+        number += 1
+        path = target.with_stem(f"{target.stem}-{number}")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _is_text_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return not _NOT_TEXT.search(file.read(1 << 16))
+
+
+def _taken(target: Path) -> BadInput:
+    return BadInput(f"{target} exists. Name another file, or replace all of it with --force.")

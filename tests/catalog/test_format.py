@@ -12,7 +12,7 @@ from support.harness import cli, cli_json
 from inferenceos.catalog import codec
 from inferenceos.catalog.benchmark import read_benchmark
 from inferenceos.catalog.check import check, refresh
-from inferenceos.catalog.documents import Companion
+from inferenceos.catalog.documents import Companion, write_assessment
 from inferenceos.catalog.format import PACKAGED, decode, json_schema, load
 from inferenceos.catalog.migrate import Defaults, migrate
 from inferenceos.catalog.select import Overrides
@@ -159,11 +159,33 @@ def test_refresh_rewrites_the_catalog_and_its_copy_and_nothing_else(tmp_path):
     path.write_text(TEXT.replace('"priority": 100', '"priority": 7'))
     other.write_text("{}")
     with pytest.raises(BadInput):
-        refresh(path, golden=other)
+        refresh(path, golden=other, force=True)
     assert "catalog refresh" in cli("catalog", "check", path, status=2).stderr
     cli("catalog", "refresh", path, "--golden", golden)
     assert check(path, golden=golden).catalog_digest != OURS.catalog_digest
     assert other.read_text() == "{}"
+
+
+def test_refresh_replaces_a_copy_only_with_force_and_keeps_the_catalogs_mode(tmp_path):
+    path, golden = tmp_path / "c.json", tmp_path / "golden.json"
+    path.write_text(edited := TEXT.replace('"priority": 100', '"priority": 7'))
+    path.chmod(0o600)
+    mode = path.stat().st_mode
+    golden.write_text(TEXT)
+    assert "--force" in cli("catalog", "refresh", path, "--golden", golden, status=2).stderr
+    assert (path.read_text(), golden.read_text()) == (edited, TEXT)
+    cli("catalog", "refresh", path, "--golden", golden, "--force")
+    assert check(path, golden=golden).catalog_digest != OURS.catalog_digest
+    assert path.stat().st_mode == mode
+
+
+def test_an_edited_assessment_is_not_replaced(tmp_path):
+    for _ in range(2):
+        write_assessment(tmp_path / "c.json", "It may be served.")
+    (stored := next(tmp_path.glob("documents/*.md"))).write_text("My later notes.")
+    with pytest.raises(BadInput, match="was edited"):
+        write_assessment(tmp_path / "c.json", "It may be served.")
+    assert stored.read_text() == "My later notes."
 
 
 def test_an_edited_companion_is_an_inconsistent_reference(tmp_path):

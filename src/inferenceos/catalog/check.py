@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from inferenceos.atomic import write_text
+from inferenceos.atomic import check_output, write_output
 from inferenceos.catalog import codec, documents
 from inferenceos.catalog.format import Catalog, decode, load
 from inferenceos.errors import BadInput
@@ -53,29 +53,41 @@ def check(path: Path, manifest: Path | None = None, golden: Path | None = None) 
     catalog = load(path)
     _check_references(catalog, path, manifest)
     if golden and len({codec.as_first_written(codec.read_bytes(p)) for p in (path, golden)}) > 1:
-        raise BadInput(f"{golden} is not a copy of {path}. `catalog refresh` rewrites both.")
+        raise BadInput(
+            f"{golden} is not a copy of {path}. "
+            "`catalog refresh` with --golden and --force rewrites both."
+        )
     return summary("valid", path, catalog)
 
 
-def refresh(path: Path, manifest: Path | None = None, golden: Path | None = None) -> CatalogSummary:
+def refresh(
+    path: Path, manifest: Path | None = None, golden: Path | None = None, force: bool = False
+) -> CatalogSummary:
     catalog = decode(codec.read_bytes(path), path, ignore_digests=True)
     _check_references(catalog, path, manifest)
-    if golden and golden.exists():
-        # So that a slip on the command line cannot overwrite evidence, or any other file.
+    check_output(path, force=True)
+    if golden:
+        check_output(golden, force)
+        _check_same_source(golden, catalog)
+        write_catalog(golden, catalog, replace=force)
+    write_catalog(path, catalog)
+    return summary("refreshed", path, catalog)
+
+
+def _check_same_source(golden: Path, catalog: Catalog) -> None:
+    """Each later refresh needs --force, so it must not let a slip overwrite some other file."""
+    if golden.exists():
         copy = decode(codec.read_bytes(golden), golden, ignore_digests=True)
         if copy.provenance.source_url != catalog.provenance.source_url:
             raise BadInput(
                 f"{golden} is another catalog, from another source, so it is left alone."
             )
-    for target in filter(None, (path, golden)):
-        write_catalog(target, catalog)
-    return summary("refreshed", path, catalog)
 
 
-def write_catalog(path: Path, catalog: Catalog) -> None:
+def write_catalog(path: Path, catalog: Catalog, replace: bool = True) -> None:
     if len((text := codec.file_form(catalog)).encode()) > codec.MAX_BYTES:
         raise BadInput(f"{path} would be over the format's limit of 1 MiB. Split the catalog.")
-    write_text(path.resolve(), text)
+    write_output(path, text, force=replace)
 
 
 def _check_references(catalog: Catalog, path: Path, manifest: Path | None) -> None:

@@ -68,7 +68,14 @@ def all_there(catalog: Path, profile: Profile) -> bool:
 
 
 def write_companion(catalog: Path, companion: Companion) -> None:
-    write_text(_path(catalog, companion.digest, ".json"), codec.file_form(companion))
+    if not (path := _path(catalog, companion.digest, ".json")).exists():
+        write_text(path, codec.file_form(companion), replace=False)
+    elif codec.read(Companion, path).digest != companion.digest:
+        raise _edited(path)
+
+
+def _edited(path: Path) -> BadInput:
+    return BadInput(f"{path} was edited, so it is not replaced. Move it away, and export again.")
 
 
 def companion_of(catalog: Path, profile: Profile, required: bool = True) -> Companion | None:
@@ -95,7 +102,10 @@ def read_assessment(path: Path) -> str:
 
 
 def write_assessment(catalog: Path, text: str) -> None:
-    write_text(_path(catalog, codec.digest_of_bytes(text.encode()), ".md"), text)
+    if not (path := _path(catalog, codec.digest_of_bytes(text.encode()), ".md")).exists():
+        write_text(path, text, replace=False)
+    elif read_assessment(path) != text:
+        raise _edited(path)
 
 
 def check_assessment(

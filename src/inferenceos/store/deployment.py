@@ -2,14 +2,13 @@
 
 import hmac
 import json
-import os
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ConfigDict, ValidationError
 
-from inferenceos.atomic import write_text
+from inferenceos.atomic import check_output, write_output
 from inferenceos.errors import BadInput
 from inferenceos.machine import host
 from inferenceos.measure.statistics import Interval
@@ -45,20 +44,14 @@ class Deployment(Record):
     rounds: tuple[Round, ...]
 
 
-def check_place(path: Path) -> None:
-    """Before any measuring. Only an earlier deployment is ever replaced."""
-    if path.exists():
-        small = path.is_file() and path.stat().st_size <= _MAX_BYTES
-        if not small or (
-            path.stat().st_size and b"inferenceos-deployment" not in path.read_bytes()
-        ):
-            raise BadInput(f"{path} exists and is not a deployment. Name another with --output.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise BadInput(f"{path.parent} cannot be written to. Name another place with --output.")
+def check_place(path: Path, force: bool = False) -> None:
+    """Refuse a path that the deployment could not be written to, before any measuring."""
+    check_output(path, force)
 
 
-def write_deployment(deployment: Deployment, path: Path, settings: Settings) -> None:
+def write_deployment(
+    deployment: Deployment, path: Path, settings: Settings, replace: bool = True
+) -> None:
     key_file = _key_file(settings)
     if not key_file.exists():
         # In two steps, so that a kill cannot leave an empty key.
@@ -66,7 +59,7 @@ def write_deployment(deployment: Deployment, path: Path, settings: Settings) -> 
         fresh.replace(key_file)
     content = deployment.model_dump(mode="json")
     signed = {**content, "signature": _signature(content, key_file)}
-    write_text(path, json.dumps(signed, indent=2) + "\n")
+    write_output(path, json.dumps(signed, indent=2) + "\n", force=replace)
 
 
 def read_deployment(path: Path, settings: Settings) -> Deployment:

@@ -15,7 +15,6 @@ from inferenceos.cli.options import (
     SelectOptions,
     TunedOptions,
 )
-from inferenceos.errors import BadInput
 
 catalog = App(
     name="catalog", help="Reviewed profiles, for many machines.", group=KEEPING, sort_key=2
@@ -108,6 +107,7 @@ def refresh(
     *,
     manifest: Path | None = None,
     golden: Path | None = None,
+    force: bool = False,
 ) -> None:
     """Recompute a catalog's digests after an edit.
 
@@ -119,10 +119,12 @@ def refresh(
         A dependency manifest that the runtimes must agree with.
     golden
         A copy to write too.
+    force
+        Replace that copy if it exists.
     """
     from inferenceos.catalog.check import refresh
 
-    current.get().finish(refresh(_path(file), manifest, golden))
+    current.get().finish(refresh(_path(file), manifest, golden and golden.expanduser(), force))
 
 
 @catalog.command(sort_key=3)
@@ -199,7 +201,9 @@ def benchmark(
 
 
 @catalog.command(sort_key=6)
-def migrate(file: Path, /, options: Output = Output(), *, defaults: Path, output: Path) -> None:
+def migrate(
+    file: Path, /, options: Output = Output(), *, defaults: Path, output: Path, force: bool = False
+) -> None:
     """Convert a version 2 profile to a version 3 catalog.
 
     Parameters
@@ -210,14 +214,17 @@ def migrate(file: Path, /, options: Output = Output(), *, defaults: Path, output
         A JSON file with the 13 values that version 2 lacks.
     output
         A new file for the catalog.
+    force
+        Replace that file if it exists.
     """
+    from inferenceos.atomic import check_output
     from inferenceos.catalog.check import summary, write_catalog
     from inferenceos.catalog.codec import read
     from inferenceos.catalog.migrate import Defaults, migrate
 
-    if output.exists():
-        raise BadInput(f"{output} exists. Name a new file with --output.")
-    write_catalog(output, migrated := migrate(_path(file), read(Defaults, defaults)))
+    check_output(output := output.expanduser(), force)
+    migrated = migrate(_path(file), read(Defaults, defaults))
+    write_catalog(output, migrated, replace=force)
     current.get().finish(summary("migrated", output, migrated))
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from inferenceos.report.export import Document
 
 Format = Parameter(name="--format")
+_USUAL_REPORT = Path("inferenceos-report.html")
 
 
 @app.command(group=EVERYDAY, sort_key=5)
@@ -22,6 +23,7 @@ def export(
     *,
     form: Annotated[str | None, Format] = None,
     output: Path | None = None,
+    force: bool = False,
     port: int | None = None,
 ) -> None:
     """Write the saved setup for another launcher.
@@ -32,14 +34,21 @@ def export(
         command (the default), preset, llama-swap, modelfile, systemd or json.
     output
         A file to write. Default: standard output.
+    force
+        Replace that file if it exists.
     port
         The port in the command. Default: 8080.
     """
     run, settings = current.get(), options.settings(port=port)
     run.refuse_flags()
+    output = _checked(output, force)
+    from inferenceos.atomic import write_output
     from inferenceos.report.export import export
 
-    _deliver(export(settings, run.terminal, form), output)
+    document = export(settings, run.terminal, form)
+    if output:
+        write_output(output, document.text, force)
+    _deliver(document, output)
 
 
 @app.command(group=EVERYDAY, sort_key=6)
@@ -48,6 +57,7 @@ def report(
     *,
     form: Annotated[str, Format] = "html",
     output: Path | None = None,
+    force: bool = False,
 ) -> None:
     """Write a page about the latest tune.
 
@@ -57,21 +67,35 @@ def report(
         html (the default), or markdown for a bug report.
     output
         A file to write. Default: inferenceos-report.html, or standard output for markdown.
+    force
+        Replace that file if it exists. Without this, the default name gets a number.
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
+    output = _checked(output, force)
+    from inferenceos.atomic import write_output, write_under_free_name
     from inferenceos.report.page import report
 
     page = report(settings, run.terminal, form)
-    _deliver(page, output or (Path("inferenceos-report.html") if page.format == "html" else None))
+    if output or (force and page.format == "html"):
+        write_output(output := output or _USUAL_REPORT.absolute(), page.text, force)
+    elif page.format == "html":
+        output = write_under_free_name(_USUAL_REPORT.absolute(), page.text)
+    _deliver(page, output)
+
+
+def _checked(output: Path | None, force: bool) -> Path | None:
+    from inferenceos.atomic import check_output
+
+    if output:
+        check_output(output := output.expanduser().absolute(), force)
+    return output
 
 
 def _deliver(document: "Document", output: Path | None) -> None:
-    from inferenceos.atomic import write_output
-
+    """Say where the document was written, or print it."""
     run = current.get()
     if output:
-        write_output(output := output.expanduser().absolute(), document.text)
         run.terminal.say(f"Wrote {output}")
     if run.as_json:
         run.finish(document.model_copy(update={"path": output and str(output)}))
