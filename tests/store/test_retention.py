@@ -1,16 +1,19 @@
 import logging
+from pathlib import Path
 
 import pytest
 
+from inferenceos.dialogue import Dialogue
 from inferenceos.log import start_log
+from inferenceos.record import Report
 from inferenceos.settings import load_settings
-from inferenceos.store.reports import clean_reports
+from inferenceos.store.reports import clean_reports, write_report
 
 
 @pytest.fixture
 def reports(home):
     (folder := home / "reports").mkdir(parents=True)
-    paths = [folder / f"2027010{n}T000000.000000Z-tune.json" for n in range(1, 7)]
+    paths = [folder / f"2999010{n}T000000.000000Z-tune.json" for n in range(1, 10)]
     for path in paths:
         path.write_bytes(bytes(1 << 18))
     return paths
@@ -20,15 +23,27 @@ def reports(home):
     ("limits", "gone"),
     [
         ({}, 0),
-        ({"max_reports": 4}, 2),
-        ({"max_reports_mib": 0.75}, 3),
-        ({"free_disk_mib": 1e12}, 6),
+        ({"max_reports": 4}, 5),
+        ({"max_reports_mib": 1.75}, 2),
+        ({"max_reports_mib": 0.01}, 4),
+        ({"free_disk_mib": 1e12}, 4),
+        ({"free_disk_mib": 1e12, "max_reports": 2}, 7),
         ({"free_disk_mib": 1e12, "max_removals": 2}, 2),
         ({"max_reports": 1, "retention": False}, 0),
     ],
 )
 def test_the_oldest_reports_go_past_each_limit(reports, limits, gone):
     assert clean_reports(load_settings(**{"free_disk_mib": 0, **limits})) == reports[:gone]
+
+
+def test_a_report_gives_way_only_to_one_that_was_written(reports, home):
+    full = load_settings(max_reports=1, free_disk_mib=1e12)
+    assert write_report("tune", Report(), full, Dialogue()).report is None
+    assert list(home.glob("reports/*")) == reports[-1:]
+    written = write_report(
+        "tune", Report(), load_settings(max_reports=1, free_disk_mib=0), Dialogue()
+    )
+    assert list(home.glob("reports/*")) == [Path(written.report)]
 
 
 def test_nothing_behind_a_link_is_removed(reports, home):

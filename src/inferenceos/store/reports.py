@@ -21,6 +21,7 @@ _KINDS = (
 )
 _OUR_NAME = re.compile(rf"\d{{8}}T\d{{6}}\.\d{{6}}Z-({_KINDS})\.json")
 _STALE_SECONDS = 3600
+_ALWAYS_KEPT = 5
 
 
 def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -> R:
@@ -31,7 +32,7 @@ def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -
     placed = result.model_copy(update={"report": str(path)})
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        clean_reports(settings, making_room_for=1)
+        clean_reports(settings)
         if (free := shutil.disk_usage(folder).free) < settings.free_disk_mib * MIB / 2:
             dialogue.say(f"No report was written: only {size_text(free)} of the disk is free.")
             return result
@@ -39,23 +40,25 @@ def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -
     except OSError as error:
         dialogue.say(f"No report was written: {error}.")
         return result
+    # Only now may an older report give way, since the new one might not have been written.
+    clean_reports(settings, newest=path.name)
     return placed
 
 
-def clean_reports(settings: Settings, making_room_for: int = 0) -> list[Path]:
+def clean_reports(settings: Settings, newest: str = "") -> list[Path]:
     """Removes our oldest reports past the limits, and says which. It never fails."""
     folder, removed = settings.data_dir / "reports", list[Path]()
     with contextlib.suppress(OSError):
         if not settings.retention or folder.is_symlink():
             return []
-        for path in _surplus(folder, settings, making_room_for)[: settings.max_removals]:
+        for path in _surplus(folder, settings, newest)[: settings.max_removals]:
             with contextlib.suppress(OSError):
                 path.unlink()
                 removed.append(path)
     return removed
 
 
-def _surplus(folder: Path, settings: Settings, coming: int) -> list[Path]:
+def _surplus(folder: Path, settings: Settings, newest: str) -> list[Path]:
     files = [entry for entry in os.scandir(folder) if entry.is_file(follow_symlinks=False)]
     surplus = [
         Path(entry)
@@ -63,13 +66,15 @@ def _surplus(folder: Path, settings: Settings, coming: int) -> list[Path]:
         if TEMPORARY.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > _STALE_SECONDS
     ]
     reports = sorted((e.name, e.stat().st_size) for e in files if _OUR_NAME.fullmatch(e.name))
-    extra_files = len(reports) + coming - settings.max_reports
+    # If the clock was set back, the newest report does not have the latest name.
+    reports.sort(key=lambda report: report[0] == newest)
     extra_bytes = max(
         sum(size for _, size in reports) - settings.max_reports_mib * MIB,
         settings.free_disk_mib * MIB - shutil.disk_usage(folder).free,
     )
-    for name, size in reports:
-        if extra_files > 0 or extra_bytes > 0:
+    for index, (name, size) in enumerate(reports):
+        newer = len(reports) - index - 1
+        if newer >= settings.max_reports or (extra_bytes > 0 and newer >= _ALWAYS_KEPT):
             surplus.append(folder / name)
-            extra_files, extra_bytes = extra_files - 1, extra_bytes - size
+            extra_bytes -= size
     return surplus

@@ -41,8 +41,10 @@ def storage(rig: Rig) -> Iterator[Proof]:
     yield real("The oldest reports go first", kept == sorted(set(map(str, written)))[-3:])
     yield real("Unknown files and new temporaries stay", all(path.exists() for path in others))
     yield real("An old temporary goes", not stale.exists())
-    full = settings.model_copy(update={"free_disk_mib": 1e12, "retention": False})
-    yield staged("With retention off, nothing goes", not clean_reports(full))
+    off = settings.model_copy(update={"max_reports": 1, "retention": False})
+    yield staged("With retention off, nothing goes", not clean_reports(off))
+    full = settings.model_copy(update={"free_disk_mib": 1e12})
+    yield staged("On a full disk the newest reports stay", not clean_reports(full))
     yield staged(
         "On a full disk a report is skipped",
         write_report("verify", Report(), full, Dialogue()).report is None,
