@@ -1,9 +1,14 @@
-"""The models that are already on this machine."""
+"""The models that are already on this machine.
+
+These folders belong to other programs, and we may not be allowed into them. `glob` and `os.path`
+pass over such places, where the methods of `Path` raise an error.
+"""
 
 import contextlib
+import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,15 +30,32 @@ class LocalModel(NamedTuple):
 
 def local_models(cache: Path) -> list[LocalModel]:
     """By name only; no file is opened, so some may prove not to be models."""
-    files = [path for folder in _gguf_folders(cache) for path in _gguf_files(folder, "**/*")]
+    files = [path for folder in _gguf_folders(cache) for path in _ggufs(files_under(folder))]
     found = [LocalModel(path.name, path) for path in files] + list(ollama_models())
-    return list({model.path.resolve(): model for model in found}.values())
+    readable = (model for model in found if _is_readable_file(model.path))
+    return list({os.path.realpath(model.path): model for model in readable}.values())
 
 
 def neighbours(path: Path, cache: Path) -> list[Path]:
     """Model files beside `path`, then those in the usual folders."""
     known = [model.path for model in local_models(cache)]
-    return list(dict.fromkeys([*_gguf_files(path.parent, "*"), *known]))
+    beside = filter(_is_readable_file, _ggufs(matching(path.parent, "*")))
+    return list(dict.fromkeys([*beside, *known]))
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """List what matches the pattern, in those folders that we may read."""
+    names = glob.glob(pattern, root_dir=folder, include_hidden=True)  # noqa: PTH207
+    return sorted(folder / name for name in names)
+
+
+def files_under(folder: Path) -> list[Path]:
+    """List the files at any depth, in those folders that we may read."""
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _is_readable_file(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
 
 
 def find_by_digest(
@@ -73,30 +95,47 @@ def hub_cache() -> Path:
 def _gguf_folders(cache: Path) -> list[Path]:
     llama_cpp = platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
     return [
-        *hub_cache().glob("models--*/snapshots"),
+        *matching(hub_cache(), "models--*/snapshots"),
         Path(os.environ.get("LLAMA_CACHE") or llama_cpp),
         Path.home() / ".lmstudio/models",
         Path.home() / ".cache/lm-studio/models",
-        *cache.glob("hub/models--*/snapshots"),
+        *matching(cache, "hub/models--*/snapshots"),
         cache / "models",
     ]
 
 
-def _gguf_files(folder: Path, pattern: str) -> Iterator[Path]:
-    for path in sorted(folder.glob(f"{pattern}.[gG][gG][uU][fF]")):
+def _ggufs(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in (each for each in paths if each.suffix.lower() == ".gguf"):
         shard = SHARD_NAME.fullmatch(path.name)
         later_shard = shard and int(shard[2]) > 1
         if not later_shard and "mmproj" not in path.name.lower() and path.parent.name != ".partial":
             yield path
 
 
-def ollama_models() -> Iterator[LocalModel]:
+def _ollama_stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS")
     usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
-    for store in [Path(chosen)] if chosen else usual:
-        for manifest in sorted(store.glob("manifests/*/*/*/*")):
-            # Another program's files: one that we cannot read is not a model we can offer.
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
+    return [Path(chosen)] if chosen else usual
+
+
+def unreadable_ollama_path() -> Path | None:
+    """Find a folder or manifest of Ollama's that we may not read, and that may hide a model."""
+    for store in _ollama_stores():
+        errors: list[OSError] = []
+        for parent, _, names in os.walk(store / "manifests", onerror=errors.append):
+            for manifest in (Path(parent, name) for name in names):
+                if not os.access(manifest, os.R_OK):
+                    return manifest
+        if denied := next((each for each in errors if isinstance(each, PermissionError)), None):
+            return Path(denied.filename)
+    return None
+
+
+def ollama_models() -> Iterator[LocalModel]:
+    damaged = (ValueError, KeyError, TypeError, AttributeError, StopIteration)
+    for store in _ollama_stores():
+        for manifest in filter(_is_readable_file, matching(store, "manifests/*/*/*/*")):
+            with contextlib.suppress(OSError, *damaged):
                 path = next(blob for kind, blob in ollama_layers(manifest) if kind == "model")
                 yield LocalModel(ollama_name(manifest), path, str(manifest))
 
