@@ -136,6 +136,7 @@ def write_requests(path: Path, prompt_tokens: int, tokens: int, count: int = 30)
     """In these models' tokenizer each word is a token, and one more starts the text."""
     texts = (document(f"request {number}", 8 * prompt_tokens) for number in range(count))
     prompts = (" ".join(re.findall(r"\S+", text)[: prompt_tokens - 1]) for text in texts)
-    rows = ({"prompt": prompt, "max_tokens": tokens, "temperature": 0} for prompt in prompts)
+    options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    rows = ({"prompt": prompt, **options} for prompt in prompts)
     path.write_text("\n".join(map(json.dumps, rows)))
     return path

@@ -51,6 +51,9 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     for name in ("OLLAMA_MODELS", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("WIN_PD_OVERRIDE_LOCAL_APPDATA", str(tmp_path / "local"))
+    # Threads that spin while they wait make a real engine crawl beside any other busy process.
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("INFERENCEOS_HOME", str(tmp_path / "home"))
     # Whatever else runs on a test machine must not decide a test; validity has its own tests.

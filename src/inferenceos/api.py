@@ -9,7 +9,8 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.serving import serve as serving
 from inferenceos.serving.serve import Service
-from inferenceos.settings import load_settings
+from inferenceos.settings import Settings, load_settings
+from inferenceos.store.home import prepare_home
 from inferenceos.tuning import diagnose as diagnosing
 from inferenceos.tuning import tune as tuning
 from inferenceos.tuning.diagnose import Diagnosis
@@ -36,20 +37,23 @@ def tune(
     **options: Any,
 ) -> TuneResult:
     """Finds and confirms a faster setup, and saves it if `yes`."""
-    return tuning.tune(load_settings(**options), flags, Dialogue(), yes, build_engine, fresh)
+    return tuning.tune(_settings(options), flags, Dialogue(), yes, build_engine, fresh)
 
 
 def diagnose(
     *, flags: Sequence[str] = (), deep: bool = False, ops: bool = False, **options: Any
 ) -> Diagnosis:
     """Says why a model, or the server at `url`, is slow."""
-    return diagnosing.diagnose(load_settings(**options), flags, Dialogue(), deep, ops)
+    return diagnosing.diagnose(_settings(options), flags, Dialogue(), deep, ops)
 
 
 def serve(
     *, flags: Sequence[str] = (), record: Path | str | None = None, **options: Any
 ) -> AbstractContextManager[Service]:
     """Serves the saved setup for as long as the `with` block runs."""
-    return serving.serve(
-        load_settings(**options), flags, Dialogue(), Path(record) if record else None
-    )
+    return serving.serve(_settings(options), flags, Dialogue(), Path(record) if record else None)
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    prepare_home(settings := load_settings(**options))
+    return settings

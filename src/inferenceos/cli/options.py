@@ -24,9 +24,11 @@ class Output:
     def settings(self, **more: object) -> "Settings":
         from inferenceos.log import start_log
         from inferenceos.settings import load_settings
+        from inferenceos.store.home import prepare_home
 
         given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
         settings = load_settings(**given, **more)
+        prepare_home(settings)
         start_log(settings)
         _name_ignored_lines()
         return settings

@@ -7,7 +7,7 @@ from pathlib import Path
 from inferenceos.atomic import staged
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput, InferenceOSError
-from inferenceos.models.library import hub_cache
+from inferenceos.models.library import files_under, hub_cache, matching
 from inferenceos.models.model import SHARD_NAME
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,8 +24,8 @@ def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -
         return _converted(repository, convertible[1], cache, dialogue)
     folder = f"models--{repository.replace('/', '--')}"
     for hub in (hub_cache(), cache / "hub"):
-        for snapshot in hub.glob(f"{folder}/snapshots/*"):
-            names = [path.relative_to(snapshot).as_posix() for path in snapshot.glob("**/*")]
+        for snapshot in matching(hub, f"{folder}/snapshots/*"):
+            names = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
             files = pick_files(names, quant or _USUAL_QUANT)
             if files and all(name in names for name in files):
                 return snapshot / files[0]

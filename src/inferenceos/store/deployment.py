@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, ValidationError
 
-from inferenceos.atomic import check_output, write_output
+from inferenceos.atomic import write_output
 from inferenceos.errors import BadInput
 from inferenceos.machine import host
 from inferenceos.measure.statistics import Interval
@@ -42,11 +42,6 @@ class Deployment(Record):
     created_at: datetime
     created_by: str
     rounds: tuple[Round, ...]
-
-
-def check_place(path: Path, force: bool = False) -> None:
-    """Refuse a path that the deployment could not be written to, before any measuring."""
-    check_output(path, force)
 
 
 def write_deployment(

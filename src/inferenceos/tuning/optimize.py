@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from inferenceos.atomic import check_output
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.experiment import Comparison
 from inferenceos.record import Report
@@ -13,7 +14,7 @@ from inferenceos.resolve.given import draft_digest
 from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import write_report
-from inferenceos.store.deployment import Deployment, Round, check_place, write_deployment
+from inferenceos.store.deployment import Deployment, Round, write_deployment
 from inferenceos.tuning.bench import Bench, open_bench
 from inferenceos.tuning.diagnose import Diagnosis, examine
 from inferenceos.tuning.patient import own_setup
@@ -42,11 +43,12 @@ def optimize(
     dialogue: Dialogue,
     yes: bool = False,
     output: Path | None = None,
+    force: bool = False,
 ) -> OptimizeResult:
     """Nothing is asked. Without `yes` the deployment is written, and no setup is saved."""
     made = datetime.now(UTC)
     path = output or settings.data_dir / "deployments" / f"{made:%Y%m%dT%H%M%S.%fZ}.json"
-    check_place(path)
+    check_output(path, force)
     dialogue.can_ask, stopwatch = False, Stopwatch(dialogue)
     budget = settings.time or _MOST_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
     rounds, kept, reason = list[Round](), list[Comparison](), "the rounds ran out"
@@ -76,7 +78,8 @@ def optimize(
                 kept += [winner.comparison] if winner.comparison else []
                 device_bytes = winner.stress.needed_bytes if winner.stress else 0
             # After each round, so that a failure in the next loses nothing.
-            write_deployment(_deployment(bench, rounds, device_bytes), path, settings)
+            deployment = _deployment(bench, rounds, device_bytes)
+            write_deployment(deployment, path, settings, replace=force or len(rounds) > 1)
             dialogue.note_change(f"The deployment {path} was written.")
             if result.outcome != "improved":
                 reason = result.reason

@@ -253,7 +253,7 @@ def benchmark(
         ]
         record = _run(bench, catalog, profile, setup, problems).sealed()
     target = output or settings.data_dir / "benchmarks" / f"{record.result_digest[-16:]}.json"
-    write_text(target, codec.file_form(record))
+    write_text(target, codec.file_form(record), replace=not output)
     result = BenchmarkResult(evidence=str(target), benchmark=record)
     return write_report("benchmark", result, settings, dialogue)
 

@@ -114,6 +114,7 @@ def optimize(
     time: Seconds = None,
     yes: bool = False,
     output: Path | None = None,
+    force: bool = False,
 ) -> None:
     """Diagnose and tune with no questions, and write a signed deployment.
 
@@ -125,8 +126,10 @@ def optimize(
         Also save each confirmed setup, for `start`.
     output
         Where to write the deployment. Default: in InferenceOS's own folder.
+    force
+        Replace that file if it exists.
     """
     run, settings = current.get(), options.settings(time=time)
     from inferenceos.tuning.optimize import optimize
 
-    run.finish(optimize(settings, run.flags, run.terminal, yes, output))
+    run.finish(optimize(settings, run.flags, run.terminal, yes, output, force))
