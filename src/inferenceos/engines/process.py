@@ -16,6 +16,7 @@ from inferenceos.machine import host
 
 LOOPBACK = "127.0.0.1"
 _KEPT_LINES = 20_000  # A load log is under a thousand.
+_KEPT_LATER_LINES = 200  # A backtrace can follow the line that gives the cause.
 _LINE_BYTES = 4096
 _GRACE_SECONDS = 10
 _LOG_LAG_SECONDS = 0.5
@@ -27,6 +28,8 @@ class Child:
         self._on_line = on_line
         self._started = time.perf_counter()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self.later_lines: deque[str] | None = None
+        """What it wrote once it was ready. These can quote prompts, so they are never copied."""
         # psutil holds the creation time too, so a reused PID is never mistaken for this child.
         self.process = psutil.Process(popen.pid)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -36,8 +39,13 @@ class Child:
         assert self._popen.stdout
         with self._popen.stdout as stream:
             while raw := stream.readline(_LINE_BYTES):
-                self._lines.append(line := raw.decode(errors="replace").rstrip())
+                line = raw.decode(errors="replace").rstrip()
+                (self._lines if self.later_lines is None else self.later_lines).append(line)
                 self._on_line(line)
+
+    def end_load_log(self) -> None:
+        """Keep whatever it writes from now on out of `output`."""
+        self.later_lines = deque(maxlen=_KEPT_LATER_LINES)
 
     @property
     def output(self) -> str:

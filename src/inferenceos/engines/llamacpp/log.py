@@ -1,10 +1,12 @@
 """Reads from a load log what the engine really did. Builds differ in prefixes, not messages."""
 
 import re
+import signal
 from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
+from inferenceos.engines.process import Child
 from inferenceos.engines.protocol import Buffer, Device, Estimate, Loaded
 from inferenceos.units import MIB
 
@@ -22,6 +24,13 @@ _COMPLAINT = re.compile(
 )
 _TIMING = re.compile(r"([A-Z_0-9]+).*: \d+ x \S+ us = ([\d.e+]+) us")
 _ERROR = re.compile(r"\b(error|failed|out of memory|invalid|couldn't)\b|ASSERT", re.IGNORECASE)
+_KNOWN_CAUSES = {
+    "it ran out of memory": r"out of memory|OutOf\w+Memory|failed to allocate|bad_alloc",
+    "a GPU reported an error": r"(CUDA|ROCm|HIP|MUSA|SYCL) error|DeviceLost|command buffer .* fail",
+    "an assertion failed": r"GGML_ASSERT|Assertion .* failed|: fatal error",
+    "it did not catch an exception": r"^terminate called|^libc\+\+abi: terminating|^panic: ",
+}
+_SIGNALS = {-each.value: each.name for each in signal.Signals}
 
 
 def parse_load_log(log: str) -> Loaded:
@@ -87,6 +96,19 @@ def operation_seconds(lines: Iterable[str]) -> dict[str, float]:
 def cpu_features(log: str) -> tuple[str, ...] | None:
     line = re.search(r"system_info: .*?\| CPU : (.*)", log)
     return tuple(re.findall(r"(\w+) = 1", line[1])) if line else None
+
+
+def cause_of_exit(child: Child, status: int) -> str:
+    """Quote a failed load, but give a later exit in our own words, since the log has prompts."""
+    if child.later_lines is None:
+        return cause_of_failure(child.output)
+    name = _SIGNALS.get(status)
+    # These signals come from outside, so the engine's last lines do not explain them.
+    log = "" if name in ("SIGKILL", "SIGTERM") else "\n".join(child.later_lines.copy())
+    causes = [cause for cause, words in _KNOWN_CAUSES.items() if re.search(words, log, re.M)][:1]
+    if name:
+        causes.append(f"it was ended by {name}")
+    return f"{', and '.join(causes) or 'it gave no cause that we recognise'}."
 
 
 def cause_of_failure(log: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from inferenceos.engines.connection import Connection
 from inferenceos.engines.llamacpp.client import LlamaClient, chat_body
-from inferenceos.engines.llamacpp.log import cause_of_failure, parse_load_log
+from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.protocol import Chat, Timing
 from inferenceos.errors import EngineFailure, Refused
@@ -43,12 +43,13 @@ class LlamaServer(LlamaClient):
         properties = self._http.wait_for("/props", self._timeouts)
         self.load_seconds = self._child.age_seconds
         self._child.wait_for(_LOG_CAUGHT_UP)
+        self._child.end_load_log()
         described = self.described_by(properties)
         self.loaded = parse_load_log(self._child.output).model_copy(update=described)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         if (status := self._child.wait(wait_seconds)) is not None:
-            cause = cause_of_failure(self._child.output)
+            cause = cause_of_exit(self._child, status)
             raise EngineFailure(f"The engine exited with status {status}: {cause}")
 
     def stop(self) -> bool:

@@ -3,7 +3,8 @@
 import re
 from typing import Literal
 
-from inferenceos.engines.llamacpp.log import cause_of_failure, parse_load_log
+from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
+from inferenceos.engines.process import Child
 from inferenceos.engines.protocol import Buffer, Device, Loaded
 from inferenceos.units import GIB, KIB, MIB
 
@@ -50,8 +51,8 @@ def devices(log: str) -> list[Device]:
     ]
 
 
-def cause(log: str) -> str:
-    return re.sub(r"GPU-[0-9a-f-]+", "a GPU", cause_of_failure(log))
+def cause(child: Child, status: int) -> str:
+    return re.sub(r"GPU-[0-9a-f-]+", "a GPU", cause_of_exit(child, status))
 
 
 def _size(number: str, unit: str) -> int:

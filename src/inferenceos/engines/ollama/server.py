@@ -56,6 +56,7 @@ class OllamaServer(OllamaClient):
             running = self.read_back()
         self.load_seconds = self._child.age_seconds
         self._child.wait_for("runner started")
+        self._child.end_load_log()
         logged = log.parse_log(self._child.output)
         if not running or (
             logged.buffers and bool(logged.device_bytes) != bool(running.device_bytes)
@@ -67,7 +68,7 @@ class OllamaServer(OllamaClient):
     def check_alive(self, wait_seconds: float = 0) -> None:
         if (status := self._child.wait(wait_seconds)) is not None:
             raise EngineFailure(
-                f"Ollama exited with status {status}: {log.cause(self._child.output)}"
+                f"Ollama exited with status {status}: {log.cause(self._child, status)}"
             )
 
     def stop(self) -> bool:
