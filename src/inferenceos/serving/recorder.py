@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput
 from inferenceos.machine import host
 from inferenceos.measure.workload_file import MAX_FILE_BYTES, RECORDED, is_request
+
+_LINE_START = b'{"messages":'
 
 
 @contextlib.contextmanager
@@ -18,22 +21,21 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
     path = path.expanduser()
     try:
         if not path.exists():
-            host.write_private(path, "")
-        start = _start_of_next_line(path)
-        file = path.open("ab", buffering=0)
-        file.write(start)
+            with contextlib.suppress(FileExistsError):  # Another service has just made it.
+                host.write_private(path, "")
+        _check_is_a_private_recording(path)
+        file = path.open("a+b", buffering=0)
     except OSError as error:
         raise BadInput(f"Cannot record to {path}: {error.strerror}.") from error
 
     def record(fields: dict[str, Any]) -> None:
         if file.closed or not is_request(kept := {k: fields[k] for k in RECORDED if k in fields}):
             return
-        line, end = f"{json.dumps(kept)}\n".encode(), file.tell()
         with contextlib.suppress(OSError):
-            if end + len(line) <= MAX_FILE_BYTES and file.write(line) == len(line):
+            if _append_line(file, json.dumps({"messages": kept["messages"], **kept})):
                 return
-        with contextlib.suppress(OSError), file:
-            file.truncate(end)  # Half a line would spoil the whole file.
+        with contextlib.suppress(OSError):
+            file.close()
         dialogue.say(f"Recording has stopped: {path} is as large as a workload or the disk allows.")
 
     with file:
@@ -41,17 +43,33 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
         yield record
 
 
-def _start_of_next_line(path: Path) -> bytes:
-    """Raises unless the file is a private one with a request on each line, or none."""
+def _append_line(file: BinaryIO, text: str) -> bool:
+    """Other services may add to the file too, so this writes once and never truncates."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 1))
+    after_a_cut_line = file.read(1) not in (b"", b"\n")
+    line = b"\n" * after_a_cut_line + f"{text}\n".encode()
+    return size + len(line) <= MAX_FILE_BYTES and file.write(line) == len(line)
+
+
+def _check_is_a_private_recording(path: Path) -> None:
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is not a file with room for more requests. Name a new one.")
-    data = path.read_bytes()
-    try:
-        first = json.loads(data.lstrip().partition(b"\n")[0]) if data.strip() else None
-    except (ValueError, RecursionError):
-        first = {}
-    if first is not None and not (isinstance(first, dict) and is_request(first)):
+    if not _begins_with_a_request(path):
         raise BadInput(f"{path} does not hold a request on each line, so nothing is added to it.")
     if not host.is_private(path):
         raise BadInput(f"Other users can read {path}. Make it private, or name a new file.")
-    return b"\n" * (data[-1:] not in (b"", b"\n"))
+
+
+def _begins_with_a_request(path: Path) -> bool:
+    """Blank lines, and lines of ours that a kill or a full disk cut short, are passed over."""
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except (ValueError, RecursionError):
+                if not _LINE_START.startswith(line.strip()[: len(_LINE_START)]):
+                    return False
+            else:
+                return isinstance(entry, dict) and is_request(entry)
+    return True
