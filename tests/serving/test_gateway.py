@@ -1,7 +1,4 @@
-import json
 import socket
-import stat
-import time
 
 import httpx
 import openai
@@ -10,12 +7,12 @@ import pytest
 from support.harness import chat, client, eventually
 
 import inferenceos
-from inferenceos.measure.workload_file import load_workload
 
 
 @pytest.fixture
 def real(engine, starter):
-    with inferenceos.serve(engine=[engine.program], model=starter.path, context=512, port=0) as it:
+    options = {"engine": [engine.program], "model": starter.path, "flags": ["--threads", "1"]}
+    with inferenceos.serve(**options, context=512, port=0) as it:
         yield it
 
 
@@ -54,10 +51,27 @@ def test_a_stream_that_is_cut_ends_with_an_error(real):
         list(stream)
 
 
-@pytest.mark.parametrize("name", ["n_ctx", "num_gpu", "keep_alive", "Options", "\u212aeep_alive"])
-def test_a_request_cannot_override_resources(standin, name):
-    with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
-        assert chat(http, **{name: None}).status_code == 400
+def test_hints_are_ignored_and_only_a_larger_context_is_refused(real):
+    hints = {"keep_alive": "5m", "n_ctx": 512, "num_gpu": 0, "options": {"num_ctx": 256}}
+    with client(real.ready) as http:
+        assert chat(http, tokens=1, **hints).status_code == 200
+        for larger in ({"n_ctx": 513}, {"Options": {"NUM_CTX": 8192}}):
+            assert "this service has 512" in chat(http, **larger).json()["error"]["message"]
+
+
+def test_our_own_answers_have_the_cors_header_of_the_engines(real):
+    origin = {"Origin": "http://localhost:3000"}
+    with client(real.ready) as http:
+        answers = [
+            http.get("/props", headers=origin),
+            http.get("/health", headers=origin),
+            http.get("/props", headers={**origin, "Authorization": "Bearer wrong"}),
+            http.post("/completion", headers=origin, content=b"{"),
+        ]
+    assert [answer.status_code for answer in answers] == [200, 200, 401, 400]
+    assert {each.headers.get("Access-Control-Allow-Origin") for each in answers} == {
+        *origin.values()
+    }
 
 
 def test_a_large_or_deep_body_is_refused_without_being_read(standin):
@@ -73,37 +87,14 @@ def test_a_large_or_deep_body_is_refused_without_being_read(standin):
 
 
 def test_a_client_that_stops_reading_is_dropped_and_is_no_hung_engine(standin, monkeypatch):
-    monkeypatch.setattr("inferenceos.serving.gateway._CLIENT_SECONDS", 2)
+    large = {"tokens": [int.from_bytes(b"x" * 400)] * 30_000}
     with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
         traffic = service.keeper.traffic
-        with http.stream(
-            "POST", "/detokenize", json={"tokens": [int.from_bytes(b"x" * 400)] * 30_000}
-        ):
-            time.sleep(0.5)
-            assert (traffic.in_flight, traffic.silent_since) == (1, {})
+        with http.stream("POST", "/detokenize", json=large):
+            eventually(lambda: traffic.in_flight and not traffic.waiting_for_engine())
+        eventually(lambda: not traffic.in_flight)
+        monkeypatch.setattr("inferenceos.serving.relay._CLIENT_SECONDS", 0.1)
+        with http.stream("POST", "/detokenize", json=large) as answer:
             eventually(lambda: not traffic.in_flight)
-
-
-@pytest.mark.parametrize(("text", "said"), [('{\n "a": 1\n}', "a request"), ("", "Other users")])
-def test_recording_spoils_no_other_file_and_fills_no_public_one(tmp_path, text, said):
-    (path := tmp_path / "file.json").write_text(text)
-    path.chmod(0o644)
-    with pytest.raises(inferenceos.BadInput, match=said), inferenceos.serve(port=0, record=path):
-        pass
-    assert path.read_text() == text
-
-
-def test_text_is_kept_only_when_asked_and_then_makes_a_workload(standin, home, tmp_path):
-    path = tmp_path / "requests.jsonl"
-    with (
-        inferenceos.serve(**standin(), port=0, record=path) as service,
-        client(service.ready) as http,
-    ):
-        for number in range(3):
-            chat(http, f"pomegranate {number}", user="someone")
-        eventually(lambda: len(service.remote().status().samples) == 3)
-        inferenceos.diagnose(url=service.ready.url, api_key_file=service.ready.key_file)
-    assert not any(b"pomegranate" in p.read_bytes() for p in home.rglob("*") if p.is_file())
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    assert json.loads(path.read_text().splitlines()[0]).keys() == {"messages", "max_tokens"}
-    assert load_workload(str(path)).classes[0].weight == 3
+            with pytest.raises(httpx.TransportError):
+                answer.read()

@@ -24,6 +24,9 @@ class Chat(Record):
     options: dict[str, Any] = {"temperature": 0}  # noqa: RUF012 - pydantic copies it
 
 
+Prompt = Chat | str | list[int]
+
+
 class Reply(Record):
     # Never stored: an answer can quote the user's prompt.
     text: str = Field("", exclude=True)
@@ -163,6 +166,12 @@ class Server(Endpoint, Protocol):
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
         """A client's body as the engine is to get it, if it must change; or raises Refused."""
+
+    def cuts_prompts(self, path: str) -> bool:
+        """Whether this route would fail to refuse an overlong prompt, even after `admit`."""
+
+    def fits(self, path: str, prompt: Prompt) -> bool:
+        """Whether a prompt for such a route fits in the context. It may ask the engine."""
 
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
         """From the last bytes of an answer, which took that long after its first."""

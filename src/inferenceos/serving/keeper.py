@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded, Server
@@ -18,6 +20,7 @@ from inferenceos.measure.workload import ask
 from inferenceos.record import Record
 from inferenceos.serving.choice import Choice
 from inferenceos.serving.control import Pause, Resume, Served, State, Status
+from inferenceos.serving.faults import describe_fault
 from inferenceos.serving.pulse import Pulse
 from inferenceos.serving.traffic import Traffic
 from inferenceos.settings import Settings
@@ -25,6 +28,7 @@ from inferenceos.setup import Setup
 from inferenceos.store import open_store
 
 _POLL_SECONDS = 0.2
+_PROBE_TOKENS = 8
 _READ_BACK = ("context", "slots", "threads", "batch", "micro_batch", "cache_types", "drafters")
 
 
@@ -53,6 +57,7 @@ class Keeper:
         self._last_engine: ProcessId | None = None
         self._proven_after = -1
         """An engine has earned a recovery once more requests than this were answered."""
+        self._on_trial: Server | None = None
         self._pause: tuple[Pause, float] | None = None
 
     @contextlib.contextmanager
@@ -73,6 +78,9 @@ class Keeper:
     def stop_soon(self) -> None:
         """Ends any load that is under way."""
         self._stopping.set()
+        if on_trial := self._on_trial:
+            with contextlib.suppress(psutil.Error):
+                on_trial.process.kill()
 
     def command(self, name: str, body: bytes) -> str:
         after = 0
@@ -109,8 +117,10 @@ class Keeper:
             with self._lock:
                 try:
                     self._look()
-                except BaseException as error:  # Whatever it was, nobody would be watching.
+                except InferenceOSError as error:
                     self._give_up(str(error))
+                except BaseException as error:  # Whatever it was, nobody would be watching.
+                    self._give_up(f"Its supervision failed with {describe_fault(error)}.")
 
     def _look(self) -> None:
         if self._pause:
@@ -119,16 +129,34 @@ class Keeper:
                 self._resume(Resume(proposal=pause.approval.proposal, keep=False))
         elif self.state == "serving" and (loss := self._pulse.loss()):
             self._recover(loss)
+        elif (breaks := self.traffic.breaks) and self._server.is_healthy():
+            self.traffic.excuse(breaks)
 
     def _recover(self, loss: str) -> None:
-        self.traffic.hold()
+        has_suspects = self.traffic.blame_loss()
         self._stack.close()
-        if self.traffic.answered <= self._proven_after:
+        has_served = self.traffic.answered > self._proven_after
+        if not has_served and not has_suspects:
             raise EngineFailure(f"Its replacement was lost before it had served a request. {loss}")
         self._move("recovering", loss, None)
         self._load(self.choice, like=self._server.loaded)
+        if not has_served:
+            self._check_that_it_answers()
         self._proven_after = self.traffic.answered
         self._open("the replacement was verified")
+
+    def _check_that_it_answers(self) -> None:
+        """Tell requests that end an engine from an engine that any request would end."""
+        self._on_trial = self._server
+        try:
+            # A refusal is an answer too: an engine for embeddings takes no chat.
+            with contextlib.suppress(Refused):
+                if not self._stopping.is_set():
+                    self._server.chat(ask("Hello.", _PROBE_TOKENS))
+        except EngineFailure as error:
+            raise EngineFailure(f"Its replacement cannot answer any request. {error}") from error
+        finally:
+            self._on_trial = None
 
     def _begin_pause(self, pause: Pause) -> None:
         approval = pause.approval

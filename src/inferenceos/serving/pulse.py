@@ -31,14 +31,15 @@ class Pulse:
         if (elapsed := now - self._probed) < min(_PROBE_SECONDS, patience / 4):
             return None
         cpu, traffic = cpu_seconds(self._family) or 0.0, self._traffic
-        heard = max(traffic.silent_since.copy().values(), default=None)
+        waiting = traffic.waiting_for_engine()
+        heard = max((each.heard_at for each in waiting if each.heard_at), default=None)
         # After the machine has slept, the silence was ours too.
         slept = elapsed > patience + 2 * _PROBE_SECONDS
         busy = cpu - self._cpu > _WORKING_CPUS * elapsed or traffic.answered != self._answered
         busy = busy or slept or (heard or 0) > self._probed
         if busy or self._server.is_healthy():
             self._answering = now
-        if busy or not traffic.in_flight:
+        if busy or not waiting:
             self._working = now
         self._probed, self._cpu, self._answered = now, cpu, traffic.answered
         stall = self._settings.stall_timeout_seconds

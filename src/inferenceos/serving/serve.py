@@ -99,7 +99,9 @@ def serve_choice(
             from inferenceos.serving.gateway import Gateway
 
             limit = settings.max_body_mib * MIB
-            gateway = Gateway(keeper.traffic, key, address.key, keeper.command, limit, recorder)
+            gateway = Gateway(
+                keeper.traffic, key, address.key, keeper.command, limit, dialogue, recorder
+            )
             stack.enter_context(gateway.listening(listener))
             stack.callback(keeper.stop_soon)
             assert keeper.engine

@@ -52,11 +52,14 @@ def recovery(rig: Rig) -> Iterator[Proof]:
     with rig.serve() as service:
         engines = _kill_our_engine(service)
         yield real("A killed engine is replaced at the same address", _status(service) == 200)
-        time.sleep(0.1)  # The answer is counted a moment after it is sent.
+        service.keeper.traffic.drain(rig.settings.stall_timeout_seconds)  # The answer is counted.
         engines += _kill_our_engine(service)
         yield real("One that has served earns another recovery", service.keeper.state == "serving")
         engines += _kill_our_engine(service)
-        yield real("One that has not is the end", "cannot be recovered" in refusal(service.wait))
+        yield real(
+            "One that is lost idle, with nothing served, is the end",
+            "cannot be recovered" in refusal(service.wait),
+        )
     time.sleep(0.2)
     alive = [p for p in engines if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     yield real(

@@ -12,7 +12,7 @@ from inferenceos.engines.connection import Connection
 from inferenceos.engines.llamacpp.client import LlamaClient, chat_body
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
-from inferenceos.engines.protocol import Chat, Timing
+from inferenceos.engines.protocol import Chat, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused
 from inferenceos.settings import Timeouts
 
@@ -60,7 +60,14 @@ class LlamaServer(LlamaClient):
         return self._http.headers
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
+        """It ignores the fields that it does not know, and no field makes it load again."""
         return None
+
+    def cuts_prompts(self, path: str) -> bool:
+        return False
+
+    def fits(self, path: str, prompt: Prompt) -> bool:
+        return True
 
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
         with contextlib.suppress(ValueError, LookupError, TypeError):

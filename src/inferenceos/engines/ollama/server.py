@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from inferenceos.engines.ollama.build import parameters
 from inferenceos.engines.ollama.client import PLAIN_SAMPLING, OllamaClient
 from inferenceos.engines.ollama.shelf import ORIGINAL, Shelf
 from inferenceos.engines.process import Child
-from inferenceos.engines.protocol import Chat, Launch, Timing
+from inferenceos.engines.protocol import Chat, Launch, Message, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused
 from inferenceos.models.vocabulary import Vocabulary
 from inferenceos.settings import Timeouts
@@ -25,6 +26,15 @@ _ANSWERS = re.compile(
     r"/api/(chat|generate|embed|embeddings|show)"
     r"|/v1/(chat/completions|completions|embeddings|responses|messages)"
 )
+_TAKES_TRUNCATE = ("/api/chat", "/api/generate", "/api/embed")
+# Any other option could make Ollama load the model again.
+_SAMPLING = frozenset(
+    "temperature top_k top_p min_p typical_p seed stop num_predict num_keep repeat_last_n "
+    "repeat_penalty presence_penalty frequency_penalty".split()
+)
+_TOO_LONG = "exceeds the context length"
+_FIRST_TURN = {"role": "user", "content": secrets.token_hex(6)}
+_TOOL_PREAMBLE_TOKENS = 512
 _TOP_TOKENS, _HOT_TRIES = 20, 4
 # Probabilities come only with a token that is text, and are taken before sampling.
 _HOT = {"temperature": 100, "top_k": 100, "top_p": 1}
@@ -88,8 +98,77 @@ class OllamaServer(OllamaClient):
             raise Refused("This service does not offer that part of Ollama's API.", 404)
         if fields is None:
             raise Refused("The body must be a JSON object.", 400)
-        kept = {name: value for name, value in fields.items() if name.casefold() != "model"}
-        return json.dumps({**kept, "model": self._model}).encode()
+        kept = {**_in_lower_case(fields), "model": self._model}
+        kept.pop("keep_alive", None)
+        if isinstance(options := kept.get("options"), dict):
+            kept["options"] = {k: v for k, v in _in_lower_case(options).items() if k in _SAMPLING}
+        if path in _TAKES_TRUNCATE:
+            kept["truncate"] = kept.get("truncate") is True
+        return json.dumps(kept).encode()
+
+    def cuts_prompts(self, path: str) -> bool:
+        """The /v1 routes drop `truncate`, and /api/embeddings fails with a 500."""
+        return bool(_ANSWERS.fullmatch(path)) and path not in (*_TAKES_TRUNCATE, "/api/show")
+
+    def fits(self, path: str, prompt: Prompt) -> bool:
+        """Ollama has no route that counts tokens, so this takes the cheapest proof that it can."""
+        if isinstance(prompt, list):
+            return True  # Ollama refuses token ids itself.
+        try:
+            body = self._chat_body(prompt)
+        except (TypeError, ValueError, LookupError, AttributeError):
+            return True  # It refuses a malformed chat too.
+        # With no message, Ollama would only load the model.
+        if not body["messages"] or self._is_short(body) or self._keeps_every_turn(body):
+            return True
+        # An overlong prompt is refused at once, and one that just fits is cached for its request.
+        try:
+            with self._http.failures():
+                if "embed" in path:
+                    self._http.post("/api/embed", model=self._model, input=prompt, truncate=False)
+                else:
+                    self._http.post("/api/chat", **body)
+        except Refused as refusal:
+            return _TOO_LONG not in str(refusal)
+        return True
+
+    def _chat_body(self, prompt: Chat | str) -> dict[str, Any]:
+        if isinstance(prompt, str):
+            prompt = Chat(messages=({"role": "user", "content": prompt},), max_tokens=1)
+        body = self._body(prompt)
+        body.update(stream=False, format=None, think=None)
+        for native, message in zip(body["messages"], prompt.messages, strict=True):
+            if images := _images(message):
+                native["images"] = images
+            if thinking := message.get("reasoning") or message.get("reasoning_content"):
+                native["thinking"] = thinking
+        return body
+
+    def _is_short(self, body: dict[str, Any]) -> bool:
+        """No token is shorter than a byte."""
+        size = len(json.dumps([body["messages"], body["tools"]])) + self._template_bytes
+        has_images = any("images" in message for message in body["messages"])
+        size += _TOOL_PREAMBLE_TOKENS if body["tools"] else 0
+        return not has_images and size < (self.loaded.context or 0)
+
+    @cached_property
+    def _template_bytes(self) -> int:
+        """What the template and the Modelfile add to every prompt."""
+        with contextlib.suppress(Refused):
+            return len(self._render(self._chat_body(".")).encode())
+        return 0
+
+    def _keeps_every_turn(self, body: dict[str, Any]) -> bool:
+        """Ollama drops the oldest turns until a chat fits, so we add one and see if it stays."""
+        marked = {**body, "messages": [_FIRST_TURN, *body["messages"]], "truncate": True}
+        with contextlib.suppress(Refused):  # A model for embeddings has no template.
+            return _FIRST_TURN["content"] in self._render(marked)
+        return False
+
+    def _render(self, body: dict[str, Any]) -> str:
+        with self._http.failures():
+            answer = self._http.post("/api/chat", **body, _debug_render_only=True)
+            return str(answer["_debug_info"]["rendered_template"])
 
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
         counts = dict(re.findall(rb'"(\w+)":(\d+)', tail))
@@ -118,9 +197,7 @@ class OllamaServer(OllamaClient):
         return self._vocabulary.join(tokens)
 
     def prompt_tokens(self, request: Chat) -> list[int]:
-        body = {**self._body(request), "stream": False, "_debug_render_only": True}
-        with self._http.failures():
-            text = self._http.post("/api/chat", **body)["_debug_info"]["rendered_template"]
+        text = self._render({**self._body(request), "stream": False})
         tokens, start = self.tokenize(text), self._vocabulary.start
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
@@ -164,3 +241,14 @@ class OllamaServer(OllamaClient):
                 options=options,
                 **probabilities,
             )
+
+
+def _in_lower_case(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Ollama matches the names of fields whatever their case."""
+    return {name.casefold(): value for name, value in fields.items()}
+
+
+def _images(message: Message) -> list[str]:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    links = [part["image_url"] for part in parts if "image_url" in part]
+    return [(each if isinstance(each, str) else each["url"]).partition(",")[2] for each in links]

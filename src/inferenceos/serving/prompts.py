@@ -1,0 +1,96 @@
+"""Reads the prompts out of a request in any of the engines' APIs, so that they can be measured."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from inferenceos.engines import Chat, Message
+from inferenceos.engines.protocol import Prompt
+from inferenceos.serving.client_request import ClientRequest, is_token_list
+
+_SHAPING = ("chat_template_kwargs", "reasoning_effort", "response_format", "tool_choice")
+
+
+def prompts_in(request: ClientRequest) -> list[Prompt]:
+    """Return none for a request of an unknown shape, which the engine is left to judge."""
+    try:
+        # Half an emoji cannot be sent on as UTF-8, and Ollama takes names in any letter case.
+        given = json.loads(json.dumps(request.fields, ensure_ascii=False).encode(errors="replace"))
+        return _prompts(request.model_route, {name.casefold(): given[name] for name in given})
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
+        return []
+
+
+def _prompts(route: str, fields: dict[str, Any]) -> list[Prompt]:
+    if route in ("messages", "responses"):
+        return [_as_chat(fields)]
+    if "messages" in fields:
+        options = {name: fields[name] for name in ("tools", *_SHAPING) if fields.get(name)}
+        return [Chat(messages=fields["messages"], max_tokens=1, options=options)]
+    if route.startswith("rerank"):
+        return [f"{fields['query']} {text}" for text in fields.get("documents") or fields["texts"]]
+    if route == "infill":
+        return []  # The engine chooses how much of the surrounding files to read.
+    given = fields.get("prompt") or fields.get("input") or fields["content"]
+    batch = [given] if isinstance(given, str) or is_token_list(given) else given
+    return [each if is_token_list(each) else each + (fields.get("suffix") or "") for each in batch]
+
+
+def _as_chat(fields: dict[str, Any]) -> Chat:
+    """Turn a request of Anthropic's Messages API or OpenAI's Responses API into a chat."""
+    items = fields.get("messages") or fields["input"]
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    if system := fields.get("system") or fields.get("instructions"):
+        items = [{"role": "system", "content": system}, *items]
+    messages = tuple(message for item in items for message in _messages(item))
+    tools = [_tool(tool) for tool in fields.get("tools") or () if "name" in tool]
+    return Chat(messages=messages, max_tokens=1, options={"tools": tools} if tools else {})
+
+
+def _messages(item: dict[str, Any]) -> Iterator[Message]:
+    # A call and its result are blocks of a message in one API, and whole items in the other.
+    content: Any = item.get("content") if "role" in item else [item]
+    blocks: list[Any] = (
+        [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    )
+    parts, calls, thoughts = [], [], []
+    for block in blocks:
+        kind, id_ = block.get("type"), block.get("call_id") or block.get("id", "")
+        if kind in ("tool_result", "function_call_output"):
+            result = _text(block.get("content") or block.get("output"))
+            yield {"role": "tool", "tool_call_id": block.get("tool_use_id", id_), "content": result}
+        elif kind in ("tool_use", "function_call"):
+            arguments = block.get("arguments") or json.dumps(block.get("input", {}))
+            function = {"name": block["name"], "arguments": arguments}
+            calls.append({"id": id_, "type": "function", "function": function})
+        elif kind in ("thinking", "reasoning"):
+            thoughts.append(_text(block.get("thinking") or block.get("content")))
+        elif kind in ("image", "input_image"):
+            url = block.get("image_url") or f"data:;base64,{block['source'].get('data', '')}"
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        else:
+            parts.append({"type": "text", "text": block.get("text", "")})
+    if parts or calls or thoughts:
+        has_images = any("image_url" in part for part in parts)
+        yield {
+            "role": item.get("role", "assistant"),
+            "content": parts if has_images else _text(parts),
+            **({"tool_calls": calls} if calls else {}),
+            **({"reasoning_content": "".join(thoughts)} if thoughts else {}),
+        }
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.get("text", "") for block in content or ())
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {
+        "name": tool["name"],
+        "description": tool.get("description") or "",
+        "parameters": tool.get("parameters") or tool.get("input_schema") or {},
+    }
+    return {"type": "function", "function": function}
