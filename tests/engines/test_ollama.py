@@ -48,8 +48,8 @@ def test_ours_is_private_and_the_users_models_are_untouched(users_ollama, monkey
         client(service.ready) as http,
     ):
         assert chat(http, model="anything", stream=True).text.rstrip().endswith("[DONE]")
-        assert chat(http, options={"num_ctx": 9}).status_code == 400
-        for options, status in (({"num_predict": 2}, 200), ({"Num_Ctx": 9}, 400), ([1], 400)):
+        assert chat(http, options={"num_ctx": 99999}).status_code == 400
+        for options, status in (({"num_predict": 2}, 200), ({"Num_Ctx": 99999}, 400), ([1], 400)):
             body = {"prompt": "Hello", "options": options}
             assert http.post("/api/generate", json=body).status_code == status
         for path in ("/api/pull", "/api/create", "/api/copy"):
