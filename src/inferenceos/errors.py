@@ -31,3 +31,7 @@ class Refused(EngineFailure):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class PromptTooLong(Refused):
+    """An engine refused a prompt that does not fit in its context."""

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from inferenceos import clock
-from inferenceos.errors import EngineFailure, Refused, TooSlow
+from inferenceos.errors import EngineFailure, PromptTooLong, Refused, TooSlow
 from inferenceos.settings import Timeouts
 
 USER_AGENT = "inferenceos"
@@ -19,7 +19,7 @@ _POLL_SECONDS, _PEEK_SECONDS = 0.02, 2
 
 _TEXT_FIELDS = {"messages", "prompt", "content", "input", "tokens"}
 _CAUSES = {
-    r"context (size|length)": "it does not fit in the context",
+    r"context size": "the context was full",
     r"out of memory": "it ran out of memory",
     r"not support|requires --jinja": "it asks for something that the model or engine lacks",
     r"template|jinja": "the chat template rejected it",
@@ -121,6 +121,8 @@ def _checked(response: httpx.Response, body: Mapping[str, object] | None = None)
 
 def refusal(said: object, status: int | None = None) -> Refused:
     """An engine's error can quote the prompt or the answer, so only our own words are passed on."""
+    if re.search(r"exceeds the (available )?context", str(said)):
+        return PromptTooLong("The engine refused a prompt that is longer than its context.", status)
     causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, str(said), re.I))
     unknown = f"status {status or 'unknown'}; its message is left out, as it may quote the request"
     return Refused(f"The engine turned a request down ({next(causes, unknown)}).", status)

@@ -17,7 +17,7 @@ from inferenceos.engines.ollama.client import PLAIN_SAMPLING, OllamaClient
 from inferenceos.engines.ollama.shelf import ORIGINAL, Shelf
 from inferenceos.engines.process import Child
 from inferenceos.engines.protocol import Chat, Launch, Message, Prompt, Timing
-from inferenceos.errors import EngineFailure, Refused
+from inferenceos.errors import EngineFailure, PromptTooLong, Refused
 from inferenceos.models.vocabulary import Vocabulary
 from inferenceos.settings import Timeouts
 
@@ -32,7 +32,6 @@ _SAMPLING = frozenset(
     "temperature top_k top_p min_p typical_p seed stop num_predict num_keep repeat_last_n "
     "repeat_penalty presence_penalty frequency_penalty".split()
 )
-_TOO_LONG = "exceeds the context length"
 _FIRST_TURN = {"role": "user", "content": secrets.token_hex(6)}
 _TOOL_PREAMBLE_TOKENS = 512
 _TOP_TOKENS, _HOT_TRIES = 20, 4
@@ -129,7 +128,7 @@ class OllamaServer(OllamaClient):
                 else:
                     self._http.post("/api/chat", **body)
         except Refused as refusal:
-            return _TOO_LONG not in str(refusal)
+            return not isinstance(refusal, PromptTooLong)
         return True
 
     def _chat_body(self, prompt: Chat | str) -> dict[str, Any]:
