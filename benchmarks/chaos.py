@@ -29,12 +29,12 @@ from inferenceos.models.find import find_model
 from inferenceos.models.hub import STARTER
 from inferenceos.record import Report
 from inferenceos.serving.control import Approval
-from inferenceos.serving.monitor import monitor
 from inferenceos.settings import Settings, load_settings
 from inferenceos.store import Saved, open_store
-from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.steps import baseline
-from inferenceos.verification.health import health
+from inferenceos.workflows.baseline import baseline
+from inferenceos.workflows.health import health
+from inferenceos.workflows.job import open_job
+from inferenceos.workflows.monitor import monitor
 
 COMMANDS = (
     (["tune", "--effort", "quick", "--yes", "--fresh"], 6),
@@ -45,18 +45,18 @@ COMMANDS = (
 
 def stage_tune(options, values, device_bytes=0, **subject):
     """Saves a setup as a tune would, with no measuring."""
-    with open_bench(load_settings(**options), [], Dialogue()) as bench:
-        on = bench.subject.model_copy(update=subject)
+    with open_job(load_settings(**options), [], Dialogue()) as job:
+        on = job.subject.model_copy(update=subject)
         saved = Saved(
             subject=on,
-            setup=bench.start.changed(values),
-            prior=bench.start,
-            engine_digest=bench.builds[0].digest,
+            setup=job.start.changed(values),
+            prior=job.start,
+            engine_digest=job.inputs.builds[0].digest,
             speedup=Interval(estimate=2, low=1.5, high=2.5),
             device_bytes=device_bytes,
             saved_at=datetime.now(UTC),
         )
-        bench.store.begin("staged", on, "", "", "").finish(Report(), saved)
+        job.store.begin("staged", on, "", "", "").finish(Report(), saved)
     return saved
 
 
@@ -205,7 +205,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     common = {
         "model": find_model(STARTER, Settings().cache_dir, Dialogue()).path,
-        "engine": [open_build(given.engine, Settings()).program],
+        "engine": [open_build(given.engine, Settings().cache_dir).program],
         "context": 2048,
     }
     with tempfile.TemporaryDirectory() as temporary:

@@ -23,10 +23,10 @@ from models import smollm
 import inferenceos
 from inferenceos.catalog.codec import file_form
 from inferenceos.catalog.select import select
-from inferenceos.diagnosis.others import Census
+from inferenceos.diagnosis.others import ProcessCounter
 from inferenceos.engines import Launch
 from inferenceos.engines.installed import open_build
-from inferenceos.measure.documents import document
+from inferenceos.measure.workloads.documents import document
 from inferenceos.models import open_model
 from inferenceos.settings import Settings
 
@@ -169,8 +169,8 @@ def main(build, model, folder):
     )
     sleepers = [subprocess.Popen(["sleep", "600"]) for _ in range(2000)]
     try:
-        census = Census(())
-        timed("one count of 2,000 processes", lambda: census.count() and None)
+        counter = ProcessCounter(())
+        timed("one count of 2,000 processes", lambda: counter.count() and None)
         command("external --duration 3 --model", model, label="2,000 processes", runs=1)
     finally:
         for sleeper in sleepers:
@@ -180,7 +180,7 @@ def main(build, model, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--engine", default="source")
-    engine = open_build(parser.parse_args().engine, Settings())
+    engine = open_build(parser.parse_args().engine, Settings().cache_dir)
     real_model = smollm("135M", "Q8_0", engine)
     with tempfile.TemporaryDirectory() as temporary, contextlib.chdir(temporary):
         main(engine, real_model, Path(temporary))

@@ -17,7 +17,7 @@ from models import smollm
 
 from inferenceos.engines.installed import open_build
 from inferenceos.machine.cgroups import enclosing_groups
-from inferenceos.measure.documents import document
+from inferenceos.measure.workloads.documents import document
 from inferenceos.settings import Settings
 from inferenceos.units import MIB
 
@@ -76,12 +76,12 @@ def write_clocked_requests(path):
 
 
 def diagnose(fault, given, folder):
-    build = open_build(given.engine, Settings())
+    build = open_build(given.engine, Settings().cache_dir)
     model, engine = given.model or smollm("360M", "Q8_0", build), build.program
     prefix, more = [], []
     with contextlib.ExitStack() as stack:
         if fault == "conda":
-            engine = open_build(given.conda, Settings()).program
+            engine = open_build(given.conda, Settings().cache_dir).program
         elif fault == "threads":
             more = ["--", "-t", "8"]
         elif fault in ("quota", "half-quota"):

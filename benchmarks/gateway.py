@@ -21,7 +21,7 @@ from inferenceos.engines.installed import open_build
 from inferenceos.engines.llamacpp.client import LlamaClient
 from inferenceos.machine.usage import cpu_seconds
 from inferenceos.measure.statistics import interval
-from inferenceos.measure.workload import ask
+from inferenceos.measure.workloads.workload import ask
 from inferenceos.settings import Settings
 from inferenceos.units import MIB
 
@@ -35,7 +35,7 @@ def pairs(clients, request, count):
 
 
 def run(given, home):
-    build = open_build(given.engine, Settings())
+    build = open_build(given.engine, Settings().cache_dir)
     command = [sys.executable, "-m", "inferenceos", "start", "--json", "--port", "0"]
     command += ["--engine", build.program, "--model", smollm(given.size, "Q8_0", build)]
     environment = {**os.environ, "INFERENCEOS_HOME": home}

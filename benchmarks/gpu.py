@@ -6,7 +6,6 @@ python benchmarks/gpu.py [--free GIB] [--record FOLDER] SHAPE ...
 import argparse
 import contextlib
 import ctypes
-import gzip
 import json
 import sqlite3
 import tempfile
@@ -14,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from interleave import interleave, print_gains
+from recording import write_recording
 from shapes import SHAPES, write_requests, write_shape
 
 from inferenceos.cli.terminal import Terminal
@@ -21,14 +21,15 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
 from inferenceos.settings import Settings, load_settings
 from inferenceos.setup import changes_text
-from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.confirm import Judge
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.placer import placer_for
-from inferenceos.tuning.scout import first_that_loads
+from inferenceos.tuning.confirm import Confirmer
+from inferenceos.tuning.gpu_placement import placer_for
+from inferenceos.tuning.pilot import first_that_loads
 from inferenceos.tuning.search import policy_after, search
-from inferenceos.tuning.tune import tune
+from inferenceos.tuning.search_hints import SearchHints
+from inferenceos.tuning.search_log import SearchLog
 from inferenceos.units import GIB
+from inferenceos.workflows.job import open_job
+from inferenceos.workflows.tune import tune
 
 TARGETS = {"moe": "request 3x", "dense": "request 2.2x"}
 
@@ -50,48 +51,40 @@ def hold_all_but(free_bytes):
         raise SystemExit(f"CUDA refused: {statuses}")
 
 
-def record(bench, target):
+def record(job, target):
     """What a replay of the search needs: the machine, the model's header, and every trial."""
-    with contextlib.closing(sqlite3.connect(bench.settings.data_dir / "store.sqlite3")) as store:
+    with contextlib.closing(sqlite3.connect(job.settings.data_dir / "store.sqlite3")) as store:
         rows = store.execute("SELECT body FROM trials WHERE run = 1 ORDER BY id")
         trials = [{**json.loads(body), "readings": []} for (body,) in rows]
-    facts = {
-        "machine": bench.machine.model_dump(mode="json"),
-        "bandwidth": bench.bandwidth,
-        "metadata": {
-            key: value for key, value in bench.model.metadata.items() if "tokenizer" not in key
-        },
-        "tensors": bench.model.tensors,
-        "trials": trials,
-    }
-    target.write_bytes(
-        gzip.compress(json.dumps(facts).replace(bench.start.engine, "llama-server").encode())
-    )
+    write_recording(job, trials, target)
 
 
 def search_and_stress(settings, terminal, fixture):
     """The part of a tune that decides whether a setup is safe, without the long confirmation."""
-    with open_bench(settings, [], terminal) as bench, bench.measuring("benchmark") as (lab, entry):
-        ledger, placer = Ledger(lab, entry), placer_for(bench, lab)
-        pilot = first_that_loads(bench, ledger)
-        policy = policy_after(bench, pilot, "unknown")
-        ledger.limit_seconds = policy.limit_seconds
-        findings = search(bench, ledger, policy, pilot, placer)
-        judge = Judge(bench, lab, policy, pilot, findings, placer)
-        for setup in findings.finalists[:1]:
+    with open_job(settings, [], terminal) as job, job.measuring("benchmark") as (runner, entry):
+        search_log, placer = SearchLog(runner, entry), placer_for(job.inputs, runner)
+        pilot = first_that_loads(job.inputs, search_log)
+        policy = policy_after(job.inputs, pilot, "unknown")
+        search_log.limit_seconds = policy.limit_seconds
+        found = search(job.inputs, search_log, policy, pilot, placer, SearchHints())
+        confirmer = Confirmer(job.inputs, runner, policy, pilot, found, placer)
+        for setup in found.finalists[:1]:
             for _ in range(3):
-                verdict = judge.on_memory(setup)
+                verdict = confirmer.on_memory(setup)
                 print(f"  {changes_text(dict(setup.settings))}: {verdict.stress or verdict.reason}")
                 if not verdict.shortfall_bytes:
                     break
                 setup = placer.fitted(setup, verdict.shortfall_bytes)
-        print(f"  {findings.race_gain:.2f}x in the search")
+        print(f"  {found.race_gain:.2f}x in the search")
         if fixture:
-            record(bench, fixture)
+            record(job, fixture)
 
 
 def run(name, given):
-    build, folder = open_build(given.engine, Settings()), Settings().cache_dir / "benchmark" / name
+    build, folder = (
+        open_build(given.engine, Settings().cache_dir),
+        Settings().cache_dir / "benchmark" / name,
+    )
     folder.mkdir(parents=True, exist_ok=True)
     model = folder / f"{name}.gguf"
     options = {
@@ -113,16 +106,16 @@ def run(name, given):
         result = tune(settings, [], terminal)
         terminal.show(result)
         with (
-            open_bench(settings, [], Dialogue()) as bench,
-            bench.measuring("benchmark") as (lab, _),
+            open_job(settings, [], Dialogue()) as job,
+            job.measuring("benchmark") as (runner, _),
         ):
             if given.record:
-                record(bench, given.record / fixture)
+                record(job, given.record / fixture)
             if given.blocks:
-                setups = {"defaults": bench.start, "tuned": result.setup}
-                loaders = {key: partial(lab.load, setup) for key, setup in setups.items()}
+                setups = {"defaults": job.start, "tuned": result.setup}
+                loaders = {key: partial(runner.load, setup) for key, setup in setups.items()}
                 print_gains(
-                    interleave(loaders, bench.workload, given.blocks),
+                    interleave(loaders, job.inputs.workload, given.blocks),
                     ["defaults"],
                     {name: ["requests"]},
                 )

@@ -1,9 +1,9 @@
 """One interleaved run of several contenders, on prompts that no search saw."""
 
-from inferenceos.measure.documents import document
 from inferenceos.measure.statistics import interval, weighted_mean
 from inferenceos.measure.trial import figures
-from inferenceos.measure.workload import ask
+from inferenceos.measure.workloads.documents import document
+from inferenceos.measure.workloads.workload import ask
 
 
 def interleave(loaders, workload, blocks):

@@ -46,7 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("sizes", nargs="*", default=["135M", "360M", "1.7B"])
     parser.add_argument("--engine", default="source")
     given = parser.parse_args()
-    build = open_build(given.engine, Settings())
+    build = open_build(given.engine, Settings().cache_dir)
     for size in given.sizes:
         model = open_model(smollm(size, "Q4_K_M" if size == "1.7B" else "Q8_0", build))
         tally = Counter()

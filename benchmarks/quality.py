@@ -12,8 +12,8 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
 from inferenceos.measure.quality import Gate
 from inferenceos.settings import Settings, load_settings
-from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.scout import PILOT, pace_of
+from inferenceos.tuning.pilot import PILOT, pace_of
+from inferenceos.workflows.job import open_job
 
 # The change, any flags beside it, and whether it should pass.
 CHANGES = {
@@ -31,19 +31,19 @@ if __name__ == "__main__":
     parser.add_argument("--quant", default="Q8_0")
     parser.add_argument("--model", help="a GGUF file, in place of a SmolLM2")
     given = parser.parse_args()
-    build = open_build(given.engine, Settings())
+    build = open_build(given.engine, Settings().cache_dir)
     options = {
         "model": given.model or smollm(given.size, given.quant, build),
         "engine": [build.program],
     }
     with (
         tempfile.TemporaryDirectory() as home,
-        open_bench(load_settings(**options, home=home), [], Dialogue()) as bench,
-        bench.measuring("benchmark") as (lab, _),
+        open_job(load_settings(**options, home=home), [], Dialogue()) as job,
+        job.measuring("benchmark") as (runner, _),
     ):
-        gate = Gate(lab, bench.start, pace_of(lab.trial(bench.start, PILOT)), bench.identity)
+        gate = Gate(runner, job.start, pace_of(runner.trial(job.start, PILOT)), job.inputs.identity)
         for name, (values, flags, harmless) in CHANGES.items():
-            quality = gate.judge(bench.start.changed(values).model_copy(update={"flags": flags}))
+            quality = gate.judge(job.start.changed(values).model_copy(update={"flags": flags}))
             verdict = "as it should" if quality.passed == harmless else "WRONGLY"
             outcome = "accepted" if quality.passed else f"rejected ({quality.summary})"
             print(f"{name:20} {quality.divergence:.4f}  {outcome}, {verdict}", flush=True)

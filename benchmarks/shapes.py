@@ -9,7 +9,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from inferenceos.measure.documents import document
+from inferenceos.measure.workloads.documents import document
 
 
 class Shape(NamedTuple):

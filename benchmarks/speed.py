@@ -17,11 +17,11 @@ import inferenceos
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Launch
 from inferenceos.engines.installed import open_build
-from inferenceos.measure.builtin import BUILT_IN
-from inferenceos.measure.workload import Workload
+from inferenceos.measure.workloads.builtin import BUILT_IN
+from inferenceos.measure.workloads.workload import Workload
 from inferenceos.settings import Settings, load_settings
 from inferenceos.setup import changes_text
-from inferenceos.tuning.bench import open_bench
+from inferenceos.workflows.job import open_job
 
 
 class Case(NamedTuple):
@@ -47,7 +47,7 @@ CASES = {
 
 
 def run(name, arguments):
-    case, build = CASES[name], open_build(arguments.engine, Settings())
+    case, build = CASES[name], open_build(arguments.engine, Settings().cache_dir)
     model = smollm(*case.model, build)
     options = {"model": model, "engine": [build.program], "workload": case.workload}
     options |= {"draft": smollm(*case.draft, build)} if case.draft else {"skip": ["draft"]}
@@ -58,26 +58,28 @@ def run(name, arguments):
             f"{tuned.loads} loads: {tuned.reason}"
         )
         with (
-            open_bench(load_settings(**options, home=home), [], Dialogue()) as bench,
-            bench.measuring("benchmark") as (lab, _),
+            open_job(load_settings(**options, home=home), [], Dialogue()) as job,
+            job.measuring("benchmark") as (runner, _),
         ):
-            setups = {"defaults": bench.start, "tuned": tuned.setup}
+            setups = {"defaults": job.start, "tuned": tuned.setup}
             if arguments.random:
-                setups["random"] = rivals.random_search(bench, lab, bench.workload, tuned.seconds)
+                setups["random"] = rivals.random_search(
+                    job, runner, job.inputs.workload, tuned.seconds
+                )
             if arguments.optimus:
                 started = time.monotonic()
-                setups["optimus"] = rivals.optimus(arguments.optimus, bench)
+                setups["optimus"] = rivals.optimus(arguments.optimus, job)
                 print(f"  llama-optimus took {time.monotonic() - started:.0f} s")
             for key, setup in list(setups.items())[1:]:
-                print(f"  {key}: {changes_text(setup.changes_from(bench.start)) or 'no change'}")
-            loaders = {key: partial(lab.load, setup) for key, setup in setups.items()}
+                print(f"  {key}: {changes_text(setup.changes_from(job.start)) or 'no change'}")
+            loaders = {key: partial(runner.load, setup) for key, setup in setups.items()}
             if arguments.ollama:
-                ollama = open_build(arguments.ollama, Settings())
-                launch = Launch(bench.model, bench.start.context)
-                loaders["ollama"] = partial(ollama.serve, launch, bench.settings.timeouts)
+                ollama = open_build(arguments.ollama, Settings().cache_dir)
+                launch = Launch(job.inputs.model, job.start.context)
+                loaders["ollama"] = partial(ollama.serve, launch, job.settings.timeouts)
             groups = _groups(case.workload)
             classes = tuple(each for group in groups for each in BUILT_IN[group].classes)
-            if not arguments.blocks or (len(setups) == 2 and tuned.setup == bench.start):
+            if not arguments.blocks or (len(setups) == 2 and tuned.setup == job.start):
                 return
             results = interleave(loaders, Workload(name, classes), arguments.blocks)
     names = {group: [each.name for each in BUILT_IN[group].classes] for group in groups}

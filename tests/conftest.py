@@ -65,9 +65,11 @@ def home(tmp_path, monkeypatch):
 
 
 def conda_engine(version):
-    if f"conda-{version}" not in known_programs(DOWNLOADS):
-        install_engine(DOWNLOADS, describe_machine(), Dialogue(), version)
-    return open_build(str(engines_dir(DOWNLOADS) / f"conda-{version}"), DOWNLOADS)
+    if f"conda-{version}" not in known_programs(DOWNLOADS.cache_dir):
+        install_engine(DOWNLOADS.sources, describe_machine(), Dialogue(), version)
+    return open_build(
+        str(engines_dir(DOWNLOADS.cache_dir) / f"conda-{version}"), DOWNLOADS.cache_dir
+    )
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +79,7 @@ def conda():
 
 @pytest.fixture(scope="session")
 def engine(conda):
-    return open_build(OWN_ENGINE, DOWNLOADS) if OWN_ENGINE else conda
+    return open_build(OWN_ENGINE, DOWNLOADS.cache_dir) if OWN_ENGINE else conda
 
 
 @pytest.fixture(scope="session", params=[*CONDA_VERSIONS, *(["own"] if OWN_ENGINE else [])])
@@ -87,9 +89,9 @@ def each_engine(request, engine):
 
 @pytest.fixture(scope="session")
 def ollama():
-    if f"ollama-{OLLAMA_VERSION}" not in known_programs(DOWNLOADS):
-        install_ollama(DOWNLOADS, Dialogue(), OLLAMA_VERSION)
-    return open_build(f"ollama-{OLLAMA_VERSION}", DOWNLOADS)
+    if f"ollama-{OLLAMA_VERSION}" not in known_programs(DOWNLOADS.cache_dir):
+        install_ollama(DOWNLOADS.cache_dir, Dialogue(), OLLAMA_VERSION)
+    return open_build(f"ollama-{OLLAMA_VERSION}", DOWNLOADS.cache_dir)
 
 
 @pytest.fixture(scope="session")

@@ -3,16 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inferenceos.api import (
-        BadInput,
-        Diagnosis,
-        InferenceOSError,
-        Service,
-        TuneResult,
-        diagnose,
-        serve,
-        tune,
-    )
+    from inferenceos.api import diagnose, serve, tune
+    from inferenceos.errors import BadInput, InferenceOSError
+    from inferenceos.serving.service import Service
+    from inferenceos.store.tune_result import TuneResult
+    from inferenceos.workflows.diagnose.diagnose import Diagnosis
 
 __all__ = [
     "BadInput",
@@ -30,6 +25,6 @@ def __getattr__(name: str) -> Any:
     """Loads the library on first use, so that `--help` does not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from inferenceos import api
+    from inferenceos import api, errors
 
-    return getattr(api, name)
+    return getattr(errors if hasattr(errors, name) else api, name)

@@ -6,26 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.errors import BadInput, InferenceOSError
-from inferenceos.serving import serve as serving
-from inferenceos.serving.serve import Service
+from inferenceos.serving.service import Service
 from inferenceos.settings import Settings, load_settings
 from inferenceos.store.home import prepare_home
-from inferenceos.tuning import diagnose as diagnosing
-from inferenceos.tuning import tune as tuning
-from inferenceos.tuning.diagnose import Diagnosis
-from inferenceos.tuning.result import TuneResult
-
-__all__ = [
-    "BadInput",
-    "Diagnosis",
-    "InferenceOSError",
-    "Service",
-    "TuneResult",
-    "diagnose",
-    "serve",
-    "tune",
-]
+from inferenceos.store.tune_result import TuneResult
+from inferenceos.workflows import serve as serving
+from inferenceos.workflows import tune as tuning
+from inferenceos.workflows.diagnose import diagnose as diagnosing
+from inferenceos.workflows.diagnose.diagnose import Diagnosis
 
 
 def tune(
@@ -55,5 +43,6 @@ def serve(
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    prepare_home(settings := load_settings(**options))
+    settings = load_settings(**options)
+    prepare_home(settings.data_dir)
     return settings

@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from support.harness import laboratory
+from support.harness import measuring_job
 
 import inferenceos
 from inferenceos import cards
@@ -10,7 +10,7 @@ from inferenceos.cards._registry import register
 from inferenceos.cards.threads import Threads
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.setup import Setup
-from inferenceos.tuning.scout import PILOT
+from inferenceos.tuning.pilot import PILOT
 
 NEW_CARD = """
 from inferenceos.cards import Acts, Card, Offer, Option, Risk
@@ -22,8 +22,6 @@ class Turbo(Card):
     acts_on = Acts.CPU
     value_type = int
     spellings = {"llamacpp": Option("--turbo")}
-    gains = "speed"
-    losses = "none"
     quality_risk = Risk.NONE
     reads_less = True
 
@@ -76,8 +74,8 @@ def test_a_setup_of_another_context_is_refused(engine, starter):
 
 
 def test_an_engine_that_shrinks_the_context_is_refused(standin):
-    with laboratory(**standin({"fault": "half context"})) as (bench, lab):
-        assert "context of 2048" in lab.trial(bench.start, PILOT).failure
+    with measuring_job(**standin({"fault": "half context"})) as (job, runner):
+        assert "context of 2048" in runner.trial(job.start, PILOT).failure
 
 
 def test_the_users_flags_split_into_card_values_and_the_rest(engine, tmp_path):
@@ -88,7 +86,7 @@ def test_the_users_flags_split_into_card_values_and_the_rest(engine, tmp_path):
     read = read_flags(given.split(), engine)
     assert read.values == {"threads": 3, "slots": 2, "kv_type": "q8_0/f16", "ngram": "mod:24:64:48"}
     assert read.others == ("--temp", "0.2", "--lora", str(tmp_path / "a.gguf"))
-    assert read.context == 4096
+    assert (read.context, read.context_shares) == (8192, 2)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.harness import cli, cli_json
 
 from inferenceos.errors import BadInput
-from inferenceos.measure.builtin import BUILT_IN
+from inferenceos.measure.workloads.builtin import BUILT_IN
 from inferenceos.settings import Settings, load_settings
 
 HARMLESS = {"concurrency", "context", "duration", "effort", "goal", "gpu", "port", "skip", "time"}

@@ -15,12 +15,12 @@ from inferenceos.engines.process import free_port, supervised
 from inferenceos.errors import EngineFailure
 
 
-def test_too_many_threads_are_measured_and_then_tried_first(engine, starter):
-    given = ["--model", starter.path, "--engine", engine.program, "--context", 512]
-    given += ["--", "-t", 8 * os.cpu_count()]
+def test_too_many_threads_are_measured_and_then_tried_first(standin, tiny):
+    program = standin({"when": "--threads 500", "token_ms": 4})["engine"][0]
+    given = ["--model", tiny, "--engine", program, "--context", 512, "--", "-t", 500]
     result = cli_json("diagnose", *given)
     finding = next(each for each in result["findings"] if each["id"] == "too_many_threads")
-    assert (finding["basis"], finding["cost"] > 1.15) == ("measured", True)
+    assert (finding["basis"], finding["cost"]) == ("measured", pytest.approx(4, rel=0.05))
     assert shlex.split(finding["command"]) == [
         "inferenceos",
         "tune",
@@ -71,7 +71,7 @@ def test_a_spoiled_run_keeps_its_observations_and_nothing_else(standin):
     if not result.evidence.spoiled:
         pytest.skip("this machine's clock can be read")
     assert result.speeds.generating
-    assert (result.primary, result.opinion, result.leads) == (None, None, set())
+    assert (result.primary, result.opinion, result.cards_to_try) == (None, None, set())
 
 
 @pytest.mark.parametrize("reasoner", [None, "missing.gguf"])
@@ -106,7 +106,7 @@ def test_only_deep_diagnose_asks_a_model_and_its_advice_steers_nothing(standin, 
     options = standin({"token_ms": 5})
     assert inferenceos.diagnose(**options).opinion is None
     deep = inferenceos.diagnose(**options, deep=True)
-    assert (deep.opinion.advice, "load_mode" in deep.leads) == (advice, False)
+    assert (deep.opinion.advice, "load_mode" in deep.cards_to_try) == (advice, False)
 
 
 def test_an_opinion_that_follows_the_order_of_the_list_is_dropped():

@@ -10,23 +10,23 @@ from support.harness import cli_json
 import inferenceos
 from inferenceos.cli.terminal import Terminal
 from inferenceos.diagnosis.findings import Finding
-from inferenceos.diagnosis.others import SUGGESTIONS, Identity, Spell, Use, attribute
-from inferenceos.tuning.external import External
+from inferenceos.diagnosis.others import SUGGESTIONS, Identity, Period, Use, attribute
+from inferenceos.workflows.diagnose.external import External
 
 BIG, SMALL = Identity(1, 0, "big"), Identity(2, 0, "[red]\x1b[2J")
 CONTENTION = Finding.model_construct(id="cpu_contention")
 
 
 def test_blame_is_in_proportion_and_only_for_a_diagnosed_bottleneck():
-    spells = [Spell(10, {BIG: Use(1.5), SMALL: Use(0.5)})] * 4
-    assert [each.share for each in attribute(spells, [CONTENTION])] == [0.75, 0.25]
-    assert [each.suggestions for each in attribute(spells, [])] == [(), ()]
+    periods = [Period(10, {BIG: Use(1.5), SMALL: Use(0.5)})] * 4
+    assert [each.share for each in attribute(periods, [CONTENTION])] == [0.75, 0.25]
+    assert [each.suggestions for each in attribute(periods, [])] == [(), ()]
 
 
 @pytest.mark.parametrize(("quiet_speed", "blamed"), [(30, True), (10, False)])
 def test_busy_and_quiet_spells_decide_where_both_occur(quiet_speed, blamed):
-    spells = [Spell(10, {BIG: Use(1)}), Spell(quiet_speed, {BIG: Use(0)})] * 3
-    (program,) = attribute(spells, [CONTENTION])
+    periods = [Period(10, {BIG: Use(1)}), Period(quiet_speed, {BIG: Use(0)})] * 3
+    (program,) = attribute(periods, [CONTENTION])
     assert (program.slowdown, bool(program.suggestions)) == (quiet_speed / 10, blamed)
 
 
@@ -59,12 +59,13 @@ def test_no_code_acts_on_a_process_except_where_it_is_our_own_child():
         "engines/process.py",
         "machine/gpus.py",
         "machine/windows/jobs.py",
-        "verification/serving.py",
+        "serving/supervisor.py",
+        "workflows/verify/serving.py",
     }
 
 
 def test_a_programs_name_cannot_drive_the_terminal(capsys):
-    programs = attribute([Spell(10, {SMALL: Use(1)})], [CONTENTION])
+    programs = attribute([Period(10, {SMALL: Use(1)})], [CONTENTION])
     result = External.model_construct(
         programs=programs,
         suggestions={key: card.text for key, card in SUGGESTIONS.items()},

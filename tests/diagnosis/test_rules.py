@@ -27,7 +27,7 @@ def recorded(name):
 def staged(base="healthy", **changes):
     seen = {**recorded(base), "staged": True}
     for key, value in changes.items():
-        seen[key] = {**seen[key], **value} if isinstance(value, dict) else value
+        seen[key] = {**seen.get(key, {}), **value} if isinstance(value, dict) else value
     return Evidence.model_validate(seen)
 
 

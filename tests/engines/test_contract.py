@@ -10,8 +10,8 @@ from inferenceos.cards import all_cards, launch_for
 from inferenceos.errors import EngineFailure
 from inferenceos.machine.usage import family
 from inferenceos.measure.trial import check_cache
-from inferenceos.measure.workload import ask
-from inferenceos.settings import Timeouts
+from inferenceos.measure.workloads.workload import ask
+from inferenceos.options import Timeouts
 from inferenceos.setup import Setup
 
 VALUES = {

@@ -11,9 +11,9 @@ import inferenceos
 from inferenceos.engines.process import free_port, supervised
 from inferenceos.measure.quality.probes import Rereading
 from inferenceos.settings import load_settings
-from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.scout import first_that_loads, rescue
+from inferenceos.tuning.pilot import first_that_loads, fix_large_faults
+from inferenceos.tuning.search_log import SearchLog
+from inferenceos.workflows.job import open_job
 
 
 @pytest.fixture
@@ -66,9 +66,9 @@ def test_an_ollama_model_starts_from_ollama_and_keeps_its_modelfile(
     monkeypatch.setenv("PATH", f"{Path(engine.program).parent}{os.pathsep}{os.environ['PATH']}")
     users_ollama("create", "pirate", modelfile="FROM smol\nSYSTEM Talk like a pirate.")
     for name, kinds in (("smol", ["ollama", "llamacpp"]), ("pirate", ["ollama"])):
-        with open_bench(load_settings(model=name), [], user := User()) as bench:
-            assert [build.kind for build in bench.builds] == kinds
-            assert bench.start.engine == bench.builds[0].program
+        with open_job(load_settings(model=name), [], user := User()) as job:
+            assert [build.kind for build in job.inputs.builds] == kinds
+            assert job.start.engine == job.inputs.builds[0].program
     assert user.was_told("lack the system")
     save({"model": "smol", "engine": [engine.program]}, {"threads": 1})
     assert "--threads 1" in cli("export", "--model", "smol").stdout
@@ -91,11 +91,13 @@ def test_an_exported_modelfile_loads_with_its_settings(users_ollama):
 
 def test_a_file_that_the_other_engine_cannot_load_is_found_out_by_loading(users_ollama, standin):
     engines = [*standin({"fault": "no load"})["engine"], "ollama"]
-    with open_bench(load_settings(model="smol", engine=engines), [], user := User()) as bench:
-        with bench.measuring("tune") as (lab, run):
-            ledger = Ledger(lab, run)
-            best = rescue(bench, ledger, first_that_loads(bench, ledger))
-        assert bench.build_of(best.setup).kind == "ollama"
+    with open_job(load_settings(model="smol", engine=engines), [], user := User()) as job:
+        with job.measuring("tune") as (runner, run):
+            search_log = SearchLog(runner, run)
+            best = fix_large_faults(
+                job.inputs, search_log, first_that_loads(job.inputs, search_log)
+            )
+        assert job.inputs.build_of(best.setup).kind == "ollama"
     assert user.was_told("does not run this model")
 
 
@@ -110,13 +112,13 @@ def test_across_engines_generation_goes_on_from_the_text_as_it_would_be_read():
 
 
 def start_of(model):
-    with open_bench(load_settings(model=model, engine=["ollama"]), [], User()) as bench:
-        return bench.start
+    with open_job(load_settings(model=model, engine=["ollama"]), [], User()) as job:
+        return job.start
 
 
 def test_the_context_is_the_one_that_ollama_gives(users_ollama, ollama, monkeypatch):
     users_ollama("create", "wide", modelfile="FROM smol\nPARAMETER num_ctx 6144")
-    assert start_of("smol").context == ollama.default_context()
+    assert start_of("smol").context == 4096  # As Ollama has it with no large GPU.
     monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "999999")
     assert [start_of(name).context for name in ("smol", "wide")] == [8192, 6144]
     save({"model": "wide", "engine": ["ollama"]}, {"threads": 1})
@@ -142,8 +144,15 @@ def test_the_baseline_has_the_variables_of_the_users_service(users_ollama, ollam
         "OLLAMA_KV_CACHE_TYPE": "Q8_0",
         "OLLAMA_NUM_PARALLEL": "2",
     }
-    monkeypatch.setenv("OLLAMA_MODELS", os.environ["OLLAMA_MODELS"] + os.sep)
-    service = {**os.environ, **variables, "OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
+    # The fixture's service has the old folder, and this one has the new under another spelling.
+    moved = Path(os.environ["OLLAMA_MODELS"]).rename("moved").absolute()
+    monkeypatch.setenv("OLLAMA_MODELS", str(moved))
+    service = {
+        **os.environ,
+        **variables,
+        "OLLAMA_MODELS": f"{moved}{os.sep}",
+        "OLLAMA_HOST": f"127.0.0.1:{free_port()}",
+    }
     with supervised([ollama.program, "serve"], service) as child:
         eventually(lambda: "Listening" in child.output)
         with inferenceos.serve(model="smol", engine=["ollama"], port=0) as ours:
@@ -155,7 +164,7 @@ def test_flags_never_vanish_into_a_saved_ollama_setup(users_ollama, engine, monk
     monkeypatch.setenv("PATH", f"{Path(engine.program).parent}{os.pathsep}{os.environ['PATH']}")
     save({"model": "smol", "context": 512}, {"threads": 1})
     flags, settings = ["--seed", "7"], load_settings(model="smol", context=512, port=0)
-    with open_bench(settings, flags, User(), tuning=True) as bench:
-        assert (bench.start.flags, bench.build_of(bench.start).kind) == (tuple(flags), "llamacpp")
+    with open_job(settings, flags, User(), tuning=True) as job:
+        assert (job.start.flags, job.inputs.build_of(job.start).kind) == (tuple(flags), "llamacpp")
     with pytest.raises(inferenceos.BadInput, match="cannot take --seed"):
         served({"engine": []}, flags)

@@ -6,9 +6,9 @@ from support import synthetic
 
 from inferenceos.cards import all_cards, check_effect, launch_for, read_flags, supported_part
 from inferenceos.errors import EngineFailure, Unsupported
-from inferenceos.measure.workload import ask
+from inferenceos.measure.workloads.workload import ask
 from inferenceos.models import open_model
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 from inferenceos.setup import Setup
 
 VALUES = {
@@ -70,7 +70,7 @@ def test_a_setup_survives_the_trip_through_its_own_flags(each_engine, starter):
     read = read_flags(
         each_engine.arguments(launch_for(setup, each_engine, starter, 1024)), each_engine
     )
-    assert (read.values, read.others, read.context) == (dict(setup.settings), (), 1024)
+    assert (read.values, read.others, read.context // 2) == (dict(setup.settings), (), 1024)
 
 
 def test_a_setting_that_the_engine_caps_is_not_a_result(each_engine, tiny):

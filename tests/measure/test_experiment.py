@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.harness import User, laboratory
+from support.harness import User, measuring_job
 
 from inferenceos.engines import Reply
 from inferenceos.errors import BadInput, EngineFailure
@@ -10,13 +10,13 @@ from inferenceos.measure.experiment import Block, Experiment, conclude
 from inferenceos.measure.trial import Trial, figures
 from inferenceos.settings import load_settings
 from inferenceos.setup import Setup
-from inferenceos.tuning.steps import experiment
+from inferenceos.workflows.experiment import experiment
 
 
 def compare(options, **changes):
-    with laboratory(**options) as (bench, lab):
-        return Experiment(lab, bench.workload, "speed", 9, 0).run(
-            bench.start, bench.start.changed(changes)
+    with measuring_job(**options) as (job, runner):
+        return Experiment(runner, job.inputs.workload, "speed", 9, 0).run(
+            job.start, job.start.changed(changes)
         )
 
 

@@ -6,22 +6,13 @@ import random
 from pathlib import Path
 
 import pytest
+from errors import times_improved
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferenceos.measure.statistics import LOOKS, decide, interval, weighted_mean
+from inferenceos.measure.statistics import LOOKS, decide, interval, student_quantile, weighted_mean
 
 NOISE = json.loads((Path(__file__).parents[1] / "fixtures/noise.json").read_text())
-
-
-def times_improved(draw, replays):
-    count = 0
-    for _ in range(replays):
-        ratios = [draw()]
-        while not (verdict := decide(ratios)):
-            ratios.append(draw())
-        count += verdict[0] == "improved"
-    return count
 
 
 def test_a_setup_against_itself_is_saved_in_at_most_20_of_1000_replays():
@@ -54,3 +45,11 @@ def test_the_last_look_always_decides_and_swapping_sides_inverts_the_interval(ra
 
 def test_classes_are_averaged_geometrically_by_weight():
     assert weighted_mean({"a": 8, "b": 1}, {"a": 1, "b": 2}) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("degrees", "risk", "value"),
+    [(1, 0.025, 12.706), (2, 0.05, 2.920), (3, 0.005, 5.841), (9, 0.001, 4.297), (40, 0.1, 1.303)],
+)
+def test_students_quantiles_are_those_of_the_printed_tables(degrees, risk, value):
+    assert student_quantile(degrees, risk) == pytest.approx(value, abs=5e-4)

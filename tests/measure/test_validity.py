@@ -1,14 +1,20 @@
+import contextlib
 import subprocess
 import sys
 
 import pytest
-from support.harness import laboratory
+from support.harness import measuring_job
 
 from inferenceos.engines import Loaded, Reply
-from inferenceos.machine.readings import Reading
+from inferenceos.machine.readings import Meter, Reading
 from inferenceos.measure.plan import plan_for
-from inferenceos.measure.validity import Referee, Spoiled, is_impossible
+from inferenceos.measure.validity import NoiseCheck, Spoiled, is_impossible
 from inferenceos.settings import Settings
+
+
+def rules(**changes):
+    """The product's defaults, which other tests' environment relaxes."""
+    return Settings.model_construct().validity_rules._replace(**changes)
 
 
 def clocks(*ratios, power="mains"):
@@ -37,37 +43,36 @@ def loads(*shares):
     ],
 )
 def test_what_spoils_a_run(idle, readings, cause):
-    objection = Referee(Settings(foreign_load_share=0.2), idle).objection(readings)
+    objection = NoiseCheck(rules(foreign_load_share=0.2), idle).objection(readings)
     assert cause in objection if cause else objection is None
 
 
 def test_thresholds_are_settings():
-    assert Referee(Settings(require_telemetry=True), Reading()).objection([Reading()])
-    assert Referee(Settings(spoiling_samples=1), Reading()).objection(clocks(0.9, 0.5))
+    assert NoiseCheck(rules(require_telemetry=True), Reading()).objection([Reading()])
+    assert NoiseCheck(rules(spoiling_samples=1), Reading()).objection(clocks(0.9, 0.5))
 
 
 def test_the_best_clock_is_remembered_between_runs():
-    referee = Referee(Settings(), Reading())
-    assert referee.objection(clocks(0.9)) is None
-    assert referee.objection(clocks(0.5, 0.5))
+    noise_check = NoiseCheck(rules(), Reading())
+    assert noise_check.objection(clocks(0.9)) is None
+    assert noise_check.objection(clocks(0.5, 0.5))
 
 
-def test_a_real_busy_neighbour_spoils_a_bounded_number_of_runs(standin):
-    options = {**standin({"token_ms": 8}), "foreign_load_share": 0.01, "max_retries": 1}
-    spin = [
-        sys.executable,
-        "-c",
-        "import time\nend = time.time() + 30\nwhile time.time() < end: pass",
-    ]
-    with laboratory(**options) as (bench, lab), subprocess.Popen(spin) as neighbour:
-        # Other tests may be running, which would count as the idle level.
-        lab.referee = Referee(bench.settings, Reading(foreign_load=0))
-        try:
-            with pytest.raises(Spoiled, match="2 runs in a row"):
-                lab.trial(bench.start, plan_for(bench.workload, "search", 1))
-        finally:
-            neighbour.kill()
-    assert (lab.loads, lab.retries) == (2, 1)
+def test_a_real_busy_neighbour_shows_as_foreign_load():
+    spin = "import time\nwhile time.process_time() < 0.3: pass"
+    meter = Meter()
+    subprocess.run([sys.executable, "-c", spin], check=True)
+    assert meter.read().foreign_load > 0
+
+
+def test_a_lasting_burst_spoils_a_bounded_number_of_runs(standin, monkeypatch):
+    with measuring_job(**standin()) as (job, runner):
+        runner.noise_check.rules = rules(max_retries=1)
+        burst = contextlib.nullcontext(loads(0.9, 0.9))
+        monkeypatch.setattr("inferenceos.measure.runner.sampling", lambda _: burst)
+        with pytest.raises(Spoiled, match="2 runs in a row"):
+            runner.trial(job.start, plan_for(job.inputs.workload, "search", 1))
+    assert (runner.loads, runner.retries) == (2, 1)
 
 
 def test_an_impossible_speed_is_refused(starter):

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from inferenceos.errors import BadInput
-from inferenceos.measure.workload_file import RECORDED, is_request, load_workload
+from inferenceos.measure.workloads.file import RECORDED, is_request, load_workload
 
 SYSTEM, ANSWER = "Be brief.", "word " * 40
 PROMPTS = ['Say "é", then; stop', "Two\nlines: here", "Third"]
@@ -290,7 +290,7 @@ def test_a_very_large_class_is_counted_closely():
     chunk=st.integers(1, 40),
 )
 def test_it_does_not_matter_where_a_chunk_of_json_ends(monkeypatch, texts, saved_as, chunk):
-    monkeypatch.setattr("inferenceos.measure.json_stream._CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr("inferenceos.measure.workloads.json_stream._CHUNK_CHARACTERS", chunk)
     records = [{"n": -1.5e-9, "prompt": text, "stream": False} for text in texts]
     assert prompts(load(SAVED_AS[saved_as](records))) == sorted(texts)
 

@@ -3,14 +3,14 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.harness import laboratory
+from support.harness import measuring_job
 
 from inferenceos.errors import BadInput
-from inferenceos.measure.builtin import BUILT_IN
 from inferenceos.measure.plan import plan_for
-from inferenceos.measure.workload import Pace
-from inferenceos.measure.workload_file import load_workload
-from inferenceos.tuning.scout import PILOT, pace_of
+from inferenceos.measure.workloads.builtin import BUILT_IN
+from inferenceos.measure.workloads.file import load_workload
+from inferenceos.measure.workloads.workload import Pace
+from inferenceos.tuning.pilot import PILOT, pace_of
 
 PROMPTS = ["Hello é", "Two\u2028lines", "Third", "Fourth"]
 REQUESTS = [{"messages": [{"role": "user", "content": text}]} for text in PROMPTS]
@@ -40,11 +40,14 @@ def test_no_prompt_repeats_in_a_load_or_is_shared_with_the_search(
 
 @pytest.mark.parametrize("context", [256, 1024, 4096])
 def test_built_in_requests_fit_the_context_and_long_fills_most_of_it(engine, starter, context):
-    with laboratory(engine=[engine.program], model=starter.path, context=context) as (bench, lab):
-        pace = pace_of(lab.trial(bench.start, PILOT)).model_copy(
+    with measuring_job(engine=[engine.program], model=starter.path, context=context) as (
+        job,
+        runner,
+    ):
+        pace = pace_of(runner.trial(job.start, PILOT)).model_copy(
             update={"reading": 1e6, "generating": 1e6}
         )
-        with lab.load(bench.start) as server:
+        with runner.load(job.start) as server:
             for name, workload in BUILT_IN.items():
                 plan = plan_for(workload.sized(pace, context, 15), "confirm", 1, rounds=7)
                 turns = [tasks[0][-1] for each in plan.rounds.values() for tasks in each]
@@ -120,6 +123,8 @@ def test_a_shared_system_prompt_is_cached_before_the_timing(engine, starter, tmp
     )
     (path := tmp_path / "agent.jsonl").write_text("\n".join(map(json.dumps, requests)))
     options = {"engine": [engine.program], "model": starter.path, "workload": path, "context": 512}
-    with laboratory(**options) as (bench, lab):
-        (reply,) = lab.trial(bench.start, plan_for(bench.workload, "search", 1)).replies["requests"]
+    with measuring_job(**options) as (job, runner):
+        (reply,) = runner.trial(job.start, plan_for(job.inputs.workload, "search", 1)).replies[
+            "requests"
+        ]
     assert 160 < reply.cached_tokens < reply.prompt_tokens - 2

@@ -7,7 +7,7 @@ from inferenceos.measure.trial import check_cache
 from inferenceos.models import Model, open_model
 from inferenceos.models.info import describe_model
 from inferenceos.models.memory import CACHE_TYPES, CacheShape, cache_bytes
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 from inferenceos.setup import Setup
 from inferenceos.units import GIB, MIB
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support.harness import COMMAND
+from support.harness import command
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes")
 MANIFEST = "ollama/models/manifests/registry.ollama.ai/library/tiny/latest"
@@ -92,7 +92,7 @@ def test_a_plain_model_needs_no_ollama_folder(as_user, lock, standin):
     options = standin()
     lock("ollama")
     given = ["--engine", options["engine"][0], "--model", options["model"], "--workload", "chat"]
-    done = as_user(*COMMAND, "tune", *given, "--time", "0.1")
+    done = as_user(*command(), "tune", *given, "--time", "0.1")
     assert done.returncode == 0, done.stderr
 
 
@@ -101,6 +101,6 @@ def test_a_plain_model_needs_no_ollama_folder(as_user, lock, standin):
 )
 def test_a_named_ollama_model_that_is_out_of_reach_is_said_to_be(as_user, lock, place):
     lock(place)
-    done = as_user(*COMMAND, "model-info", "--model", "tiny")
+    done = as_user(*command(), "model-info", "--model", "tiny")
     assert done.returncode == 2
     assert "read access to Ollama's folder" in done.stderr

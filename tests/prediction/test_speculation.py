@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.harness import laboratory
+from support.harness import measuring_job
 
 from inferenceos.cards import Offer, card_named
 from inferenceos.engines import Reply
@@ -28,12 +28,14 @@ COPY = Transcript("a", list(range(100)), list(range(100)), 100)
 
 @pytest.mark.parametrize("value", ["simple:3:7", "mod:4:7:0", "simple:8:15+mod:3:3:0"])
 def test_the_replay_agrees_with_the_engines_counters(engine, starter, value):
-    with laboratory(engine=[engine.program], model=starter.path, workload="edit", context=1024) as (
-        bench,
-        lab,
+    with measuring_job(
+        engine=[engine.program], model=starter.path, workload="edit", context=1024
+    ) as (
+        job,
+        runner,
     ):
-        plan = replace(plan_for(bench.workload, "search", 1).shortened(64), transcribe=True)
-        trial = lab.trial(bench.start.changed({"ngram": value}), plan)
+        plan = replace(plan_for(job.inputs.workload, "search", 1).shortened(64), transcribe=True)
+        trial = runner.trial(job.start.changed({"ngram": value}), plan)
     tallies = Simulator(trial.transcripts).replay({"ngram": value}).tallies.values()
     replies = [reply for each in trial.replies.values() for reply in each]
     assert sum(reply.accepted for reply in replies) > 10

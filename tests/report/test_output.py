@@ -11,7 +11,6 @@ from support.harness import cli, cli_json, save
 import inferenceos
 from inferenceos import atomic
 from inferenceos.errors import BadInput
-from inferenceos.store.deployment import check_place
 
 THEIRS = "models:\n  other: {}\n"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs modes and symbolic links")
@@ -50,7 +49,7 @@ def test_force_replaces_no_model_and_no_folder(tiny, tmp_path):
         with pytest.raises(BadInput, match="not a text file"):
             atomic.write_output(target, "text", force=True)
         with pytest.raises(BadInput, match="not a text file"):
-            check_place(target, force=True)
+            atomic.check_output(target, force=True)
 
 
 def test_a_file_that_appears_during_the_write_is_kept(tmp_path, monkeypatch):

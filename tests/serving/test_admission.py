@@ -9,11 +9,11 @@ import pytest
 from support.harness import User, client
 
 from inferenceos.engines import Loaded
-from inferenceos.serving.admission import Admission, Claim
 from inferenceos.serving.client_request import ClientRequest
-from inferenceos.serving.serve import serve
+from inferenceos.serving.gateway.admission import Admission, Claim
 from inferenceos.serving.traffic import Traffic
 from inferenceos.settings import load_settings
+from inferenceos.workflows.serve import serve
 
 ONE_THREAD = ["--threads", "1"]  # More threads crawl when other work shares the cores.
 SHARED = Loaded(context=4096, slots=4, unified_cache=True)

@@ -30,23 +30,21 @@ def test_crashing_requests_in_a_row_are_each_refused_and_the_service_goes_on(sta
             assert refused.value.response.headers["x-should-retry"] == "false"
         assert [chat(http, f"CRASH {n}").status_code for n in range(2)] == [502, 502]
         assert "Paris" in ask(service, "France")
-        engine = service.keeper.engine
+        engine = service.supervisor.engine
         with pytest.raises(openai.UnprocessableEntityError):
             ask(service, "CRASH one")
-        assert service.keeper.engine == engine
+        assert service.supervisor.engine == engine
 
 
 def test_a_request_that_hangs_the_engine_is_refused_too(standin):
-    impatient = {"stall_timeout_seconds": 0.5}
     with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
         # Only the watch for hangs is impatient, so a slow machine still has time to load.
-        keeper = service.keeper
-        patient = keeper._settings
+        supervisor = service.supervisor
         for _ in range(2):
-            keeper._pulse._settings = patient.model_copy(update=impatient)
-            lost = keeper.engine
+            supervisor._liveness._stall_seconds = 0.5
+            lost = supervisor.engine
             assert chat(http, "HANG").status_code == 502
-            eventually(lambda lost=lost: keeper.engine not in (lost, None))
+            eventually(lambda lost=lost: supervisor.engine not in (lost, None))
         assert chat(http, "HANG").status_code == 422
         assert chat(http).is_success
 
@@ -54,9 +52,9 @@ def test_a_request_that_hangs_the_engine_is_refused_too(standin):
 def test_requests_beside_a_loss_succeed_on_their_retry(standin):
     with inferenceos.serve(**standin(), port=0) as service, ThreadPoolExecutor() as pool:
         for losses in range(1, 3):
-            (engine := psutil.Process(service.keeper.engine.pid)).suspend()
+            (engine := psutil.Process(service.supervisor.engine.pid)).suspend()
             answers = [pool.submit(ask, service, f"France {losses} {n}") for n in range(losses)]
-            eventually(lambda count=losses: service.keeper.traffic.in_flight == count)
+            eventually(lambda count=losses: service.supervisor.traffic.in_flight == count)
             engine.kill()
             assert all("Paris" in answer.result() for answer in answers)
 
@@ -65,7 +63,7 @@ def test_a_request_beside_a_culprit_succeeds_and_only_the_culprit_is_refused(sta
     with inferenceos.serve(**standin(), port=0) as service, ThreadPoolExecutor() as pool:
         (engine := psutil.Process(service.ready.engine_pid)).suspend()
         culprit, innocent = (pool.submit(ask, service, text) for text in ("CRASH", "France"))
-        eventually(lambda: service.keeper.traffic.in_flight == 2)
+        eventually(lambda: service.supervisor.traffic.in_flight == 2)
         engine.kill()
         assert "Paris" in innocent.result()
         assert culprit.exception().status_code == 422

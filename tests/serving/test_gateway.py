@@ -89,11 +89,11 @@ def test_a_large_or_deep_body_is_refused_without_being_read(standin):
 def test_a_client_that_stops_reading_is_dropped_and_is_no_hung_engine(standin, monkeypatch):
     large = {"tokens": [int.from_bytes(b"x" * 400)] * 30_000}
     with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
-        traffic = service.keeper.traffic
+        traffic = service.supervisor.traffic
         with http.stream("POST", "/detokenize", json=large):
             eventually(lambda: traffic.in_flight and not traffic.waiting_for_engine())
         eventually(lambda: not traffic.in_flight)
-        monkeypatch.setattr("inferenceos.serving.relay._CLIENT_SECONDS", 0.1)
+        monkeypatch.setattr("inferenceos.serving.gateway.relay._CLIENT_SECONDS", 0.1)
         with http.stream("POST", "/detokenize", json=large) as answer:
             eventually(lambda: not traffic.in_flight)
             with pytest.raises(httpx.TransportError):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support.harness import COMMAND, chat, client, eventually, is_gone
+from support.harness import chat, client, command, eventually, is_gone
 
 import inferenceos
 
@@ -47,9 +47,9 @@ def limited(standin, tiny, request):
     resource = pytest.importorskip("resource", reason="Windows has no limit on open files")
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 2 * CROWD), before[1]))
-    command = ["sh", "-c", f'ulimit -n {request.param}; exec "$@"', "sh", *COMMAND, "start"]
-    command += ["--json", "--port", "0", "--engine", standin()["engine"][0], "--model", tiny]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    limited = ["sh", "-c", f'ulimit -n {request.param}; exec "$@"', "sh", *command(), "start"]
+    limited += ["--json", "--port", "0", "--engine", standin()["engine"][0], "--model", tiny]
+    with subprocess.Popen(limited, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             yield SimpleNamespace(**json.loads(process.stdout.readline()), pid=process.pid)
         finally:
@@ -99,7 +99,7 @@ def test_json_that_would_fill_the_memory_once_parsed_is_refused(standin):
 
 
 def test_stalled_uploads_give_up_their_memory_to_a_live_one(standin, monkeypatch):
-    monkeypatch.setattr("inferenceos.serving.bodies._LEAST_TOTAL_BYTES", 0)
+    monkeypatch.setattr("inferenceos.serving.gateway.bodies._LEAST_TOTAL_BYTES", 0)
     stalled = f"{POST}{KEY}Content-Length: {MIB}\r\n\r\n{' ' * (MIB - 1)}"
     with (
         inferenceos.serve(**standin(), port=0, max_body_mib=1) as service,
@@ -113,7 +113,7 @@ def test_stalled_uploads_give_up_their_memory_to_a_live_one(standin, monkeypatch
 
 
 def test_an_upload_that_stays_silent_is_ended(standin, monkeypatch):
-    monkeypatch.setattr("inferenceos.serving.bodies._SILENT_SECONDS", 0.05)
+    monkeypatch.setattr("inferenceos.serving.gateway.bodies._SILENT_SECONDS", 0.05)
     with (
         inferenceos.serve(**standin(), port=0) as service,
         crowd(service.ready, CROWDS["stalled uploads with the key"], 1) as (upload,),

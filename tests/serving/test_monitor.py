@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from support.harness import User, cli, cli_json, running, save, served
 
 import inferenceos
-from inferenceos.serving import monitor as monitoring
 from inferenceos.serving.slowdown import Point, SpeedWatch
 from inferenceos.serving.traffic import Sample
 from inferenceos.settings import load_settings
-from inferenceos.tuning.steps import baseline
+from inferenceos.workflows import monitor as monitoring
+from inferenceos.workflows.baseline import baseline
 
 
 class LeavingUser(User):
@@ -57,7 +57,7 @@ def test_a_slowdown_is_noticed_proposed_and_fixed_only_on_approval(standin, monk
         chaos.streaming_clients(service.ready, 1) as answers,
     ):
         (proposal,) = monitoring.monitor(settings, [], LeavingUser(*["Hold"] * approves)).proposals
-        now = service.keeper.status()
+        now = service.supervisor.status()
     assert all(answers)
     assert proposal.finding.id == "too_many_threads"
     assert proposal.outcome == ("kept" if approves else "not approved")
@@ -80,7 +80,7 @@ def test_rollback_goes_back_one_change_at_a_time_and_reloads_a_running_service(s
     assert not cli_json("rollback")["rolled_back"]
     with inferenceos.serve(**options, port=0) as service:
         assert service.ready.url in cli("rollback", "--yes").stdout
-        assert service.keeper.status().served.setup.settings == (("threads", 1),)
+        assert service.supervisor.status().served.setup.settings == (("threads", 1),)
     assert served(options)[0].tuned
     assert cli_json("rollback", "--yes")["pace"]["generating"] > 0
     ready, _ = served(options)

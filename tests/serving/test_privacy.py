@@ -81,10 +81,10 @@ def test_a_fault_in_the_gateway_is_logged_by_its_type_and_place(standin, monkeyp
 
 
 def test_a_fault_in_the_keeper_is_recorded_by_its_type_and_place(standin, monkeypatch, home):
-    monkeypatch.setattr("inferenceos.serving.pulse.Pulse.loss", fail)
+    monkeypatch.setattr("inferenceos.serving.liveness.Liveness.loss", fail)
     with (
         inferenceos.serve(**standin(), port=0) as service,
-        pytest.raises(EngineFailure, match=r"ValueError at serving/keeper\.py:"),
+        pytest.raises(EngineFailure, match=r"ValueError at serving/supervisor\.py:"),
     ):
         service.wait()
     assert not any(MARKER.encode() in p.read_bytes() for p in home.rglob("*") if p.is_file())

@@ -7,7 +7,7 @@ import pytest
 from support.harness import User, chat, client, eventually
 
 import inferenceos
-from inferenceos.measure.workload_file import load_workload
+from inferenceos.measure.workloads.file import load_workload
 from inferenceos.serving.recorder import recording
 
 
@@ -44,7 +44,7 @@ def test_every_stream_of_the_openai_client_is_recorded_counted_and_timed(engine,
     path = tmp_path / "requests.jsonl"
     options = {"engine": [engine.program], "model": starter.path, "context": 256, "port": 0}
     with inferenceos.serve(**options, record=path, flags=["--threads", "1"]) as service:
-        key, traffic = Path(service.ready.key_file).read_text(), service.keeper.traffic
+        key, traffic = Path(service.ready.key_file).read_text(), service.supervisor.traffic
         create = openai.OpenAI(
             base_url=f"{service.ready.url}/v1", api_key=key
         ).chat.completions.create

@@ -13,8 +13,8 @@ import inferenceos
 from inferenceos.errors import EngineFailure
 from inferenceos.machine.owned import ProcessId
 from inferenceos.serving.control import Pause
-from inferenceos.serving.serve import serve
 from inferenceos.settings import load_settings
+from inferenceos.workflows.serve import serve
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_a_hung_engine_is_replaced_and_both_identities_are_recorded(standin):
         eventually(lambda: is_gone(hung))
         with client(service.ready) as http:
             assert chat(http).is_success
-        new = service.keeper.engine.pid
+        new = service.supervisor.engine.pid
     back = cli_json("knowledge")["events"][1]["detail"]
     assert (back["old_engine"]["pid"], back["new_engine"]["pid"]) == (hung.pid, new)
 
@@ -102,9 +102,9 @@ def test_a_pause_ends_when_its_holder_or_its_time_is_gone(standin, started, seco
     holder = us.model_copy(update={"started": started or us.started})
     with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
         pause = Pause(
-            approval=chaos.approval_of(service.keeper.status()), holder=holder, seconds=seconds
+            approval=chaos.approval_of(service.supervisor.status()), holder=holder, seconds=seconds
         )
-        service.keeper.command("pause", pause.model_dump_json())
+        service.supervisor.command("pause", pause.model_dump_json())
         assert chat(http).is_success
 
 

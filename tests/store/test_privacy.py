@@ -13,7 +13,6 @@ import psutil
 import pytest
 from support.harness import chat, cli, cli_json, client, eventually, is_gone, running
 
-from inferenceos.settings import load_settings
 from inferenceos.store.deployment import read_deployment
 
 MARKER = "xyzzy"
@@ -127,9 +126,11 @@ def test_what_the_last_release_kept_is_scrubbed_and_the_rest_opens_whole(home_of
     states = [each["state"] for each in known["setups"]]
     assert states == ["in use", "restored, replaced", "rolled back"]
     assert "exited with status" in str(known["events"])
-    assert "times better" in cli("report", "--format", "markdown", "--workload", "chat").stdout
+    page = cli("report", "--format", "markdown", "--workload", "chat").stdout
+    assert "nothing better was found" in page
+    assert before["rows"]["steps"] == sum(each["tries"] for each in known["lessons"]) > 0
     (deployment,) = home.glob("deployments/*")
-    assert read_deployment(deployment, load_settings()).setup.get("flash_attention") is False
+    assert read_deployment(deployment, home).setup.get("flash_attention") is False
 
 
 def test_a_home_that_holds_other_files_keeps_its_mode_but_not_for_ours(home):

@@ -33,15 +33,18 @@ def reports(home):
     ],
 )
 def test_the_oldest_reports_go_past_each_limit(reports, limits, gone):
-    assert clean_reports(load_settings(**{"free_disk_mib": 0, **limits})) == reports[:gone]
+    assert (
+        clean_reports(load_settings(**{"free_disk_mib": 0, **limits}).report_policy)
+        == reports[:gone]
+    )
 
 
 def test_a_report_gives_way_only_to_one_that_was_written(reports, home):
-    full = load_settings(max_reports=1, free_disk_mib=1e12)
+    full = load_settings(max_reports=1, free_disk_mib=1e12).report_policy
     assert write_report("tune", Report(), full, Dialogue()).report is None
     assert list(home.glob("reports/*")) == reports[-1:]
     written = write_report(
-        "tune", Report(), load_settings(max_reports=1, free_disk_mib=0), Dialogue()
+        "tune", Report(), load_settings(max_reports=1, free_disk_mib=0).report_policy, Dialogue()
     )
     assert list(home.glob("reports/*")) == [Path(written.report)]
 
@@ -49,10 +52,10 @@ def test_a_report_gives_way_only_to_one_that_was_written(reports, home):
 def test_nothing_behind_a_link_is_removed(reports, home):
     reports[0].unlink()
     reports[0].symlink_to(reports[-1])
-    assert reports[0] not in clean_reports(load_settings(max_reports=2))
+    assert reports[0] not in clean_reports(load_settings(max_reports=2).report_policy)
     (home / "reports").rename(home / "elsewhere")
     (home / "reports").symlink_to(home / "elsewhere")
-    assert clean_reports(load_settings(max_reports=1)) == []
+    assert clean_reports(load_settings(max_reports=1).report_policy) == []
 
 
 def test_the_log_rotates_and_falls_back_to_standard_error(home, tmp_path, capsys):

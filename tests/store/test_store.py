@@ -11,9 +11,9 @@ from support.harness import cli
 
 from inferenceos.errors import InferenceOSError
 from inferenceos.setup import Setup
-from inferenceos.store import open_store
-from inferenceos.tuning.result import TuneResult
-from inferenceos.verification.health import health
+from inferenceos.store import Step, open_store
+from inferenceos.store.tune_result import TuneResult
+from inferenceos.workflows.health import health
 
 values = st.dictionaries(st.sampled_from("abcd"), st.booleans() | st.integers() | st.text())
 
@@ -97,3 +97,12 @@ os._exit(0)"""
     assert len(files) == 2
     assert (health(home).healthy, health(home).rows) == (True, rows)
     assert {path: path.read_bytes() for path in home.iterdir()} == files
+
+
+@pytest.mark.parametrize(
+    ("verdict", "outcome"),
+    [("kept", "kept"), ("slows long", "slows a class"), ("The engine hung.", "failed")],
+)
+def test_a_step_from_an_earlier_release_gets_its_outcome(verdict, outcome):
+    step = Step.model_validate({"changes": {}, "why": "", "verdict": verdict})
+    assert (step.outcome, step.verdict) == (outcome, verdict)

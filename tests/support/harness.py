@@ -15,9 +15,9 @@ import psutil
 from chaos import stage_tune
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.serving.serve import serve
 from inferenceos.settings import load_settings
-from inferenceos.tuning.bench import open_bench
+from inferenceos.workflows.job import open_job
+from inferenceos.workflows.serve import serve
 
 save = stage_tune
 SCRIPTED = "SCRIPTED_MACHINE"
@@ -94,12 +94,12 @@ class User(Dialogue):
 
 
 @contextlib.contextmanager
-def laboratory(flags=(), **options):
+def measuring_job(flags=(), **options):
     with (
-        open_bench(load_settings(**options), flags, User()) as bench,
-        bench.measuring("test") as (lab, _),
+        open_job(load_settings(**options), flags, User()) as job,
+        job.measuring("test") as (runner, _),
     ):
-        yield bench, lab
+        yield job, runner
 
 
 def write_standin(folder, name="llama-server"):

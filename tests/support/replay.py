@@ -1,4 +1,4 @@
-"""Runs the search on trials that benchmarks/gpu.py recorded, with no engine and no GPU.
+"""Runs the search on trials that the benchmarks recorded, with no engine and no GPU.
 
 It needs the `scripted` fixture, whose clock the recorded trials advance.
 """
@@ -14,14 +14,15 @@ from inferenceos import clock
 from inferenceos.dialogue import Dialogue
 from inferenceos.machine import Machine
 from inferenceos.measure.trial import Trial
-from inferenceos.measure.workload_file import load_workload
+from inferenceos.measure.workloads.file import load_workload
 from inferenceos.models import Model
 from inferenceos.models.header import Tensor
 from inferenceos.settings import Settings
-from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.placer import placer_for
+from inferenceos.tuning.gpu_placement import placer_for
+from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.search import policy_after, search
+from inferenceos.tuning.search_hints import SearchHints
+from inferenceos.tuning.search_log import SearchLog
 
 BUILD = SimpleNamespace(
     kind="llamacpp",
@@ -29,20 +30,19 @@ BUILD = SimpleNamespace(
     program="llama-server",
     cpu_features=("F16C",),
     flag=lambda *spellings: spellings[0],
-    help_for=lambda flag: "known",
-    values_of=lambda flag: None,
+    has_flag=lambda flag: True,
+    flag_accepts=lambda flag, value: True,
+    flag_takes_list=lambda flag: True,
+    unknown_flag=lambda flags: None,
     reads_variable=lambda name: True,
 )
 
 
-class RecordedLab:
+class RecordedRunner:
     dialogue = Dialogue()
 
     def __init__(self, trials):
         self.recorded, self.asked = trials, []
-
-    def build_of(self, setup):
-        return BUILD
 
     def estimate(self, setup):
         return next((t.estimate for t in self.recorded if t.estimate and t.setup == setup), None)
@@ -62,33 +62,30 @@ class RecordedLab:
         return trial.model_copy(update={"plan": plan.digest})
 
 
-def replay(path, **settings):
+def replay(path, workload=None, skip=("ngram", "draft", "draft_heads"), edit=None, **settings):
+    """`edit` may change each recorded trial. The default workload is that of the GPU runs."""
     facts = json.loads(gzip.decompress(Path(path).read_bytes()))
-    lab = RecordedLab([Trial.model_validate(each) for each in facts["trials"]])
-    pilot = lab.recorded[0]
-    bench = Bench(
-        settings=Settings(**settings),
-        dialogue=lab.dialogue,
-        store=None,
+    trials = map(Trial.model_validate, facts["trials"])
+    runner = RecordedRunner(list(map(edit, trials) if edit else trials))
+    pilot = runner.recorded[0]
+    requests = write_requests(Path("w.jsonl"), pilot.setup.context // 4, 128, 6)
+    inputs = TuneInputs(
         machine=Machine.model_validate(facts["machine"]),
         model=Model(
             (Path("m.gguf"),), facts["metadata"], [Tensor(*each) for each in facts["tensors"]]
         ),
+        model_digest="recorded",
         builds=[BUILD],
         drafts=[],
-        workload=load_workload(
-            str(write_requests(Path("w.jsonl"), pilot.setup.context // 4, 128, 6))
-        ),
-        skipped=frozenset({"ngram", "draft", "draft_heads"}),
-        subject=SimpleNamespace(start=pilot.setup),
-        in_use=None,
+        workload=load_workload(workload or str(requests)),
+        start=pilot.setup,
         users_own=pilot.setup,
+        options=Settings(**settings, skip=skip).tune_options,
     )
-    vars(bench)["bandwidth"] = facts["bandwidth"]
+    vars(inputs)["bandwidth"] = facts["bandwidth"]
     run = SimpleNamespace(earlier_steps=list, add_step=lambda step: None)
-    ledger, policy = Ledger(lab, run), policy_after(bench, pilot, "unknown")
-    ledger.limit_seconds = policy.limit_seconds
-    placer = placer_for(bench, lab)
-    return SimpleNamespace(
-        findings=search(bench, ledger, policy, pilot, placer), ledger=ledger, lab=lab, placer=placer
-    )
+    search_log, policy = SearchLog(runner, run), policy_after(inputs, pilot, "unknown")
+    search_log.limit_seconds = policy.limit_seconds
+    placer = placer_for(inputs, runner)
+    result = search(inputs, search_log, policy, pilot, placer, SearchHints())
+    return SimpleNamespace(result=result, search_log=search_log, runner=runner, placer=placer)

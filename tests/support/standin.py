@@ -27,6 +27,7 @@ HELP = """\
 -ctk,  --cache-type-k TYPE              cache type
 -ctv,  --cache-type-v TYPE              cache type
 -np,   --parallel N                     slots
+--cache-ram N                           host cache
 --cache-reuse N                         reuse moved chunks
 --lora FNAME                            adapter
 --turbo N                               made up
@@ -108,8 +109,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def send(self, body, status=200):
-        allowed = self.headers["Authorization"] == f"Bearer {os.environ['LLAMA_API_KEY']}"
-        self.send_response(status if allowed else 401)
+        allowed = self.headers.get("Authorization") == f"Bearer {os.environ['LLAMA_API_KEY']}"
+        self.send_response(status if allowed or FAULT == "no key" else 401)
         if isinstance(body, bytes):
             self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -228,7 +229,8 @@ def main():
         sys.exit("error: failed to load model")
     if FAULT == "never ready":
         time.sleep(3600)
-    print(f"n_batch = {flag('--batch-size', 2048)}\nn_ubatch = {flag('--ubatch-size', 512)}")
+    if FAULT != "other log":
+        print(f"n_batch = {flag('--batch-size', 2048)}\nn_ubatch = {flag('--ubatch-size', 512)}")
     print(f"flash_attn = {'disabled' if flag('--flash-attn', 'on') == 'off' else 'enabled'}")
     print(f"K ({flag('--cache-type-k', 'f16')}): 1 MiB, V ({flag('--cache-type-v', 'f16')}): 1 MiB")
     print("model loaded", flush=True)

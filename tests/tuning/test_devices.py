@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from shapes import SHAPES, write_shape
-from support.harness import User, eventually, laboratory, save, served
+from support.harness import User, eventually, measuring_job, save, served
 
 import inferenceos
 from inferenceos import clock
@@ -19,12 +19,12 @@ from inferenceos.machine import Gpu, describe_machine, host
 from inferenceos.machine.platform import EnergyCounter
 from inferenceos.measure.plan import Plan
 from inferenceos.settings import load_settings
-from inferenceos.tuning.bench import open_bench
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.patient import own_setup
-from inferenceos.tuning.placer import placer_for
-from inferenceos.tuning.scout import first_that_loads, rescue
+from inferenceos.tuning.gpu_placement import placer_for
+from inferenceos.tuning.pilot import first_that_loads, fix_large_faults
+from inferenceos.tuning.search_log import SearchLog
 from inferenceos.units import GIB
+from inferenceos.workflows.diagnose.target import own_setup
+from inferenceos.workflows.job import open_job
 
 
 @pytest.fixture
@@ -55,52 +55,52 @@ def toys(tmp_path_factory):
     ],
 )
 def test_a_placement_is_confirmed_from_the_buffers(vulkan, toys, toy, values):
-    with laboratory(**vulkan, model=toys[toy], context=512) as (bench, lab):
-        setup = bench.start.changed(values)
-        with lab.load(setup) as server:
+    with measuring_job(**vulkan, model=toys[toy], context=512) as (job, runner):
+        setup = job.start.changed(values)
+        with runner.load(setup) as server:
             loaded = server.loaded
-        estimate = lab.estimate(setup)
-    meant = Layout.of(bench.model).on_device(setup).total
+        estimate = runner.estimate(setup)
+    meant = Layout.of(job.inputs.model).on_device(setup).total
     assert loaded.size_of("weights", on_host=False) == pytest.approx(meant, rel=0.02)
     assert estimate.needed_bytes[0] == pytest.approx(loaded.device_bytes, abs=2 << 20)
 
 
 def test_layers_that_were_offloaded_only_in_name_are_not_a_result(conda, starter):
-    with laboratory(engine=[conda.program], model=starter.path, context=512) as (bench, lab):
-        failure = lab.trial(
-            bench.start.changed({"gpu_layers": ALL_LAYERS}), Plan("test", {})
+    with measuring_job(engine=[conda.program], model=starter.path, context=512) as (job, runner):
+        failure = runner.trial(
+            job.start.changed({"gpu_layers": ALL_LAYERS}), Plan("test", {})
         ).failure
     assert "its buffers hold 0" in failure
 
 
 def test_the_users_own_layer_count_fails_no_candidate_where_there_is_no_gpu(conda, tiny):
-    with laboratory(["-ngl", "99"], engine=[conda.program], model=tiny) as (bench, lab):
-        candidate = bench.start.changed({"threads": 1})
-        assert placer_for(bench, lab).fitted(candidate) == candidate
-        with lab.load(candidate) as server:
+    with measuring_job(["-ngl", "99"], engine=[conda.program], model=tiny) as (job, runner):
+        candidate = job.start.changed({"threads": 1})
+        assert placer_for(job.inputs, runner).fitted(candidate) == candidate
+        with runner.load(candidate) as server:
             assert server.loaded.threads == 1
 
 
 def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):
-    with laboratory(**vulkan, model=toys["dense"], context=256) as (bench, lab):
-        trial = lab.trial(bench.start, Plan("stress", {}, stress=True))
+    with measuring_job(**vulkan, model=toys["dense"], context=256) as (job, runner):
+        trial = runner.trial(job.start, Plan("stress", {}, stress=True))
     assert (trial.stress.tokens, trial.stress.slots, trial.stress.measured) == (256, 4, False)
     assert trial.stress.free_bytes == trial.loaded.devices[0].free_bytes - trial.loaded.device_bytes
 
 
 def test_the_gpus_time_is_broken_down_by_operation(vulkan, toys):
-    with laboratory(**vulkan, model=toys["dense"], context=256) as (bench, lab):
-        seconds = own_setup(bench, lab, None, []).time_operations()
+    with measuring_job(**vulkan, model=toys["dense"], context=256) as (job, runner):
+        seconds = own_setup(job, runner, None, []).time_operations()
     assert min(seconds["MUL_MAT"], seconds["MUL_MAT_VEC"]) > 0
 
 
 def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):
     """Not a whole tune: the engine can crash on this device during the gate's many requests."""
     settings = load_settings(**vulkan, model=toys["dense"], context=256, workload="chat")
-    with open_bench(settings, [], User()) as bench, bench.measuring("tune") as (lab, run):
-        ledger = Ledger(lab, run)
-        baseline = first_that_loads(bench, ledger)
-        best = rescue(bench, ledger, baseline)
+    with open_job(settings, [], User()) as job, job.measuring("tune") as (runner, run):
+        search_log = SearchLog(runner, run)
+        baseline = first_that_loads(job.inputs, search_log)
+        best = fix_large_faults(job.inputs, search_log, baseline)
     assert baseline.loaded.device_bytes > 0
     assert (best.setup.get("device"), best.loaded.device_bytes) == ("none", 0)
 
@@ -127,17 +127,17 @@ def test_a_split_over_two_rpc_workers(engine, toys):
             child = stack.enter_context(supervised([str(worker), "-p", str(port)], os.environ))
             eventually(child.process.net_connections)
         options = {"engine": [engine.program], "model": toys["dense"], "context": 512}
-        with laboratory(**options, rpc=",".join(f"127.0.0.1:{port}" for port in ports)) as (
-            bench,
-            lab,
+        with measuring_job(**options, rpc=",".join(f"127.0.0.1:{port}" for port in ports)) as (
+            job,
+            runner,
         ):
-            with lab.load(bench.start.changed({"tensor_split": "1,6"})) as server:
+            with runner.load(job.start.changed({"tensor_split": "1,6"})) as server:
                 weights = [each for each in server.loaded.buffers if each.use == "weights"]
             first, second = (
                 next(b.size_bytes for b in weights if f":{p}]" in b.place) for p in ports
             )
             assert second > 4 * first
-            assert len(lab.estimate(bench.start).free_bytes) == 2
+            assert len(runner.estimate(job.start).free_bytes) == 2
 
 
 def test_a_gpu_is_named_to_the_engine_by_uuid_which_is_never_stored(standin, home, monkeypatch):

@@ -5,15 +5,15 @@ import random
 from pathlib import Path
 
 import pytest
-from support.harness import User, laboratory
+from support.harness import User, measuring_job
 
 import inferenceos
 from inferenceos.measure.plan import plan_for
-from inferenceos.measure.workload_file import load_workload
+from inferenceos.measure.workloads.file import load_workload
 from inferenceos.settings import load_settings
-from inferenceos.tuning.scout import pace_of
-from inferenceos.tuning.search import Findings
-from inferenceos.tuning.steps import experiment
+from inferenceos.tuning.pilot import pace_of
+from inferenceos.tuning.search import SearchResult
+from inferenceos.workflows.experiment import experiment
 
 ONLY_ATTENTION = ("threads", "prompt_threads", "micro_batch", "batch", "kv_type", "chunk_reuse")
 
@@ -67,9 +67,9 @@ def test_the_search_drops_a_change_that_reused_nothing(lucky_reuse):
 def test_confirmation_drops_it_too_and_keeps_the_rest(lucky_reuse, standin, monkeypatch):
     standin({"when": "--cache-reuse", "prompt_ms": 0.02}, {"when": "--threads 1", "token_ms": 0.2})
     monkeypatch.setattr(
-        "inferenceos.tuning.tune.search",
-        lambda bench, _, __, pilot, ___: Findings(
-            [bench.start.changed({"chunk_reuse": 256, "threads": 1})], pace_of(pilot)
+        "inferenceos.workflows.tune.search",
+        lambda inputs, _, __, pilot, *___: SearchResult(
+            [inputs.start.changed({"chunk_reuse": 256, "threads": 1})], pace_of(pilot)
         ),
     )
     result = inferenceos.tune(**lucky_reuse, yes=True)
@@ -85,6 +85,12 @@ def test_requests_that_each_fit_are_timed_though_their_slots_share_a_context(eng
     Path("w.txt").write_text("\n".join(f"{word} " * 300 for word in "a b c d e f".split()))
     options = {"engine": [engine.program], "model": starter.path, "context": 512}
     plan = plan_for(load_workload("w.txt"), "search", concurrency=2).shortened(2)
-    with laboratory(**options) as (bench, lab):
-        trial = lab.trial(bench.start, plan)
+    with measuring_job(**options) as (job, runner):
+        trial = runner.trial(job.start, plan)
     assert (trial.failure, len(trial.replies["requests"])) == (None, 2)
+
+
+def test_a_real_gain_is_kept_though_it_returns_an_idle_card_to_its_default(standin):
+    options = standin({"token_ms": 0.4}, {"when": "--flash-attn off", "token_ms": 1})
+    result = inferenceos.tune(**options, flags=["-fa", "off", "--cache-ram", "0"], yes=True)
+    assert (result.saved, result.setup.settings) == (True, ())

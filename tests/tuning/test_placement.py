@@ -16,7 +16,7 @@ from inferenceos.models import Model
 from inferenceos.models.header import Tensor
 from inferenceos.prediction.placement import Memory, growth_bytes
 from inferenceos.setup import Setup
-from inferenceos.tuning.placer import Placer
+from inferenceos.tuning.gpu_placement import GpuPlacer
 from inferenceos.units import GIB, MIB
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,10 +32,10 @@ pytestmark = pytest.mark.usefixtures("scripted")
 )
 def test_the_search_finds_the_recorded_winner_in_a_few_loads(name, placed, gain):
     run = replay(FIXTURES / f"{name}.json.gz")
-    winner = run.findings.finalists[0]
+    winner = run.result.finalists[0]
     assert placed.items() <= winner.values.items()
-    assert sum("placement" in step.why for step in run.ledger.steps) <= 3
-    confirming = [trial for trial in run.lab.recorded if trial.purpose == "confirm"]
+    assert sum("placement" in step.why for step in run.search_log.steps) <= 3
+    confirming = [trial for trial in run.runner.recorded if trial.purpose == "confirm"]
     sides = ([t for t in confirming if t.setup == setup] for setup in (winner.defaults(), winner))
     comparison = conclude(list(map(Block, *sides)), {"requests": 1}, "speed")
     assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", gain)
@@ -44,14 +44,14 @@ def test_the_search_finds_the_recorded_winner_in_a_few_loads(name, placed, gain)
 @pytest.mark.parametrize("name", ["dense-12", "small-8"])
 def test_a_model_that_fits_whole_keeps_the_defaults(name):
     run = replay(FIXTURES / f"{name}.json.gz", effort="quick")
-    assert [setup for setup in run.findings.finalists if setup.settings] == []
+    assert [setup for setup in run.result.finalists if setup.settings] == []
 
 
 @pytest.mark.parametrize("name", ["moe-6", "moe-12", "dense-6"])
 def test_with_other_amounts_free_the_winner_is_the_one_that_survived_a_full_context(name):
     run = replay(FIXTURES / f"{name}.json.gz", effort="quick")
-    (stressed,) = (trial for trial in run.lab.recorded if trial.stress)
-    assert run.findings.finalists[0] == stressed.setup
+    (stressed,) = (trial for trial in run.runner.recorded if trial.stress)
+    assert run.result.finalists[0] == stressed.setup
     assert stressed.stress.free_bytes >= run.placer.reserve_bytes
 
 
@@ -59,7 +59,7 @@ def test_with_other_amounts_free_the_winner_is_the_one_that_survived_a_full_cont
 def test_our_arithmetic_agrees_with_every_recorded_load(name):
     run = replay(FIXTURES / f"{name}.json.gz")
     model = run.placer.memory.model
-    placed = [t for t in run.lab.recorded if t.loaded.buffers and t.setup.get("gpu_layers")]
+    placed = [t for t in run.runner.recorded if t.loaded.buffers and t.setup.get("gpu_layers")]
     for trial in placed:
         check_effect(trial.setup, model, trial.loaded)
         assert check_cache(model, trial.loaded).verdict == "match"
@@ -94,7 +94,7 @@ def test_a_fitted_setup_leaves_the_reserve_and_wastes_less_than_a_layer(free, dr
     def estimate(setup):
         return Estimate((free,), (MEMORY.held(setup) + draft,))
 
-    placer = Placer(MEMORY, frozenset(), reserve, estimate)
+    placer = GpuPlacer(MEMORY, frozenset(), reserve, estimate)
     setup = placer.fitted(WHOLE)
     spare = free - MEMORY.held(setup) - draft - growth_bytes(MEMORY.model, setup) - reserve
     assert 0 <= spare < 300 * MIB

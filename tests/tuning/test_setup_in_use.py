@@ -10,7 +10,7 @@ from support.harness import User, cli, cli_json, eventually, running, save, serv
 import inferenceos
 from inferenceos.settings import load_settings
 from inferenceos.store import open_store
-from inferenceos.tuning import optimize as optimizing
+from inferenceos.workflows import optimize as optimizing
 
 NO_FLASH = {"when": "--flash-attn off", "token_ms": 0.3}
 OTHERS = ("threads", "prompt_threads", "micro_batch", "kv_type")
@@ -82,15 +82,23 @@ def second_round(monkeypatch, action):
         return real(*arguments)
 
     monkeypatch.setattr(optimizing, "_diagnosis", diagnosis)
-    monkeypatch.setattr(optimizing.Diagnosis, "leads", {"threads"})
+    monkeypatch.setattr(optimizing.Diagnosis, "cards_to_try", {"threads"})
 
 
 def test_optimize_without_yes_leaves_start_as_it_was(standin, monkeypatch):
     options = standin(NO_FLASH)
     second_round(monkeypatch, lambda: None)
-    result = optimizing.optimize(load_settings(**options, skip=OTHERS), [], User())
+    before = save(options, {"batch": 1024}).setup
+    result = optimizing.optimize(load_settings(**options, skip=OTHERS), ["--lora", "x"], User())
     assert [each.outcome for each in result.rounds] == ["improved", "retained"]
-    assert served(options)[0].setup.settings == ()
+    assert served(options)[0].setup == before
+    assert "flash_attention" in cli("report", "--format", "markdown").stdout
+
+
+def test_a_tune_with_no_flags_keeps_the_last_ones_though_nothing_was_saved(standin):
+    options = {**standin(), "time": 0.01}
+    first = inferenceos.tune(**options, flags=["-c", "8192", "--lora", "x.gguf"])
+    assert inferenceos.tune(**options).start == first.start == served(options)[0].setup
 
 
 def test_ctrl_c_names_what_was_saved_before_it(standin, monkeypatch, capsys):

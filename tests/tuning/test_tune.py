@@ -7,18 +7,32 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.harness import User, cli, cli_json, eventually, is_gone, laboratory, running, served
+from support.harness import (
+    User,
+    chat,
+    cli,
+    cli_json,
+    client,
+    eventually,
+    is_gone,
+    measuring_job,
+    running,
+    served,
+)
 
+import inferenceos
+from inferenceos.cards import all_cards
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.measure.validity import Referee
-from inferenceos.measure.workload import Pace
+from inferenceos.measure.validity import NoiseCheck
+from inferenceos.measure.workloads.documents import document
+from inferenceos.measure.workloads.workload import Pace
 from inferenceos.settings import load_settings
 from inferenceos.store import open_store
-from inferenceos.tuning.confirm import Judge
+from inferenceos.tuning.confirm import Confirmer
+from inferenceos.tuning.pilot import PILOT, pace_of
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.scout import PILOT, pace_of
-from inferenceos.tuning.search import Findings
-from inferenceos.tuning.tune import tune
+from inferenceos.tuning.search import SearchResult
+from inferenceos.workflows.tune import tune
 
 # Changes that the race always finds on offer, whatever machine the tests run on.
 SLOW = {"token_ms": 1.5}
@@ -79,7 +93,8 @@ def test_a_declined_change_is_not_saved_by_way_of_the_defaults(standin, home):
     user = User("flash_attention")
     result = run(options, user, yes=False, flags=["-fa", "off", "-b", "1024"], skip=OTHERS)
     assert len(user.asked) == 2
-    assert not result.saved or saved(home).setup.get("batch") == 1024
+    assert result.saved
+    assert saved(home).setup.settings == (("batch", 1024),)
 
 
 def test_a_skipped_card_keeps_the_users_value(standin):
@@ -157,9 +172,16 @@ def test_the_defaults_are_a_candidate(standin):
 
 
 def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limit(standin):
-    with laboratory(**standin()) as (bench, lab):
+    with measuring_job(**standin()) as (job, runner):
         quick, policy = Pace(reading=500, generating=80), policy_for("balanced", "normal", time=1)
-        judge = Judge(bench, lab, policy, lab.trial(bench.start, PILOT), Findings([], quick), None)
+        judge = Confirmer(
+            job.inputs,
+            runner,
+            policy,
+            runner.trial(job.start, PILOT),
+            SearchResult([], quick),
+            None,
+        )
         paces = (quick, Pace(reading=5, generating=0.3))
         chats = [judge.experiment(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces]
     assert [chat.max_tokens for chat in chats] == [96, 10]
@@ -198,9 +220,9 @@ def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
     )
     # The race would drop this change by itself, so it is handed straight to confirmation.
     monkeypatch.setattr(
-        "inferenceos.tuning.tune.search",
-        lambda bench, _, __, pilot, ___: Findings(
-            [bench.start.changed({"flash_attention": False})], pace_of(pilot)
+        "inferenceos.workflows.tune.search",
+        lambda inputs, _, __, pilot, *___: SearchResult(
+            [inputs.start.changed({"flash_attention": False})], pace_of(pilot)
         ),
     )
     user = User("Take it") if takes_it else User()
@@ -210,7 +232,7 @@ def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
 
 
 def test_a_machine_that_will_not_hold_still_is_inconclusive(standin, home, monkeypatch):
-    monkeypatch.setattr(Referee, "objection", lambda *_: "the power source changed")
+    monkeypatch.setattr(NoiseCheck, "objection", lambda *_: "the power source changed")
     result = run(standin(SLOW, NO_FLASH))
     assert (result.outcome, result.accounts.retries, saved(home)) == ("inconclusive", 3, None)
 
@@ -257,3 +279,37 @@ def test_no_prompt_of_the_users_is_stored(standin, home):
     Path("w.txt").write_text("\n".join(f"My code is xyzzy{n}" for n in range(4)))
     run(standin(SLOW, NO_FLASH), workload="w.txt")
     assert not any(b"xyzzy" in path.read_bytes() for path in home.rglob("*") if path.is_file())
+
+
+def test_with_concurrency_requests_are_sent_together_and_slots_are_tuned(standin, home):
+    # With its default slots this engine is slow; with one for each request it is quick.
+    options = standin(SLOW, {"when": "--parallel 3", "token_ms": 0.5})
+    result = run(options, concurrency=3, skip=(*OTHERS, "flash_attention"))
+    assert (result.saved, saved(home).setup.settings) == (True, (("slots", 3),))
+    trials = [trial for block in result.verdicts[-1].comparison.blocks for trial in block]
+    assert {len(replies) % 3 for trial in trials for replies in trial.replies.values()} == {0}
+    assert {trial.loaded.context for trial in trials} == {4096}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_whole_tune_on_a_real_engine_is_saved_and_served(engine, starter, concurrency):
+    """A ubatch of one token makes prefill several times slower, however busy the machine is."""
+    requests = ({"prompt": document(f"task {n}", 300), "max_tokens": 1} for n in range(30))
+    Path("w.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    options = {"engine": [engine.program], "model": starter.path, "context": 256}
+    result = inferenceos.tune(
+        **options,
+        workload="w.jsonl",
+        flags=["-ub", "1"],
+        skip=list(all_cards().keys() - {"micro_batch"}),
+        concurrency=concurrency,
+        time=3600,
+        yes=True,
+    )
+    assert (result.outcome, result.saved) == ("improved", True), result.reason
+    assert result.verdicts[-1].quality.positions > 100
+    assert result.setup.get("micro_batch") != 1
+    with inferenceos.serve(port=0) as service, client(service.ready) as http:
+        assert service.ready.setup == result.setup
+        assert "Paris" in chat(http, "What is the capital of France?", temperature=0).text

@@ -2,23 +2,17 @@
 
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
 from inferenceos.cards._card import Acts, Card, ChosenBy, Counters, Offer, Risk
-from inferenceos.cards._flags import (
-    UserFlags,
-    override_flags,
-    read_flags,
-    read_variables,
-    split_flags,
-    without_refused,
-)
+from inferenceos.cards._flags import UserFlags, read_flags, read_variables
 from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.cards._situation import Demand, Situation
-from inferenceos.cards._spelling import Option, Spelling, Toggle, Variable, Words
+from inferenceos.cards._spelling import Arguments, Option, Spelling, Toggle, Variable
 
 __all__ = [
     "ALL_LAYERS",
     "PLACING_CARDS",
     "Acts",
+    "Arguments",
     "Card",
     "ChosenBy",
     "Counters",
@@ -32,16 +26,12 @@ __all__ = [
     "Toggle",
     "UserFlags",
     "Variable",
-    "Words",
     "all_cards",
     "card_named",
     "check_effect",
     "is_placed",
     "launch_for",
-    "override_flags",
     "read_flags",
     "read_variables",
-    "split_flags",
     "supported_part",
-    "without_refused",
 ]

@@ -1,4 +1,4 @@
-"""From a setup to an engine's own words, and from the engine's report back to the setup."""
+"""From a setup to an engine's own written, and from the engine's report back to the setup."""
 
 from inferenceos.cards._layout import PLACING_CARDS, misplacement
 from inferenceos.cards._registry import all_cards, card_named
@@ -7,9 +7,6 @@ from inferenceos.errors import BadInput, EngineFailure, InferenceOSError, Unsupp
 from inferenceos.models import Model
 from inferenceos.models.memory import CELL_PADDING
 from inferenceos.setup import Setup
-
-LIST_FLAGS = ("--spec-type", "--override-tensor", "-ot")
-"""Flags that several cards add items to."""
 
 
 def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch:
@@ -25,17 +22,19 @@ def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch
     }
     for card_id, value in setup.settings:
         spelling = card_named(card_id).spelling_for(build)
-        words = spelling.write(value, build)
-        if undeclared := {*words.options, *words.environment} - {
+        written = spelling.write(value, build)
+        if undeclared := {*written.options, *written.environment} - {
             *spelling.flags,
             *spelling.variables,
         }:
             raise InferenceOSError(f"The card {card_id} wrote undeclared {', '.join(undeclared)}.")
-        for flag, text in words.options.items():
+        for flag, text in written.options.items():
             options[flag] = (
-                f"{options[flag]},{text}" if flag in LIST_FLAGS and flag in options else text
+                f"{options[flag]},{text}"
+                if flag in options and build.flag_takes_list(flag)
+                else text
             )
-        environment.update(words.environment)
+        environment.update(written.environment)
     return Launch(model, context, options, environment, setup.flags)
 
 

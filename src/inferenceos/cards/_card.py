@@ -68,12 +68,9 @@ class Card(ABC):
     value_type: ClassVar[Any]
     spellings: ClassVar[Mapping[str, Spelling]]
     """By kind of engine."""
-    gains: ClassVar[str]
-    losses: ClassVar[str]
     quality_risk: ClassVar[Risk]
     requires: ClassVar[str] = "nothing"
     """The precondition in words; `applies` tests it."""
-    tested_when: ClassVar[str] = "on a fresh load of our own engine, with the machine idle"
     chosen_by: ClassVar[ChosenBy] = ChosenBy.RACE
     treats: ClassVar[tuple[str, ...]] = ()
     """Ids of the findings that it may cure. Where one is found, the card is tried first."""
@@ -83,10 +80,6 @@ class Card(ABC):
     recheck_after: ClassVar[tuple[str, ...]] = ()
     reads_less: ClassVar[bool] = False
     """Whether it can take generation past the limit that memory bandwidth sets on the CPU."""
-    needs_restart: ClassVar[bool] = True
-    needs_approval: ClassVar[bool] = True
-    needs_administrator: ClassVar[bool] = False
-    undo: ClassVar[str] = "reload the prior setup, which is stored with the change"
     automatic: ClassVar[tuple[str, ...]] = ("default",)
     """Words that leave the setting to the engine."""
 

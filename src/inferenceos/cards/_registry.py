@@ -14,8 +14,6 @@ _DECLARATIONS = (
     "acts_on",
     "value_type",
     "spellings",
-    "gains",
-    "losses",
     "quality_risk",
 )
 _CONTEXT_OR_WEIGHTS = (

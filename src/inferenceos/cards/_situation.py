@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inferenceos.engines import Build, Device, Loaded
 from inferenceos.machine import Machine
 from inferenceos.models import Model
-from inferenceos.settings import Goal
+from inferenceos.options import Goal
 from inferenceos.setup import Setup
 
 

@@ -7,12 +7,12 @@ from inferenceos.engines import Build
 from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
 
-Given = dict[str, str | None]
+FlagValues = dict[str, str | None]
 """Flags with their values. A spelling removes those that it understands."""
 
 
 @dataclass(frozen=True)
-class Words:
+class Arguments:
     options: Mapping[str, str | None] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -24,22 +24,22 @@ class Spelling:
     inherits = False
     """Whether the user's own values of those variables stand while the card has none."""
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         """Raises Unsupported if the build cannot say it."""
-        return Words()
+        return Arguments()
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         """The value that the flags stand for, as the card would parse it."""
         return None
 
 
-def take(given: Given, *flags: str) -> str | None:
+def take(given: FlagValues, *flags: str) -> str | None:
     """Removes the flags. Returns the last one's value, or "" if it has none."""
     values = [given.pop(flag) or "" for flag in list(given) if flag in flags]
     return values[-1] if values else None
 
 
-def take_item(given: Given, flag: str, item: str) -> bool:
+def take_item(given: FlagValues, flag: str, item: str) -> bool:
     """Removes one item from a flag's comma-separated list."""
     items = (given.get(flag) or "").split(",")
     if item not in items:
@@ -56,11 +56,11 @@ class Option(Spelling):
     def __init__(self, *flags: str) -> None:
         self.flags = flags
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         text = ("on" if value else "off") if isinstance(value, bool) else str(value)
-        return Words({build.flag(*self.flags): text})
+        return Arguments({build.flag(*self.flags): text})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return take(given, *self.flags)
 
 
@@ -71,10 +71,10 @@ class Toggle(Spelling):
         self.flags = flags
         self._means = means
 
-    def write(self, value: Value, build: Build) -> Words:
-        return Words({build.flag(*self.flags): None} if value == self._means else {})
+    def write(self, value: Value, build: Build) -> Arguments:
+        return Arguments({build.flag(*self.flags): None} if value == self._means else {})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return None if take(given, *self.flags) is None else str(self._means)
 
 
@@ -85,8 +85,8 @@ class Variable(Spelling):
         self.variables = (name,)
         self._means = means
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         (name,) = self.variables
         if not build.reads_variable(name):
             raise Unsupported(f"this build does not read {name}")
-        return Words(environment={name: str(int(value))} if value == self._means else {})
+        return Arguments(environment={name: str(int(value))} if value == self._means else {})

@@ -1,6 +1,6 @@
 """The spelling of keeping some tensors of the first layers on the CPU."""
 
-from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
 from inferenceos.engines import Build
 from inferenceos.setup import Value
 
@@ -14,13 +14,13 @@ class FirstLayers(Spelling):
         self.flags = (*flags, OVERRIDE)
         self._pattern = pattern
 
-    def write(self, value: Value, build: Build) -> Words:
-        if build.help_for(self.flags[0]):
-            return Words({self.flags[0]: str(value)})
+    def write(self, value: Value, build: Build) -> Arguments:
+        if build.has_flag(self.flags[0]):
+            return Arguments({self.flags[0]: str(value)})
         layers = "|".join(map(str, range(int(value))))
-        return Words(
+        return Arguments(
             {build.flag(OVERRIDE): rf"blk\.({layers})\.{self._pattern}=CPU"} if value else {}
         )
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return take(given, *self.flags[:-1])

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -13,10 +13,10 @@ from inferenceos.setup import Value
 class _Spelling(Spelling):
     flags = ("--cpu-mask", "-C", "--cpu-strict")
 
-    def write(self, value: Value, build: Build) -> Words:
-        return Words({build.flag("--cpu-mask"): str(value), build.flag("--cpu-strict"): "1"})
+    def write(self, value: Value, build: Build) -> Arguments:
+        return Arguments({build.flag("--cpu-mask"): str(value), build.flag("--cpu-strict"): "1"})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         # A loose mask is another setting than ours, and passes on unchanged.
         if given.get("--cpu-strict") == "1" and (mask := take(given, "--cpu-mask", "-C")):
             take(given, "--cpu-strict")
@@ -25,14 +25,17 @@ class _Spelling(Spelling):
 
 
 class Affinity(Card):
+    """Gain: no thread lands on an efficiency core, or beside another on the same core.
+
+    Cost: a pinned thread cannot move away from a busy core.
+    """
+
     id = "affinity"
     setting = "pinning each of our engine's threads to one fast core"
     acts_on = Acts.CPU
     value_type = Annotated[str, Field(pattern="^(0x)?[0-9a-f]+$")]
     spellings = {"llamacpp": _Spelling()}
     requires = "some of the model on the CPU, and no more threads than fast cores"
-    gains = "no thread lands on an efficiency core, or beside another on the same core"
-    losses = "a pinned thread cannot move away from a busy core"
     quality_risk = Risk.NONE
     treats = ("slow_cores",)
     recheck_after = ("threads",)

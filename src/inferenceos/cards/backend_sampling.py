@@ -6,14 +6,17 @@ from inferenceos.cards._spelling import Toggle
 
 
 class BackendSampling(Card):
+    """Gain: the scores of the whole vocabulary stay on the GPU, which counts when tokens are quick.
+
+    Cost: the engine marks it as experimental.
+    """
+
     id = "backend_sampling"
     setting = "choosing each token on the GPU"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Toggle("--backend-sampling", "-bs")}
     requires = "the whole model on a GPU"
-    gains = "the scores of the whole vocabulary stay on the GPU, which counts when tokens are quick"
-    losses = "the engine marks it as experimental"
     quality_risk = Risk.ROUNDING
 
     def applies(self, situation: Situation) -> bool:

@@ -12,14 +12,17 @@ from inferenceos.setup import Value
 
 
 class Batch(Card):
+    """Gain: a small batch silently caps the micro-batch.
+
+    Cost: other requests wait longer for their turn.
+    """
+
     id = "batch"
     setting = "prompt tokens that the server hands the model at once"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
     spellings = {"llamacpp": Option("--batch-size", "-b")}
     requires = "a batch below the engine's default of 2048"
-    gains = "a small batch silently caps the micro-batch"
-    losses = "other requests wait longer for their turn"
     quality_risk = Risk.ROUNDING
     treats = ("small_micro_batch",)
     combines_with = ("micro_batch",)

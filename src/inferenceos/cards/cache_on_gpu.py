@@ -8,14 +8,17 @@ from inferenceos.setup import Value
 
 
 class CacheOnGpu(Card):
+    """Gain: off: a large cache that is mostly empty makes way for weights.
+
+    Cost: off: attention runs on the CPU, more slowly the deeper the prompt.
+    """
+
     id = "cache_on_gpu"
     setting = "keeping the attention cache on the GPU"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-kv-offload", "-nkvo", means=False)}
     requires = "a GPU, and either a model too large for it or the cache off it now"
-    gains = "off: a large cache that is mostly empty makes way for weights"
-    losses = "off: attention runs on the CPU, more slowly the deeper the prompt"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_underused",)
     chosen_by = ChosenBy.PLACEMENT

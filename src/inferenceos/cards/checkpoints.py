@@ -14,14 +14,17 @@ _DEFAULT = 32
 
 
 class Checkpoints(Card):
+    """Gain: a follow-up turn need not read the whole history again.
+
+    Cost: each snapshot takes host memory, and time to copy.
+    """
+
     id = "checkpoints"
     setting = "snapshots for each slot, to which a windowed or recurrent cache can be rewound"
     acts_on = Acts.CACHE
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")}
     requires = "a model with windowed or recurrent layers"
-    gains = "a follow-up turn need not read the whole history again"
-    losses = "each snapshot takes host memory, and time to copy"
     quality_risk = Risk.ROUNDING
     treats = ("growing_caches", "prompt_cache_misses")
 

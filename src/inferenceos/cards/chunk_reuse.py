@@ -11,14 +11,17 @@ from inferenceos.setup import Value
 
 
 class ChunkReuse(Card):
+    """Gain: dropping an old turn does not mean reading all the later ones again.
+
+    Cost: a moved run was computed beside other text, so answers can drift.
+    """
+
     id = "chunk_reuse"
     setting = "reusing cached runs of at least this many tokens, even where they have moved"
     acts_on = Acts.CACHE
     value_type = Annotated[int, Field(ge=0)]
     spellings = {"llamacpp": Option("--cache-reuse")}
     requires = "a workload that returns to its prompts"
-    gains = "dropping an old turn does not mean reading all the later ones again"
-    losses = "a moved run was computed beside other text, so answers can drift"
     quality_risk = Risk.LOSSY
     treats = ("prompt_cache_misses",)
     recheck_after = ("full_window",)

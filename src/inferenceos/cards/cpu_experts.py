@@ -6,24 +6,27 @@ from pydantic import Field
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._layout import ALL_LAYERS
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, take
+from inferenceos.cards._spelling import FlagValues, take
 from inferenceos.cards._tensors import FirstLayers
 
 
 class _Spelling(FirstLayers):
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return super().read(given) if take(given, "--cpu-moe", "-cmoe") is None else str(ALL_LAYERS)
 
 
 class CpuExperts(Card):
+    """Gain: a token reads only a few experts, so they are the cheapest bytes to leave behind.
+
+    Cost: they travel to the GPU for each micro-batch of a prompt.
+    """
+
     id = "cpu_experts"
     setting = "the first layers whose experts stay on the CPU"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": _Spelling(r"ffn_\w+_(ch|)exps", "--n-cpu-moe", "-ncmoe")}
     requires = "a model with experts, too large for the GPU"
-    gains = "a token reads only a few experts, so they are the cheapest bytes to leave behind"
-    losses = "they travel to the GPU for each micro-batch of a prompt"
     quality_risk = Risk.ROUNDING
     treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT

@@ -10,14 +10,17 @@ from inferenceos.cards._tensors import FirstLayers
 
 
 class CpuFfn(Card):
+    """Gain: all attention and its cache stay on the GPU, and the CPU does only plain products.
+
+    Cost: two crossings between CPU and GPU for each such layer.
+    """
+
     id = "cpu_ffn"
     setting = "the first layers whose dense feed-forward tensors stay on the CPU"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": FirstLayers(DENSE_FFN, "--n-cpu-ffn", "-ncffn")}
     requires = "a dense model, too large for the GPU"
-    gains = "all attention and its cache stay on the GPU, and the CPU does only plain products"
-    losses = "two crossings between CPU and GPU for each such layer"
     quality_risk = Risk.ROUNDING
     treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT

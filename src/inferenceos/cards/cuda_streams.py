@@ -6,14 +6,17 @@ from inferenceos.cards._spelling import Variable
 
 
 class CudaStreams(Card):
+    """Gain: a few percent of generation, where kernels are too small to fill the GPU.
+
+    Cost: the engine leaves it off by default.
+    """
+
     id = "cuda_streams"
     setting = "running a token's independent operations side by side on an NVIDIA GPU"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_CUDA_GRAPH_OPT")}
     requires = "the whole model on a CUDA device"
-    gains = "a few percent of generation, where kernels are too small to fill the GPU"
-    losses = "the engine leaves it off by default"
     quality_risk = Risk.ROUNDING
 
     def applies(self, situation: Situation) -> bool:

@@ -14,14 +14,17 @@ _HOPELESS = 4
 
 
 class Device(Card):
+    """Gain: a weak GPU can lose to the CPU, and a slow one holds up a fast one.
+
+    Cost: fewer devices hold less of the model.
+    """
+
     id = "device"
     setting = "which of the engine's devices are used; none means the CPU alone"
     acts_on = Acts.GPU
     value_type = Annotated[str, Field(pattern=r"^[\w.:\[\]-]+(,[\w.:\[\]-]+)*$")]
     spellings = {"llamacpp": Option("--device", "-dev")}
     requires = "a GPU"
-    gains = "a weak GPU can lose to the CPU, and a slow one holds up a fast one"
-    losses = "fewer devices hold less of the model"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_unused", "weak_gpu")
     reads_less = True

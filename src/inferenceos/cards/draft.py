@@ -7,7 +7,7 @@ from typing import NamedTuple
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._drafting import LENGTH, TYPE
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take, take_item
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.models import Model, open_model
@@ -49,20 +49,20 @@ def method_of(draft: Model) -> str:
 class _Spelling(Spelling):
     flags = (TYPE, *_MODEL, *LENGTH, *_CONFIDENCE)
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         path, length, confidence = Drafting.of(value)
         options = {build.flag(*_MODEL): path}
         method = method_of(open_model(Path(path)))
-        if method in build.help_for(TYPE):
+        if build.flag_accepts(TYPE, method):
             options[TYPE] = method
         elif method != "draft-simple":
             raise Unsupported(f"this build has no {method}")
         for flags, number in ((LENGTH, length), (_CONFIDENCE, confidence)):
             if number is not None:
                 options[build.flag(*flags)] = str(number)
-        return Words(options)
+        return Arguments(options)
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         if not (path := take(given, *_MODEL)):
             return None
         take_item(given, TYPE, method_of(open_model(Path(path))))
@@ -71,16 +71,18 @@ class _Spelling(Spelling):
 
 
 class Draft(Card):
+    """Gain: faster generation of predictable text, where a small batch costs little more than a
+    token.
+
+    Cost: the draft reads every prompt too, and takes memory.
+    """
+
     id = "draft"
     setting = "a small model that drafts tokens for the main one to check"
     acts_on = Acts.GENERATION
     value_type = str
     spellings = {"llamacpp": _Spelling()}
     requires = "a much smaller model with the same tokenizer, found here or named with --draft"
-    gains = (
-        "faster generation of predictable text, where a small batch costs little more than a token"
-    )
-    losses = "the draft reads every prompt too, and takes memory"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION

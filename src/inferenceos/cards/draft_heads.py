@@ -6,7 +6,7 @@ from pydantic import Field
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._drafting import LENGTH, TYPE
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take, take_item
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
@@ -17,24 +17,27 @@ _METHOD = "draft-mtp"
 class _Spelling(Spelling):
     flags = (TYPE, *LENGTH)
 
-    def write(self, value: Value, build: Build) -> Words:
-        if _METHOD not in build.help_for(TYPE):
+    def write(self, value: Value, build: Build) -> Arguments:
+        if not build.flag_accepts(TYPE, _METHOD):
             raise Unsupported(f"this build has no {_METHOD}")
-        return Words({TYPE: _METHOD, build.flag(*LENGTH): str(value)})
+        return Arguments({TYPE: _METHOD, build.flag(*LENGTH): str(value)})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return take(given, *LENGTH) or "3" if take_item(given, TYPE, _METHOD) else None
 
 
 class DraftHeads(Card):
+    """Gain: faster generation of any text, with no second model.
+
+    Cost: slower prompts, more memory, and wasted batches on unpredictable text.
+    """
+
     id = "draft_heads"
     setting = "tokens drafted by the model's own multi-token heads"
     acts_on = Acts.GENERATION
     value_type = Annotated[int, Field(ge=1, le=64)]
     spellings = {"llamacpp": _Spelling()}
     requires = "a model whose file holds multi-token heads"
-    gains = "faster generation of any text, with no second model"
-    losses = "slower prompts, more memory, and wasted batches on unpredictable text"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION

@@ -7,16 +7,18 @@ from inferenceos.engines.installed import missing_features
 
 
 class EngineBuild(Card):
+    """Gain: 4 to 6 times when the build in use lacks the CPU's instructions; more with a GPU
+    backend.
+
+    Cost: another build has other defaults, and other bugs.
+    """
+
     id = "engine"
     setting = "which build of the engine runs"
     acts_on = Acts.ENGINE
     value_type = str
     spellings = {"llamacpp": Spelling(), "ollama": Spelling()}
     requires = "a second engine, installed or named with --engine"
-    gains = (
-        "4 to 6 times when the build in use lacks the CPU's instructions; more with a GPU backend"
-    )
-    losses = "another build has other defaults, and other bugs"
     quality_risk = Risk.ROUNDING
     treats = ("engine_missing_cpu_features", "gpu_unused", "blas_backend")
     reads_less = True

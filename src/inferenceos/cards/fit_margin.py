@@ -13,14 +13,17 @@ _DEFAULT_MIB = 1024
 
 
 class FitMargin(Card):
+    """Gain: a smaller margin holds more layers.
+
+    Cost: buffers that grow after loading may find no room.
+    """
+
     id = "fit_margin"
     setting = "MiB that the engine's own fitting leaves free on each GPU"
     acts_on = Acts.GPU
     value_type = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
     spellings = {"llamacpp": Option("--fit-target", "-fitt")}
     requires = "a model too large for the GPU, which the engine is left to fit"
-    gains = "a smaller margin holds more layers"
-    losses = "buffers that grow after loading may find no room"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_underused", "vram_spill")
 

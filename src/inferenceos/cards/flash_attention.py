@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Option, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Option, Spelling, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -10,23 +10,26 @@ from inferenceos.setup import Value
 class _Ollama(Spelling):
     variables = ("OLLAMA_FLASH_ATTENTION",)
 
-    def write(self, value: Value, build: Build) -> Words:
-        return Words(environment={self.variables[0]: str(int(value))})
+    def write(self, value: Value, build: Build) -> Arguments:
+        return Arguments(environment={self.variables[0]: str(int(value))})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         text = take(given, *self.variables)
         # Ollama takes any word but these for a yes.
         return str(text.lower() not in ("0", "f", "false")) if text else None
 
 
 class FlashAttention(Card):
+    """Gain: on: less memory, faster long prompts. off: on some CPUs, faster generation at depth.
+
+    Cost: off needs a far larger compute buffer, and rules out a quantised value cache.
+    """
+
     id = "flash_attention"
     setting = "the fused attention kernel"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Option("--flash-attn", "-fa"), "ollama": _Ollama()}
-    gains = "on: less memory, faster long prompts. off: on some CPUs, faster generation at depth"
-    losses = "off needs a far larger compute buffer, and rules out a quantised value cache"
     quality_risk = Risk.ROUNDING
     treats = ("cpu_fallback", "long_prompts")
     automatic = ("default", "auto")

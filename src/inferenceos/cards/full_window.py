@@ -9,14 +9,17 @@ from inferenceos.setup import Value
 
 
 class FullWindow(Card):
+    """Gain: a prompt can be reused up to any point where it differs.
+
+    Cost: several times the cache memory.
+    """
+
     id = "full_window"
     setting = "keeping every token in the caches of sliding-window layers"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Toggle("--swa-full")}
     requires = "a model with windowed layers, and a workload that returns to its prompts"
-    gains = "a prompt can be reused up to any point where it differs"
-    losses = "several times the cache memory"
     quality_risk = Risk.ROUNDING
     treats = ("prompt_cache_misses",)
     combines_with = ("chunk_reuse",)

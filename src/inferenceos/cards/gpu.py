@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Spelling, Words
+from inferenceos.cards._spelling import Arguments, Spelling
 from inferenceos.engines import Build
 from inferenceos.errors import Unsupported
 from inferenceos.machine.gpus import nvidia_gpus
@@ -18,23 +18,26 @@ class _Spelling(Spelling):
     variables = (_VISIBLE,)
     inherits = True
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         # CUDA and nvidia-smi number the devices differently; a UUID means the same to both.
         uuids = [gpu.uuid for gpu in nvidia_gpus() if gpu.uuid]
         if int(value) >= len(uuids):
             raise Unsupported(f"there is no NVIDIA GPU {value}; this machine has {len(uuids)}")
-        return Words(environment={_VISIBLE: uuids[int(value)]})
+        return Arguments(environment={_VISIBLE: uuids[int(value)]})
 
 
 class Gpu(Card):
+    """Gain: the other GPUs stay free for other work.
+
+    Cost: their memory goes unused.
+    """
+
     id = "gpu"
     setting = "the one NVIDIA GPU that the engine may see, by its number in nvidia-smi"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0)]
     spellings = {"llamacpp": _Spelling(), "ollama": _Spelling()}
     requires = "the user's choice, with --gpu"
-    gains = "the other GPUs stay free for other work"
-    losses = "their memory goes unused"
     quality_risk = Risk.ROUNDING
 
     def applies(self, situation: Situation) -> bool:

@@ -10,6 +10,11 @@ from inferenceos.cards._spelling import Option
 
 
 class GpuLayers(Card):
+    """Gain: each layer that moves to the GPU is read at the GPU's bandwidth.
+
+    Cost: it turns the engine's fitting off; too many layers run out of memory.
+    """
+
     id = "gpu_layers"
     setting = "how many layers the GPU holds, counting the output layer"
     acts_on = Acts.GPU
@@ -19,8 +24,6 @@ class GpuLayers(Card):
         "ollama": Option("num_gpu"),
     }
     requires = "a GPU that does not already hold the whole model"
-    gains = "each layer that moves to the GPU is read at the GPU's bandwidth"
-    losses = "it turns the engine's fitting off; too many layers run out of memory"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_unused", "gpu_underused", "vram_limited", "vram_spill")
     chosen_by = ChosenBy.PLACEMENT

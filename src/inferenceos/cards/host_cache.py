@@ -12,13 +12,16 @@ from inferenceos.units import MIB
 
 
 class HostCache(Card):
+    """Gain: a cache that fits in free memory never causes paging; one that is off reuses nothing.
+
+    Cost: a conversation that was pushed out must be read again.
+    """
+
     id = "host_cache"
     setting = "MiB of host memory that keep earlier prompts for reuse"
     acts_on = Acts.MEMORY
     value_type = Annotated[int, Field(ge=-1)]
     spellings = {"llamacpp": Option("--cache-ram", "-cram")}
-    gains = "a cache that fits in free memory never causes paging; one that is off reuses nothing"
-    losses = "a conversation that was pushed out must be read again"
     quality_risk = Risk.NONE
     treats = ("memory_pressure", "growing_caches", "prompt_cache_misses")
     combines_with = ("checkpoints",)

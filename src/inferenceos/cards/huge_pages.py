@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._registry import all_cards
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Spelling, Words
+from inferenceos.cards._spelling import Arguments, Spelling
 from inferenceos.engines import Build
 from inferenceos.errors import Unsupported
 from inferenceos.machine import host
@@ -13,21 +13,24 @@ from inferenceos.setup import Value
 class _Spelling(Spelling):
     variables = tuple(host.huge_page_environment())
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         if not self.variables:
             raise Unsupported("this system has no huge pages to ask for")
-        return Words(environment=host.huge_page_environment() if value else {})
+        return Arguments(environment=host.huge_page_environment() if value else {})
 
 
 class HugePages(Card):
+    """Gain: fewer address translations for each token, which counts most in a virtual machine.
+
+    Cost: the weights must be copied, so each load takes longer.
+    """
+
     id = "huge_pages"
     setting = "asking for huge pages for the engine's own memory"
     acts_on = Acts.MEMORY
     value_type = bool
     spellings = {"llamacpp": _Spelling()}
     requires = "weights on the host, and free memory to hold them"
-    gains = "fewer address translations for each token, which counts most in a virtual machine"
-    losses = "the weights must be copied, so each load takes longer"
     quality_risk = Risk.NONE
     combines_with = ("load_mode",)
     reads_less = True

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
 from inferenceos.models.memory import CACHE_TYPES, head_sizes
@@ -24,11 +24,11 @@ def key_and_value(value: Value) -> tuple[str, str]:
 class _Spelling(Spelling):
     flags = (*_KEY, *_VALUE)
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         key, other = key_and_value(value)
-        return Words({build.flag(*_KEY): key, build.flag(*_VALUE): other})
+        return Arguments({build.flag(*_KEY): key, build.flag(*_VALUE): other})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         key, other = take(given, *_KEY) or "f16", take(given, *_VALUE) or "f16"
         if key == other == "f16":
             return None
@@ -38,26 +38,29 @@ class _Spelling(Spelling):
 class _Ollama(Spelling):
     variables = ("OLLAMA_KV_CACHE_TYPE", "OLLAMA_FLASH_ATTENTION")
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         if value not in ("f16", "q8_0", "q4_0"):
             raise Unsupported(f"Ollama has no {value} cache")
         # Without flash attention it ignores the type.
-        return Words(environment=dict(zip(self.variables, (str(value), "1"), strict=True)))
+        return Arguments(environment=dict(zip(self.variables, (str(value), "1"), strict=True)))
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         text = (take(given, self.variables[0]) or "").lower()
         return text if text in ("q8_0", "q4_0") else None
 
 
 class KvType(Card):
+    """Gain: q8_0 halves the cache, and what each token reads from it.
+
+    Cost: unpacking costs time, most of all for prompts on a CPU.
+    """
+
     id = "kv_type"
     setting = "the number format of the attention cache"
     acts_on = Acts.CACHE
     value_type = Annotated[str, Field(pattern=f"^({_TYPE})(/({_TYPE}))?$")]
     spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
     requires = "attention heads whose size is a multiple of 32"
-    gains = "q8_0 halves the cache, and what each token reads from it"
-    losses = "unpacking costs time, most of all for prompts on a CPU"
     quality_risk = Risk.LOSSY
     treats = ("cpu_fallback", "vram_limited", "memory_pressure", "long_prompts")
     conflicts_with = {"flash_attention": False}

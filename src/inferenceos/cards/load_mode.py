@@ -3,7 +3,7 @@ from typing import Literal
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
@@ -21,12 +21,12 @@ _OLDER_FLAGS = {
 class _Spelling(Spelling):
     flags = (*_MODE, "--no-mmap", "--mlock", "--direct-io")
 
-    def write(self, value: Value, build: Build) -> Words:
-        if build.help_for(_MODE[0]):
-            return Words({_MODE[0]: str(value)})
-        return Words({build.flag(flag): None for flag in _OLDER_FLAGS[str(value)]})
+    def write(self, value: Value, build: Build) -> Arguments:
+        if build.has_flag(_MODE[0]):
+            return Arguments({_MODE[0]: str(value)})
+        return Arguments({build.flag(flag): None for flag in _OLDER_FLAGS[str(value)]})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         older = tuple(flag for flag in ("--no-mmap", "--mlock") if take(given, flag) is not None)
         modes = (mode for mode, flags in _OLDER_FLAGS.items() if older and flags == older)
         return take(given, *_MODE) or next(modes, None)
@@ -35,23 +35,25 @@ class _Spelling(Spelling):
 class _Ollama(Spelling):
     flags = ("use_mmap",)
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         if value not in ("none", "mmap"):
             raise Unsupported(f"Ollama has no load mode {value}")
-        return Words({"use_mmap": "on" if value == "mmap" else "off"})
+        return Arguments({"use_mmap": "on" if value == "mmap" else "off"})
 
 
 class LoadMode(Card):
+    """Gain: copied weights are not evicted, nor resident twice when repacked, and reach a GPU
+    faster.
+
+    Cost: each load takes longer.
+    """
+
     id = "load_mode"
     setting = "whether the weights are mapped from their file or copied into memory"
     acts_on = Acts.MEMORY
     value_type = Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]
     spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
     requires = "weights on the host, and free memory to hold them"
-    gains = (
-        "copied weights are not evicted, nor resident twice when repacked, and reach a GPU faster"
-    )
-    losses = "each load takes longer"
     quality_risk = Risk.NONE
     treats = ("paging", "weights_resident_twice")
     combines_with = ("huge_pages", "repack")

@@ -15,13 +15,16 @@ _SIZES = (128, 256, DEFAULT_MICRO_BATCH, 1024, 2048, 4096)
 
 
 class MicroBatch(Card):
+    """Gain: several times the prompt speed when weights travel to a GPU for each pass.
+
+    Cost: a larger pass needs more memory, and falls out of the CPU's caches.
+    """
+
     id = "micro_batch"
     setting = "prompt tokens computed in one pass"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
     spellings = {"llamacpp": Option("--ubatch-size", "-ub"), "ollama": Option("num_batch")}
-    gains = "several times the prompt speed when weights travel to a GPU for each pass"
-    losses = "a larger pass needs more memory, and falls out of the CPU's caches"
     quality_risk = Risk.ROUNDING
     treats = ("small_micro_batch",)
     combines_with = ("batch",)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._drafting import TYPE
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Spelling, Words, take, take_item
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take, take_item
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.setup import Value
@@ -51,27 +51,27 @@ def _size_flags(method: str) -> tuple[str, ...]:
 
 
 def combines_methods(build: Build) -> bool:
-    """Older builds take one method, and list the choices as [a|b]."""
-    return not build.help_for(TYPE).startswith("[")
+    """Older builds take only one method at a time."""
+    return build.flag_takes_list(TYPE)
 
 
 class _Spelling(Spelling):
     flags = (TYPE, "--spec-default", *_SHARED_SIZES, *(f for m in METHODS for f in _size_flags(m)))
 
-    def write(self, value: Value, build: Build) -> Words:
+    def write(self, value: Value, build: Build) -> Arguments:
         parts = lookups(value)
         options = {build.flag(TYPE): ",".join(f"ngram-{part.method}" for part in parts)}
         if len(parts) > 1 and not combines_methods(build):
             raise Unsupported("this build takes one n-gram method at a time")
         for part in parts:
-            if f"ngram-{part.method}" not in build.help_for(TYPE):
+            if not build.flag_accepts(TYPE, f"ngram-{part.method}"):
                 raise Unsupported(f"this build has no ngram-{part.method}")
             older = () if part.method == "mod" else _SHARED_SIZES
             for index, flag in enumerate(_size_flags(part.method)):
                 options[build.flag(flag, *older[index : index + 1])] = str(part[1 + index])
-        return Words(options)
+        return Arguments(options)
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         methods = [method for method in METHODS if take_item(given, TYPE, f"ngram-{method}")]
         if take(given, "--spec-default") is not None and "mod" not in methods:
             methods.append("mod")
@@ -87,13 +87,16 @@ class _Spelling(Spelling):
 
 
 class Ngram(Card):
+    """Gain: 2 to 4 times the generation speed where answers repeat their prompt, as edits do.
+
+    Cost: each wrong draft costs a larger batch, which can slow free-running chat.
+    """
+
     id = "ngram"
     setting = "drafting tokens by looking up what followed the same words before"
     acts_on = Acts.GENERATION
     value_type = str
     spellings = {"llamacpp": _Spelling()}
-    gains = "2 to 4 times the generation speed where answers repeat their prompt, as edits do"
-    losses = "each wrong draft costs a larger batch, which can slow free-running chat"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION

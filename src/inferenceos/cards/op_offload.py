@@ -6,14 +6,17 @@ from inferenceos.cards._spelling import Toggle
 
 
 class OpOffload(Card):
+    """Gain: off: a short prompt is read before the weights could have travelled.
+
+    Cost: off: long prompts are read at the CPU's speed.
+    """
+
     id = "op_offload"
     setting = "sending host weights to the GPU for each large batch"
     acts_on = Acts.READING
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-op-offload", means=False)}
     requires = "weights on both the GPU and the host"
-    gains = "off: a short prompt is read before the weights could have travelled"
-    losses = "off: long prompts are read at the CPU's speed"
     quality_risk = Risk.ROUNDING
     recheck_after = ("load_mode",)
 

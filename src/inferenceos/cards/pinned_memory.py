@@ -8,16 +8,18 @@ from inferenceos.setup import Value
 
 
 class PinnedMemory(Card):
+    """Gain: on: prompts reach the GPU sooner. off: the CPU can repack its weights, and generate
+    faster.
+
+    Cost: off: repacked weights cannot travel, so the CPU reads its part of each prompt.
+    """
+
     id = "pinned_memory"
     setting = "holding copied host weights in memory that the GPU can read directly"
     acts_on = Acts.MEMORY
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-host", means=False)}
     requires = "weights on both the GPU and the host"
-    gains = (
-        "on: prompts reach the GPU sooner. off: the CPU can repack its weights, and generate faster"
-    )
-    losses = "off: repacked weights cannot travel, so the CPU reads its part of each prompt"
     quality_risk = Risk.ROUNDING
     combines_with = ("load_mode",)
 

@@ -12,14 +12,17 @@ from inferenceos.setup import Value
 
 
 class Priority(Card):
+    """Gain: background work interrupts generation less often.
+
+    Cost: other programs respond more slowly during a request.
+    """
+
     id = "priority"
     setting = "the scheduling priority of our own engine"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=-1, le=3)]
     spellings = {"llamacpp": Option("--prio")}
     requires = "a system that lets an ordinary user raise a priority"
-    gains = "background work interrupts generation less often"
-    losses = "other programs respond more slowly during a request"
     quality_risk = Risk.NONE
 
     def applies(self, situation: Situation) -> bool:

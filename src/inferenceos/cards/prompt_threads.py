@@ -11,14 +11,17 @@ from inferenceos.setup import Value
 
 
 class PromptThreads(Card):
+    """Gain: reading is bound by arithmetic, so it can use the cores that generation cannot.
+
+    Cost: slow cores hold up fast ones.
+    """
+
     id = "prompt_threads"
     setting = "threads that read prompts and check drafts"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
     spellings = {"llamacpp": Option("--threads-batch", "-tb")}
     requires = "some of the model on the CPU"
-    gains = "reading is bound by arithmetic, so it can use the cores that generation cannot"
-    losses = "slow cores hold up fast ones"
     quality_risk = Risk.NONE
     treats = ("too_many_threads",)
     recheck_after = ("threads",)

@@ -8,14 +8,17 @@ from inferenceos.setup import Value
 
 
 class Repack(Card):
+    """Gain: off: some builds have faster prompt kernels for the original layout, and memory falls.
+
+    Cost: off: generation is usually slower.
+    """
+
     id = "repack"
     setting = "rearranging the weights in memory for the CPU's vector units, which changes no value"
     acts_on = Acts.CPU
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-repack", "-nr", means=False)}
     requires = "weights of a type that this build repacks"
-    gains = "off: some builds have faster prompt kernels for the original layout, and memory falls"
-    losses = "off: generation is usually slower"
     quality_risk = Risk.ROUNDING
     treats = ("weights_resident_twice", "paging")
     combines_with = ("tiled_matmul",)

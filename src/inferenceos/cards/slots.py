@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Given, Option, Spelling, Words, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Option, Spelling, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -13,22 +13,25 @@ from inferenceos.setup import Value
 class _Ollama(Spelling):
     variables = ("OLLAMA_NUM_PARALLEL",)
 
-    def write(self, value: Value, build: Build) -> Words:
-        return Words(environment={self.variables[0]: str(value)})
+    def write(self, value: Value, build: Build) -> Arguments:
+        return Arguments(environment={self.variables[0]: str(value)})
 
-    def read(self, given: Given) -> str | None:
+    def read(self, given: FlagValues) -> str | None:
         return take(given, *self.variables)
 
 
 class Slots(Card):
+    """Gain: requests share each pass over the weights, and none runs out of context.
+
+    Cost: one whole cache for each slot.
+    """
+
     id = "slots"
     setting = "requests served at once, each with the full context to itself"
     acts_on = Acts.SERVER
     value_type = Annotated[int, Field(ge=1, le=256)]
     spellings = {"llamacpp": Option("--parallel", "-np"), "ollama": _Ollama()}
     requires = "--concurrency above 1"
-    gains = "requests share each pass over the weights, and none runs out of context"
-    losses = "one whole cache for each slot"
     quality_risk = Risk.ROUNDING
     reads_less = True
     automatic = ("default", "-1")

@@ -14,14 +14,17 @@ _FILLED = 0.8  # Of a device's free memory; the rest is for its compute buffer a
 
 
 class TensorSplit(Card):
+    """Gain: the engine splits by memory, and the fastest device should have as much as fits.
+
+    Cost: a full device has no room to spare.
+    """
+
     id = "tensor_split"
     setting = "each device's share of the layers"
     acts_on = Acts.GPU
     value_type = Annotated[str, Field(pattern=r"^[\d.]+([,/][\d.]+)*$")]
     spellings = {"llamacpp": Option("--tensor-split", "-ts")}
     requires = "several devices that hold the whole model between them"
-    gains = "the engine splits by memory, and the fastest device should have as much as fits"
-    losses = "a full device has no room to spare"
     quality_risk = Risk.ROUNDING
     reads_less = True
 

@@ -11,14 +11,17 @@ from inferenceos.setup import Value
 
 
 class Threads(Card):
+    """Gain: many times when threads outnumber usable cores; a little on hybrid or wide CPUs.
+
+    Cost: too few threads leave memory bandwidth unused.
+    """
+
     id = "threads"
     setting = "threads that generate tokens"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
     spellings = {"llamacpp": Option("--threads", "-t"), "ollama": Option("num_thread")}
     requires = "some of the model on the CPU"
-    gains = "many times when threads outnumber usable cores; a little on hybrid or wide CPUs"
-    losses = "too few threads leave memory bandwidth unused"
     quality_risk = Risk.NONE
     treats = ("too_many_threads", "cpu_contention", "cpu_quota", "slow_cores")
     combines_with = ("affinity",)

@@ -6,14 +6,17 @@ from inferenceos.cards._spelling import Variable
 
 
 class TiledMatmul(Card):
+    """Gain: off: small batches can be cheaper, which suits short drafts.
+
+    Cost: off: prompts are read more slowly.
+    """
+
     id = "tiled_matmul"
     setting = "the build's tiled CPU kernels for batches"
     acts_on = Acts.CPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_CPU_TILED_MM", means=False)}
     requires = "K-quantised weights on the CPU"
-    gains = "off: small batches can be cheaper, which suits short drafts"
-    losses = "off: prompts are read more slowly"
     quality_risk = Risk.ROUNDING
     recheck_after = ("repack",)
 

@@ -6,14 +6,17 @@ from inferenceos.cards._spelling import Variable
 
 
 class VulkanPrivateMemory(Card):
+    """Gain: several times the speed where Resizable BAR is off.
+
+    Cost: uploads take an extra copy.
+    """
+
     id = "vulkan_private_memory"
     setting = "using only GPU memory that the host cannot address"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM")}
     requires = "a Vulkan device with memory of its own"
-    gains = "several times the speed where Resizable BAR is off"
-    losses = "uploads take an extra copy"
     quality_risk = Risk.NONE
     treats = ("slow_gpu_memory",)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferenceos.cards import supported_part
+from inferenceos.cards import card_named, supported_part
 from inferenceos.cards.draft import Drafting
 from inferenceos.catalog import codec, local
 from inferenceos.catalog.benchmark import Benchmark
@@ -18,7 +18,7 @@ from inferenceos.machine import Machine
 from inferenceos.models import Model
 from inferenceos.models.library import find_by_digest
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.settings import Settings
+from inferenceos.options import ProfileRequest
 from inferenceos.setup import Setup, Value
 
 
@@ -28,10 +28,10 @@ class Binding:
     build: Build
 
 
-def content_digests(model: Model, settings: Settings) -> list[str]:
+def content_digests(model: Model, cache: Path) -> list[str]:
     """Of the weights; and of Ollama's manifest, which is what other catalogs name."""
     manifest = [codec.digest_of_bytes(Path(model.manifest).read_bytes())] if model.manifest else []
-    return [f"sha256:{files_digest(model.files, settings.cache_dir)}", *manifest]
+    return [f"sha256:{files_digest(model.files, cache)}", *manifest]
 
 
 def bind(
@@ -39,13 +39,14 @@ def bind(
     model: Model,
     builds: Sequence[Build],
     machine: Machine,
-    settings: Settings,
+    wanted: ProfileRequest,
+    cache: Path,
     overrides: Overrides = NO_OVERRIDES,
     evidence: Sequence[Benchmark] = (),
 ) -> Binding:
-    digests, ours = content_digests(model, settings), local.discover(machine, settings.gpu or 0)
+    digests, ours = content_digests(model, cache), local.discover(machine, wanted.gpu)
     hardware, memory = local.classes_met(ours, catalog), ours.minimum_accelerator_memory_bytes
-    attested = local.attest(builds, model, hardware, memory * settings.memory_percent // 100)
+    attested = local.attest(builds, model, hardware, memory * wanted.memory_percent // 100)
     if not attested:
         raise InferenceOSError("No engine is installed. `inferenceos engine install` gets one.")
     request = {
@@ -54,7 +55,7 @@ def bind(
         "content_digests": digests,
         "format": local.FORMAT,
         "quantization": local.quantization(model),
-        "required_context_tokens": settings.context or 1,
+        "required_context_tokens": wanted.context or 1,
         "hardware": hardware,
         "available_memory_bytes": memory,
         "capabilities": tuple(attested),
@@ -67,16 +68,22 @@ def bind(
 
 
 def setup_for(
-    path: Path, profile: Profile, tuning: Tuning, model: Model, build: Build, settings: Settings
+    path: Path,
+    profile: Profile,
+    tuning: Tuning,
+    model: Model,
+    build: Build,
+    wanted: ProfileRequest,
+    cache: Path,
 ) -> Setup:
     companion = companion_of(path, profile)
     values: dict[str, Value] = dict(companion.cards) if companion else {}
     if tuning.batch_size != DEFAULT_MICRO_BATCH:
         values["micro_batch"] = tuning.batch_size
-    if tuning.batch_size > DEFAULT_BATCH and local.ADAPTERS[build.kind].most_slots > 1:
+    if tuning.batch_size > DEFAULT_BATCH and build.kind in card_named("batch").spellings:
         values.setdefault("batch", tuning.batch_size)
     shared, flags = companion and companion.shared_context, tuple[str, ...]()
-    if local.ADAPTERS[build.kind].most_slots > 1 and not (
+    if build.capabilities.can_share_context and not (
         shared and tuning.parallelism == profile.tuning.parallelism
     ):
         values["slots"] = tuning.parallelism
@@ -85,22 +92,22 @@ def setup_for(
     if profile.hardware.accelerator_kind != "cpu":
         values["gpu_layers"] = tuning.gpu_offload_layers
     if profile.hardware.accelerator_kind == "cuda":
-        values["gpu"] = settings.gpu or 0
+        values["gpu"] = wanted.gpu
     if companion and companion.draft:
-        values["draft"] = _draft(companion, model, settings)
-    wanted = Setup(engine=build.program, context=tuning.context_tokens, flags=flags).changed(values)
-    setup, lacking = supported_part(wanted, build)
+        values["draft"] = _draft(companion, model, wanted.draft, cache)
+    whole = Setup(engine=build.program, context=tuning.context_tokens, flags=flags).changed(values)
+    setup, lacking = supported_part(whole, build)
     for card_id, reason in lacking.items():
         raise BadInput(f"{path}: profile {profile.id}, {card_id}: {reason}.")
     return setup
 
 
-def _draft(companion: Companion, model: Model, settings: Settings) -> str:
+def _draft(companion: Companion, model: Model, given: str | None, cache: Path) -> str:
     draft = companion.draft
     assert draft
-    named = [Path(settings.draft)] if settings.draft else []
+    named = [Path(given)] if given else []
     found = find_by_digest(
-        draft.content_digest[-64:], draft.artifact_bytes, model.path, settings.cache_dir, named
+        draft.content_digest[-64:], draft.artifact_bytes, model.path, cache, named
     )
     if not found:
         raise BadInput(f"The profile drafts with the model {draft.content_digest}. Give --draft.")

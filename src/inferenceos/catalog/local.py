@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from inferenceos.catalog.format import Catalog, Hardware
 from inferenceos.catalog.select import Capability
@@ -20,19 +19,6 @@ _MIXED_TYPES = {
     11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l", 14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s",
     17: "q5_k_m", 21: "q2_k_s", 22: "iq3_xs", 27: "iq3_m", 29: "iq2_m", 38: "mxfp4_moe",
 }  # fmt: skip
-
-
-class Adapter(NamedTuple):
-    backend_id: str
-    version: str
-    most_slots: int
-    takes_manifest: bool
-
-
-ADAPTERS = {
-    "llamacpp": Adapter("llama-cpp-managed", "llama-cpp-adapter-v1", 256, False),
-    "ollama": Adapter("ollama-managed", "ollama-adapter-v1", 1, True),
-}
 
 
 def discover(machine: Machine, gpu_number: int = 0) -> Hardware:
@@ -91,7 +77,7 @@ def attest(
         offloads = hardware[0].accelerator_kind != "cpu" and bool(build.devices())
         for digest in attested_digests(build):
             capability = Capability(
-                backend_id=ADAPTERS[build.kind].backend_id,
+                backend_id=build.capabilities.backend_id,
                 contract_version=CONTRACT,
                 artifact_digest=f"sha256:{digest}",
                 objection=build.objection_to(model),
@@ -100,7 +86,7 @@ def attest(
                 hardware_classes=tuple(sorted({each.class_ for each in hardware})),
                 maximum_context_tokens=min(model.context_limit or 1 << 20, 1 << 20),
                 maximum_batch_size=4096,
-                maximum_parallelism=ADAPTERS[build.kind].most_slots,
+                maximum_parallelism=build.capabilities.max_profile_slots,
                 maximum_memory_bytes=max(1, budget_bytes),
                 gpu_offload=offloads,
             )

@@ -28,7 +28,7 @@ class Output:
 
         given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
         settings = load_settings(**given, **more)
-        prepare_home(settings)
+        prepare_home(settings.data_dir)
         start_log(settings)
         _name_ignored_lines()
         return settings

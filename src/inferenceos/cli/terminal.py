@@ -75,7 +75,7 @@ class Terminal(Dialogue):
             self._live = None
 
     def show(self, record: BaseModel) -> None:
-        from inferenceos.cli.render import render
+        from inferenceos.cli.views import render
 
         self.quiet()
         if record is not self._shown:

@@ -12,9 +12,9 @@ from inferenceos import clock
 from inferenceos.diagnosis.evidence import Reuse, Speeds, speeds_of
 from inferenceos.engines import Chat, Endpoint, Reply
 from inferenceos.errors import BadInput, Refused, TooSlow
-from inferenceos.measure.builtin import BUILT_IN
-from inferenceos.measure.documents import document
-from inferenceos.measure.workload import Pace, Purpose, RequestClass, Workload, ask
+from inferenceos.measure.workloads.builtin import BUILT_IN
+from inferenceos.measure.workloads.documents import document
+from inferenceos.measure.workloads.workload import Pace, Purpose, RequestClass, Workload, ask
 
 LIMIT_SECONDS = 25
 LONG_PROMPTS_SECONDS = 300

@@ -22,7 +22,7 @@ _CONTESTED: dict[str, Resource] = {
     "vram_spill": "gpu_bytes",
 }
 _NOTABLE: dict[Resource, float] = {"cpus": 0.1, "memory_bytes": 256 * MIB, "gpu_bytes": 128 * MIB}
-_LEAST_SHARE, _LEAST_SPELLS, _LISTED = 0.1, 3, 10
+_LEAST_SHARE, _LEAST_PERIODS, _LISTED = 0.1, 3, 10
 
 
 class SuggestionCard(NamedTuple):
@@ -52,7 +52,7 @@ class Use(NamedTuple):
     gpu_bytes: int = 0
 
 
-class Spell(NamedTuple):
+class Period(NamedTuple):
     """One request's speed, and what the others used meanwhile."""
 
     generating: float | None
@@ -66,7 +66,7 @@ class Program(Record):
     memory_bytes: int
     gpu_bytes: int
     slowdown: float | None
-    """The model's speed in this program's quiet spells over that in its busy ones."""
+    """The model's speed in this program's quiet periods over that in its busy ones."""
     bottleneck: str | None = None
     share: float | None = None
     """Of what other programs take of the resource in that bottleneck."""
@@ -74,7 +74,7 @@ class Program(Record):
     """Empty means that this is information only."""
 
 
-class Census:
+class ProcessCounter:
     """Each count covers the time since the one before. No command line is ever read."""
 
     def __init__(self, ours: Collection[int]) -> None:
@@ -97,10 +97,10 @@ class Census:
         return uses
 
 
-def attribute(spells: Sequence[Spell], bottlenecks: Sequence[Finding]) -> list[Program]:
+def attribute(periods: Sequence[Period], bottlenecks: Sequence[Finding]) -> list[Program]:
     """The notable programs, the culprits first."""
-    everyone = {who for spell in spells for who in spell.others}
-    programs = [_program(who, spells) for who in sorted(everyone)]
+    everyone = {who for period in periods for who in period.others}
+    programs = [_program(who, periods) for who in sorted(everyone)]
     notable = [p for p in programs if any(getattr(p, k) >= v for k, v in _NOTABLE.items())]
     if finding := next((each for each in bottlenecks if each.id in _CONTESTED), None):
         resource = _CONTESTED[finding.id]
@@ -109,10 +109,10 @@ def attribute(spells: Sequence[Spell], bottlenecks: Sequence[Finding]) -> list[P
     return sorted(notable, key=lambda p: (-(p.share or 0), -p.cpus, -p.memory_bytes))[:_LISTED]
 
 
-def _program(who: Identity, spells: Sequence[Spell]) -> Program:
-    uses = [spell.others.get(who, Use()) for spell in spells]
+def _program(who: Identity, periods: Sequence[Period]) -> Program:
+    uses = [period.others.get(who, Use()) for period in periods]
     high = max(_NOTABLE["cpus"], max(use.cpus for use in uses) / 2)
-    timed = [(use.cpus, s.generating) for use, s in zip(uses, spells, strict=True) if s.generating]
+    timed = [(use.cpus, s.generating) for use, s in zip(uses, periods, strict=True) if s.generating]
     busy = [speed for cpus, speed in timed if cpus >= high]
     quiet = [speed for cpus, speed in timed if cpus < _NOTABLE["cpus"]]
     return Program(
@@ -122,7 +122,7 @@ def _program(who: Identity, spells: Sequence[Spell]) -> Program:
         memory_bytes=max(use.memory_bytes for use in uses),
         gpu_bytes=max(use.gpu_bytes for use in uses),
         slowdown=median(quiet) / median(busy)
-        if min(len(busy), len(quiet)) >= _LEAST_SPELLS
+        if min(len(busy), len(quiet)) >= _LEAST_PERIODS
         else None,
     )
 

@@ -3,6 +3,7 @@
 from inferenceos.engines.protocol import (
     Buffer,
     Build,
+    Capabilities,
     Chat,
     Device,
     Endpoint,
@@ -10,14 +11,17 @@ from inferenceos.engines.protocol import (
     Launch,
     Loaded,
     Message,
+    ParsedFlags,
     Reply,
     Server,
     Timing,
+    build_for,
 )
 
 __all__ = [
     "Buffer",
     "Build",
+    "Capabilities",
     "Chat",
     "Device",
     "Endpoint",
@@ -25,7 +29,9 @@ __all__ = [
     "Launch",
     "Loaded",
     "Message",
+    "ParsedFlags",
     "Reply",
     "Server",
     "Timing",
+    "build_for",
 ]

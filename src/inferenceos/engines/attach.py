@@ -17,7 +17,7 @@ from inferenceos.engines.ollama.client import OllamaClient
 from inferenceos.engines.protocol import Endpoint, Loaded
 from inferenceos.errors import BadInput, EngineFailure, Refused
 from inferenceos.machine.usage import family, resident_bytes
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 
 
 @dataclass(frozen=True)

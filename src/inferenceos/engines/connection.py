@@ -11,7 +11,7 @@ import httpx
 
 from inferenceos import clock
 from inferenceos.errors import EngineFailure, PromptTooLong, Refused, TooSlow
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 
 USER_AGENT = "inferenceos"
 _POLL_SECONDS, _PEEK_SECONDS = 0.02, 2

@@ -1,9 +1,8 @@
 """The engines on this machine: ours in the cache, and the user's own."""
 
-import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
@@ -13,41 +12,46 @@ from inferenceos.engines.origin import bind_origin
 from inferenceos.engines.protocol import Build
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import Machine
-from inferenceos.models import Model
-from inferenceos.settings import Settings
+from inferenceos.options import Sources
 
-_ADAPTERS: dict[str, Callable[[str, Path, Path], Build]] = {
+ADAPTERS: dict[str, type[LlamaBuild | OllamaBuild]] = {
     "llama-server": LlamaBuild,
     "ollama": OllamaBuild,
 }
-"""By the name of the program."""
+"""Each engine's adapter, by the name of its program."""
+
 # On an instruction set that the engine lacks, its kernels fall back to far slower ones. The
 # wider sets after these add much less.
 _ESSENTIAL_FEATURES = ("AVX", "AVX2", "FMA", "F16C", "NEON", "DOTPROD")
 
 
-def engines_dir(settings: Settings) -> Path:
-    return settings.cache_dir / "engines"
+def engines_dir(cache: Path) -> Path:
+    return cache / "engines"
+
+
+def _adapter_for(program: Path) -> type[LlamaBuild | OllamaBuild]:
+    """People rename and wrap llama-server, so its adapter asks any other program what it is."""
+    return ADAPTERS.get(program.stem.lower(), LlamaBuild)
 
 
 def _program_in(folder: Path) -> Path | None:
-    return next(filter(None, (program_in(folder, name) for name in _ADAPTERS)), None)
+    return next(filter(None, (program_in(folder, name) for name in ADAPTERS)), None)
 
 
-def known_programs(settings: Settings) -> dict[str, Path]:
+def known_programs(cache: Path) -> dict[str, Path]:
     """By name, in order of preference: the user's own, then ours from the newest."""
     on_path = {"path": shutil.which("llama-server"), "ollama": shutil.which("ollama")}
     programs = {name: Path(found).absolute() for name, found in on_path.items() if found}
-    folders = engines_dir(settings).glob("[!.]*")
+    folders = engines_dir(cache).glob("[!.]*")
     for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
         if program := _program_in(folder):
             programs[folder.name] = program
     return programs
 
 
-def open_build(reference: str, settings: Settings) -> Build:
+def open_build(reference: str, cache: Path) -> Build:
     """An installed engine's name, a program, or the folder that holds one."""
-    known, path = known_programs(settings), Path(reference).expanduser().absolute()
+    known, path = known_programs(cache), Path(reference).expanduser().absolute()
     of_its_kind = (each for each in known.values() if each.stem == reference.lower())
     program = known.get(reference) or (path if path.is_file() else _program_in(path))
     if not (program := program or next(of_its_kind, None)):
@@ -56,55 +60,37 @@ def open_build(reference: str, settings: Settings) -> Build:
             f"({', '.join(known) or 'none is installed'}). See `inferenceos engine --help`."
         )
     name = next((name for name, each in known.items() if each == program), str(program))
-    return _ADAPTERS.get(program.stem.lower(), LlamaBuild)(name, program, settings.cache_dir)
+    return _adapter_for(program)(name, program, cache)
 
 
-def known_builds(settings: Settings, dialogue: Dialogue, stem: str | None = None) -> list[Build]:
+def known_builds(cache: Path, dialogue: Dialogue, takes_flags: bool | None = None) -> list[Build]:
+    """Every engine here that works, or only those that do or do not take flags."""
     builds = []
-    for name, program in known_programs(settings).items():
-        try:
-            builds += [open_build(name, settings)] if stem in (None, program.stem) else []
-        except InferenceOSError as error:
-            dialogue.say(f"Passing over the engine {name}. {error}")
+    for name, program in known_programs(cache).items():
+        if takes_flags in (None, _adapter_for(program).capabilities.takes_flags):
+            try:
+                builds.append(open_build(name, cache))
+            except InferenceOSError as error:
+                dialogue.say(f"Passing over the engine {name}. {error}")
     return distinct(builds)
 
 
-def engines_for(settings: Settings, dialogue: Dialogue) -> list[Build]:
-    """Those named by --engine, else all that are here."""
-    named = [open_build(reference, settings) for reference in settings.engine]
-    return distinct(named) or known_builds(settings, dialogue)
+def named_or_all_builds(names: Sequence[str], cache: Path, dialogue: Dialogue) -> list[Build]:
+    return distinct([open_build(name, cache) for name in names]) or known_builds(cache, dialogue)
 
 
-def usable_builds(
-    settings: Settings, machine: Machine, dialogue: Dialogue, last_used: str | None = None
-) -> list[Build]:
-    """Those named by --engine, else each llama-server here, else one installed now."""
-    if settings.engine:
-        return engines_for(settings, dialogue)
-    builds = known_builds(settings, dialogue, "llama-server")
-    if last_used:
-        with contextlib.suppress(BadInput):
-            builds = distinct([open_build(last_used, settings), *builds])
-    return builds or [install_engine(settings, machine, dialogue)]
+def modelfile_builds(cache: Path) -> list[Build]:
+    """The engines here that serve a model from Ollama's store whole."""
+    programs = known_programs(cache).items()
+    names = (n for n, program in programs if _adapter_for(program).capabilities.serves_modelfiles)
+    return [open_build(name, cache) for name in names]
 
 
-def with_native_engine(
-    builds: Sequence[Build], model: Model, settings: Settings, dialogue: Dialogue
-) -> list[Build]:
-    """An Ollama model starts from Ollama, and others join only if they would serve the same."""
-    if not model.manifest:
-        return list(builds)
-    found = [] if settings.engine else known_builds(settings, dialogue, "ollama")[:1]
-    first, *others = sorted(
-        distinct([*found, *builds]), key=lambda b: not isinstance(b, OllamaBuild)
-    )
-    if not isinstance(first, OllamaBuild):
-        return list(builds)
-    objections = {build: build.objection_to(model) for build in others}
-    for build, objection in objections.items():
-        if objection:
-            dialogue.say(f"Passing over the engine {build.name}: {objection}.")
-    return [first, *(build for build in others if not objections[build])]
+def modelfile_build(builds: Sequence[Build], cache: Path) -> Build:
+    """An engine that reads Modelfiles. If none is installed, one that can only spell settings."""
+    given = (build for build in builds if build.capabilities.serves_modelfiles)
+    absent = OllamaBuild("ollama", Path("ollama"), cache)
+    return next(given, None) or next(iter(modelfile_builds(cache)), absent)
 
 
 def distinct(builds: Sequence[Build]) -> list[Build]:
@@ -115,44 +101,44 @@ def distinct(builds: Sequence[Build]) -> list[Build]:
 
 
 def install_engine(
-    settings: Settings, machine: Machine, dialogue: Dialogue, conda_version: str | None = None
+    sources: Sources, machine: Machine, dialogue: Dialogue, conda_version: str | None = None
 ) -> Build:
     from inferenceos.engines.conda import install_from_conda
     from inferenceos.engines.llamacpp.release import install_release
 
-    folder, url = engines_dir(settings), settings.release_url
+    folder, url = engines_dir(sources.cache_dir), sources.release_url
     name = None if conda_version else install_release(url, machine, folder, dialogue)
     name = name or install_from_conda("llama.cpp", "conda", conda_version, folder, dialogue)
-    return _installed(name, settings)
+    return _installed(name, sources.cache_dir)
 
 
-def install_ollama(settings: Settings, dialogue: Dialogue, version: str | None = None) -> Build:
+def install_ollama(cache: Path, dialogue: Dialogue, version: str | None = None) -> Build:
     from inferenceos.engines.conda import install_from_conda
 
-    name = install_from_conda("ollama", "ollama", version, engines_dir(settings), dialogue)
-    return _installed(name, settings)
+    name = install_from_conda("ollama", "ollama", version, engines_dir(cache), dialogue)
+    return _installed(name, cache)
 
 
-def build_engine(settings: Settings, dialogue: Dialogue, source: Path | None = None) -> Build:
+def build_engine(cache: Path, dialogue: Dialogue, source: Path | None = None) -> Build:
     from inferenceos.engines.llamacpp.compile import compile_engine
 
-    return _installed(compile_engine(source, engines_dir(settings), dialogue), settings)
+    return _installed(compile_engine(source, engines_dir(cache), dialogue), cache)
 
 
-def _installed(name: str, settings: Settings) -> Build:
-    bind_origin(engines_dir(settings) / name, build := open_build(name, settings))
+def _installed(name: str, cache: Path) -> Build:
+    bind_origin(engines_dir(cache) / name, build := open_build(name, cache))
     return build
 
 
-def remove_engine(name: str, settings: Settings) -> None:
+def remove_engine(name: str, cache: Path) -> None:
     """Only one that we installed."""
-    ours = {folder.name: folder for folder in engines_dir(settings).glob("[!.]*")}
+    ours = {folder.name: folder for folder in engines_dir(cache).glob("[!.]*")}
     if name not in ours:
         raise BadInput(
             f"InferenceOS installed no {name!r}. It installed: {', '.join(ours) or 'none'}."
         )
     # Out of sight first, so that half an engine is never found.
-    with tempfile.TemporaryDirectory(prefix=".", dir=engines_dir(settings)) as bin_:
+    with tempfile.TemporaryDirectory(prefix=".", dir=engines_dir(cache)) as bin_:
         ours[name].rename(Path(bin_, name))
 
 

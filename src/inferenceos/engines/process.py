@@ -55,9 +55,9 @@ class Child:
     def age_seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def wait_for(self, words: str) -> None:
+    def wait_for(self, words: str, seconds: float = _LOG_LAG_SECONDS) -> None:
         """Briefly: a log is written from another thread, a moment behind the answers."""
-        deadline = time.monotonic() + _LOG_LAG_SECONDS
+        deadline = time.monotonic() + seconds
         while words not in self.output and time.monotonic() < deadline:
             time.sleep(0.01)
 

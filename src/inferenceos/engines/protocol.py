@@ -10,8 +10,9 @@ import psutil
 from pydantic import Field
 
 from inferenceos.models import Model
+from inferenceos.options import Timeouts
 from inferenceos.record import Record
-from inferenceos.settings import Timeouts
+from inferenceos.setup import Setup
 
 Message = dict[str, Any]
 
@@ -205,10 +206,43 @@ class Server(Endpoint, Protocol):
         """Whether the engine left by itself when asked."""
 
 
+class Capabilities(NamedTuple):
+    """What an engine can do. Code outside the adapters asks this, never which engine it is."""
+
+    takes_flags: bool
+    """Whether it is set up by a command line, and so takes the user's flags from after `--`."""
+    serves_modelfiles: bool
+    """Whether it serves a model from Ollama's store whole, with its template and parameters."""
+    can_share_context: bool
+    """Whether its slots can share one KV cache."""
+    can_be_compiled: bool
+    """Whether `engine build` makes an engine of this kind."""
+    backend_id: str
+    """Its name in catalogs of reviewed profiles. The next two fields are for catalogs too."""
+    adapter_version: str
+    max_profile_slots: int
+
+
+class ParsedFlags(NamedTuple):
+    """The user's flags, as one engine reads them."""
+
+    options: tuple[tuple[str, ...], ...] = ()
+    """Each flag with its values, apart from those that name the model or the context."""
+    model: str | None = None
+    context: int | None = None
+    """The size of the whole KV cache, in tokens. 0 stands for the model's limit."""
+    shares_context: bool = False
+    """Whether the slots share that context. Otherwise it is divided among them."""
+    limits_slots: bool = False
+    """Whether another flag limits each request's context, so that only a load can show it."""
+
+
 class Build(Protocol):
     """One installed copy of an engine."""
 
     kind: str
+    """The key under which cards give their spelling for this engine."""
+    capabilities: Capabilities
     name: str
     program: str
     cpu_features: tuple[str, ...] | None
@@ -225,11 +259,38 @@ class Build(Protocol):
     def flag(self, *spellings: str) -> str:
         """The first spelling that this build accepts; raises Unsupported if there is none."""
 
-    def help_for(self, flag: str) -> str:
-        """Empty if the build lacks the flag."""
+    def has_flag(self, flag: str) -> bool: ...
 
-    def values_of(self, flag: str) -> int | None:
-        """How many values a flag takes; None if the build lacks it."""
+    def flag_accepts(self, flag: str, value: str) -> bool:
+        """Whether the value is among the choices that the flag lists."""
+
+    def flag_takes_list(self, flag: str) -> bool:
+        """Whether several values can be given to the flag at once, with commas between them."""
+
+    def split_flags(self, arguments: Sequence[str]) -> list[tuple[str, ...]]:
+        """Group each flag with its values."""
+
+    def parse_flags(self, arguments: Sequence[str]) -> ParsedFlags:
+        """Read the user's flags. Raises BadInput for one that is unknown, incomplete or refused."""
+
+    def unknown_flag(self, arguments: Sequence[str]) -> str | None:
+        """The first of the flags that this build does not have."""
+
+    def override_flags(self, saved: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
+        """Join two sets of flags. A given one replaces any saved one that means the same."""
+
+    def without_server_flags(self, arguments: Sequence[str]) -> list[str]:
+        """A running server's flags, without those for its address, its keys and its log."""
+
+    @property
+    def users_variables(self) -> Mapping[str, str]:
+        """The environment variables with which the user has configured this engine."""
+
+    def ignored_variables(self) -> list[str]:
+        """The user's variables that would change the engine's settings, and that we remove."""
+
+    def context_for(self, model: Model) -> int | None:
+        """The context that the engine gives a model from its own store. None for other engines."""
 
     def reads_variable(self, name: str) -> bool: ...
 
@@ -245,3 +306,7 @@ class Build(Protocol):
 
     def serve(self, launch: Launch, timeouts: Timeouts) -> AbstractContextManager[Server]:
         """On a free loopback port, with a new key."""
+
+
+def build_for(setup: Setup, builds: Sequence[Build]) -> Build:
+    return next(build for build in builds if build.program == setup.engine)

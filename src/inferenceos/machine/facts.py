@@ -99,3 +99,8 @@ def describe_machine(pid: int | None = None) -> Machine:
         power_plan=host.power_plan(),
         adapters=tuple(host.display_adapters()),
     )
+
+
+def assumed_power_source() -> PowerSource:
+    """Setups are saved for each power source. One that cannot be read counts as mains."""
+    return host.power_source() or "mains"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 from functools import cache
@@ -99,3 +100,8 @@ def _probed() -> list[Gpu]:
                     return [Gpu(**each) for each in json.loads(line[6:])]
         probe.kill()
     return []
+
+
+def without_gpu_uuids(text: str) -> str:
+    """A GPU's UUID identifies the machine, so it stays out of messages and reports."""
+    return re.sub(r"GPU-[0-9a-f-]{8,}", "a GPU", text)

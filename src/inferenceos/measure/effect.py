@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from inferenceos.cards import Counters, card_named
 from inferenceos.measure.trial import Trial
 
-NO_EFFECT = "it had no effect"
-
 
 def idle_cards(before: Sequence[Trial], after: Sequence[Trial]) -> tuple[str, ...]:
-    """The changed cards that did no work on these requests, so that any gain is not theirs."""
+    """The changed cards that did no work on these requests, so that any gain is not theirs.
+
+    Beside a change that does work, a return to the engine's default claims no gain, and may stay.
+    """
     old, new = before[0].setup, after[0].setup
     counters = _counters(before), _counters(after)
-    return tuple(
-        card_id
-        for card_id, value in new.changes_from(old).items()
-        if card_named(card_id).was_idle(old.get(card_id), value, *counters)
-    )
+    changes = new.changes_from(old)
+    idle = [
+        key for key in changes if card_named(key).was_idle(old.get(key), changes[key], *counters)
+    ]
+    return tuple(key for key in idle if changes[key] is not None or len(idle) == len(changes))
+
+
+def had_no_effect(before: Trial, after: Trial) -> bool:
+    """Whether every change was idle."""
+    return len(idle_cards([before], [after])) == len(after.setup.changes_from(before.setup)) > 0
 
 
 def _counters(trials: Sequence[Trial]) -> Counters:

@@ -10,9 +10,9 @@ from pydantic import Field
 from inferenceos.errors import EngineFailure
 from inferenceos.machine import host
 from inferenceos.measure.effect import idle_cards
-from inferenceos.measure.lab import Lab
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan, plan_for
+from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import (
     LOOKS,
     MINIMUM_GAIN,
@@ -23,9 +23,9 @@ from inferenceos.measure.statistics import (
     weighted_mean,
 )
 from inferenceos.measure.trial import Figures, Trial, cost, figures_by_class
-from inferenceos.measure.workload import Workload
+from inferenceos.measure.workloads.workload import Workload
+from inferenceos.options import Goal
 from inferenceos.record import Record
-from inferenceos.settings import Goal
 from inferenceos.setup import Setup
 from inferenceos.units import GIB
 
@@ -73,12 +73,13 @@ class Comparison(Record):
 
 @dataclass(frozen=True)
 class Experiment:
-    lab: Lab
+    runner: TrialRunner
     workload: Workload
     goal: Goal
     pass_seconds: float
     """Roughly how long one request of each class takes, on both setups together."""
     load_seconds: float
+    concurrency: int = 1
 
     @property
     def _rounds(self) -> int:
@@ -95,25 +96,24 @@ class Experiment:
         while True:
             next_look = min(look for look in LOOKS if look > len(blocks))
             seconds = sum(trial.seconds for trial in blocks[-1]) if blocks else self.block_seconds
-            self.lab.dialogue.status(
+            self.runner.dialogue.status(
                 f"Confirming on fresh prompts: block {len(blocks) + 1} of {next_look}",
                 (next_look - len(blocks)) * seconds,
             )
             blocks.append(self._block(before, after, blocks))
             # With nobody to take a trade-off, more blocks cannot save a setup that slows a class.
-            final = not self.lab.dialogue.can_ask
+            final = not self.runner.dialogue.can_ask
             if comparison := conclude(blocks, self.workload.weights, self.goal, minimum, final):
                 return comparison
 
     def _block(self, before: Setup, after: Setup, done: Sequence[Block]) -> Block:
-        concurrency = self.lab.settings.concurrency
-        plan = plan_for(self.workload, "confirm", concurrency, self._rounds, len(done))
+        plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, len(done))
         step = -1 if len(done) % 2 else 1
         setups = [before, after][::step]
         if done and self._fit_together(done[0]):
-            trials = self.lab.trials(setups, plan)
+            trials = self.runner.trials(setups, plan)
         else:
-            trials = [self.lab.trials([setup], plan)[0] for setup in setups]
+            trials = [self.runner.trials([setup], plan)[0] for setup in setups]
         block = Block(*trials[::step])
         _check_same_prompts(block)
         return block
@@ -133,9 +133,9 @@ class Experiment:
 
     def sustained_gain(self, before: Setup, after: Setup, warm_seconds: float) -> float:
         """The gain on a machine that each setup has first kept busy for that long."""
-        timed = plan_for(self.workload, "confirm", self.lab.settings.concurrency, rounds=2)
+        timed = plan_for(self.workload, "confirm", self.concurrency, rounds=2)
         plan = Plan("sustained", timed.rounds, timed.primers, warm_seconds=warm_seconds)
-        block = Block(*(self.lab.trials([setup], plan)[0] for setup in (before, after)))
+        block = Block(*(self.runner.trials([setup], plan)[0] for setup in (before, after)))
         return _ratio(block, self.workload.weights, self.goal)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from inferenceos.digests import text_digest
 from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
-from inferenceos.measure.workload import Purpose, Task, Workload
+from inferenceos.measure.workloads.workload import Purpose, Task, Workload
 
 _MOST_SENT = 80  # Ten blocks of eight.
 

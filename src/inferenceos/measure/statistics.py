@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from statistics import fmean, stdev
 from typing import Literal
 
@@ -25,14 +26,34 @@ class Interval(Record):
 
 def interval(values: Sequence[float], risk: float = 0.025) -> Interval:
     """The geometric mean, with Student's bounds. `risk` is the chance beyond each bound."""
-    from scipy.special import stdtrit
-
     logs = [math.log(value) for value in values]
-    margin = float(stdtrit(len(logs) - 1, 1 - risk)) * stdev(logs) / math.sqrt(len(logs))
+    margin = student_quantile(len(logs) - 1, risk) * stdev(logs) / math.sqrt(len(logs))
     mean = fmean(logs)
     return Interval(
         estimate=math.exp(mean), low=math.exp(mean - margin), high=math.exp(mean + margin)
     )
+
+
+@cache
+def student_quantile(degrees: int, risk: float) -> float:
+    """The value that Student's t exceeds with that probability, found by bisection."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        angle = (low + high) / 2
+        is_too_small = _student_probability_within(degrees, angle) < 1 - 2 * risk
+        low, high = (angle, high) if is_too_small else (low, angle)
+    return math.sqrt(degrees) * math.tan(low)
+
+
+def _student_probability_within(degrees: int, angle: float) -> float:
+    """P(|t| < sqrt(degrees) tan(angle)), which for whole degrees is a finite sum of cosines."""
+    is_odd, cosine = degrees % 2, math.cos(angle)
+    total, term = 0.0, cosine if is_odd else 1.0
+    for power in range(is_odd, degrees - 1, 2):
+        total += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    total *= math.sin(angle)
+    return 2 / math.pi * (angle + total) if is_odd else total
 
 
 def decide(

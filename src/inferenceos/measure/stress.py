@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from inferenceos.engines import Server
 from inferenceos.machine.gpu_readings import read_gpus
-from inferenceos.measure.documents import document
 from inferenceos.measure.parallel import at_once
+from inferenceos.measure.workloads.documents import document
 from inferenceos.record import Record
 from inferenceos.units import MIB
 

@@ -13,8 +13,8 @@ from inferenceos.measure.statistics import weighted_mean
 from inferenceos.measure.stress import Stress
 from inferenceos.models import Model
 from inferenceos.models.memory import CacheShape, cache_bytes
+from inferenceos.options import Goal
 from inferenceos.record import Record
-from inferenceos.settings import Goal
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
 

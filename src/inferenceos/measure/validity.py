@@ -7,7 +7,7 @@ from inferenceos.engines import Loaded, Reply
 from inferenceos.errors import InferenceOSError
 from inferenceos.machine.readings import Reading
 from inferenceos.models import Model
-from inferenceos.settings import Settings
+from inferenceos.options import ValidityRules
 
 # Bytes a second that no memory reaches: beyond the largest CPU caches, and the fastest GPUs.
 _HOST_CEILING, _DEVICE_CEILING = 5e12, 50e12
@@ -17,16 +17,16 @@ class Spoiled(InferenceOSError):
     """A run was spoiled every time that it was tried."""
 
 
-class Referee:
+class NoiseCheck:
     """Judges each run against the idle machine, and against the best clock seen so far."""
 
-    def __init__(self, settings: Settings, idle: Reading) -> None:
-        self._settings = settings
+    def __init__(self, rules: ValidityRules, idle: Reading) -> None:
+        self.rules = rules
         self._idle = idle
         self._best_clock = 0.0
 
     def objection(self, readings: Sequence[Reading]) -> str | None:
-        rules, idle = self._settings, self._idle
+        rules, idle = self.rules, self._idle
         clocks = [r.clock_ratio for r in readings if r.clock_ratio is not None]
         self._best_clock = max([self._best_clock, *clocks])
         if len({r.power_source for r in (idle, *readings)} - {None}) > 1:
@@ -41,7 +41,7 @@ class Referee:
         return None
 
     def _held_back(self, reading: Reading) -> bool:
-        clock, rules = reading.clock_ratio, self._settings
+        clock, rules = reading.clock_ratio, self.rules
         if clock is None or clock >= rules.low_clock_ratio:
             return False
         return reading.power_source == "battery" or clock <= self._best_clock * (
@@ -50,7 +50,7 @@ class Referee:
 
     def _lasting(self, flags: Sequence[bool]) -> bool:
         runs = (len(list(run)) for flag, run in groupby(flags) if flag)
-        return max(runs, default=0) >= self._settings.spoiling_samples
+        return max(runs, default=0) >= self.rules.spoiling_samples
 
 
 def _outside_load(reading: Reading) -> float:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from inferenceos.cards import Card, Offer
 from inferenceos.measure.trial import Figures, mean_seconds
-from inferenceos.settings import Goal
+from inferenceos.options import Goal
 
 Shape = Mapping[str, Figures]
 """A setup's speeds for each class of the workload."""

@@ -9,12 +9,12 @@ from inferenceos.measure.experiment import Comparison
 from inferenceos.measure.figures_text import METRICS, factor, span, times
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Changes, changes_text
-from inferenceos.store import Step, Subject
-from inferenceos.tuning.result import TuneResult
+from inferenceos.store import Step, StepOutcome, Subject
+from inferenceos.store.tune_result import TuneResult
 from inferenceos.units import duration_text, size_text
 
-_KEPT = ("kept", "faster")
-_NOT_FINAL = dict.fromkeys(_KEPT, "it gained, but is not in the final setup")
+_GAINED = (StepOutcome.KEPT, StepOutcome.FASTER)
+_NOT_FINAL = "it gained, but is not in the final setup"
 
 
 class Section(NamedTuple):
@@ -53,7 +53,7 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     gave = [
         step
         for step in result.steps
-        if step.verdict in _KEPT and result.setup.changed(step.changes) == result.setup
+        if step.outcome in _GAINED and result.setup.changed(step.changes) == result.setup
     ]
     yield Section(
         "What each change gave",
@@ -68,7 +68,7 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     yield _limit(result)
     yield _memory(result, trials)
     rejected = [
-        (_short(s.changes), factor(s.measured), _NOT_FINAL.get(s.verdict, s.verdict))
+        (_short(s.changes), factor(s.measured), _NOT_FINAL if s.outcome in _GAINED else s.verdict)
         for s in result.steps
         if s not in gave
     ]

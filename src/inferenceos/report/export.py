@@ -1,4 +1,4 @@
-"""The `export` command."""
+"""Writes a setup in the formats of other launchers."""
 
 import json
 import re
@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inferenceos.cards import launch_for, split_flags, supported_part
-from inferenceos.dialogue import Dialogue
+from inferenceos.cards import launch_for, supported_part
 from inferenceos.engines import Build, Launch
-from inferenceos.engines.installed import open_build
-from inferenceos.engines.ollama.build import OllamaBuild, parameters
+from inferenceos.engines.installed import modelfile_build
+from inferenceos.engines.ollama.parameters import parameters
 from inferenceos.engines.process import LOOPBACK
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.machine import host
@@ -18,10 +17,7 @@ from inferenceos.models import Model
 from inferenceos.models.library import ollama_name
 from inferenceos.record import Record
 from inferenceos.report import quoting
-from inferenceos.resolve.saved import find_tuned, power_source, restore
-from inferenceos.settings import Settings
 from inferenceos.setup import Setup, changes_text
-from inferenceos.store import open_store
 
 
 class Document(Record):
@@ -31,11 +27,12 @@ class Document(Record):
 
 
 @dataclass
-class _Export:
+class Export:
     model: Model
     build: Build
     setup: Setup
-    settings: Settings
+    port: int
+    cache: Path
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -56,7 +53,7 @@ class _Export:
             command = [self.build.program, *self.build.arguments(launch), "--host", LOOPBACK]
         except Unsupported as error:
             raise BadInput(f"{error}. Use --format modelfile or json.") from error
-        return command + ["--port", str(self.settings.port)] * with_port, environment
+        return command + ["--port", str(self.port)] * with_port, environment
 
     def command(self) -> str:
         self.notes.append("The server wants a key only if you set LLAMA_API_KEY.")
@@ -70,14 +67,14 @@ class _Export:
 
     def preset(self) -> str:
         command, environment = self.line(with_port=False)
-        options = list(split_flags(command[1:-2], self.build))
+        options = self.build.split_flags(command[1:-2])
         return self._set_too(";", environment) + quoting.preset(options, self.name)
 
     def modelfile(self) -> str:
-        ollama = OllamaBuild("ollama", Path("ollama"), self.settings.cache_dir)
+        ollama = modelfile_build([self.build], self.cache)
         setup, lacking = supported_part(self.setup.changed({"gpu": None}), ollama)
         launch, environment = self.launch(setup.changed({"gpu": self.setup.get("gpu")}), ollama)
-        if self.build.kind != ollama.kind:
+        if not self.build.capabilities.serves_modelfiles:
             self.notes.append("This setup was measured on another engine, and not on Ollama.")
         if lost := [*lacking, *(word for word in self.setup.flags if word.startswith("-"))]:
             self.notes.append(f"Ollama has no setting for: {', '.join(lost)}.")
@@ -102,34 +99,17 @@ class _Export:
         return f"{comment} {note}\n"
 
 
-_FORMATS: dict[str, Callable[[_Export], str]] = {
-    "command": _Export.command,
-    "preset": _Export.preset,
-    "llama-swap": _Export.llama_swap,
-    "modelfile": _Export.modelfile,
-    "systemd": _Export.systemd,
-    "json": _Export.json,
+FORMATS: dict[str, Callable[[Export], str]] = {
+    "command": Export.command,
+    "preset": Export.preset,
+    "llama-swap": Export.llama_swap,
+    "modelfile": Export.modelfile,
+    "systemd": Export.systemd,
+    "json": Export.json,
 }
 
 
-def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> Document:
-    if form and form.lower() not in _FORMATS:
-        raise BadInput(f"--format is {form!r}. It is one of {', '.join(_FORMATS)}.")
-    with open_store(settings.data_dir) as store:
-        model, found = find_tuned(settings, store, dialogue)
-    if not (saved := found.source):
-        dialogue.say("That tune saved nothing, so this is the setup that it kept.")
-    elif saved.subject.power_source != power_source():
-        dialogue.say(
-            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
-        )
-    setup = found.setup
-    setup, builds = restore(
-        setup, saved, model, [open_build(setup.engine, settings)], settings, dialogue
-    )
-    job = _Export(model, builds[0], setup, settings)
-    form = (form or ("modelfile" if isinstance(job.build, OllamaBuild) else "command")).lower()
-    text = _FORMATS[form](job)
-    for note in job.notes:
-        dialogue.say(note)
-    return Document(format=form, text=text)
+def exported(setup: Export, form: str | None) -> Document:
+    """With no format, use the one that suits the setup's engine."""
+    form = form or ("command" if setup.build.capabilities.takes_flags else "modelfile")
+    return Document(format=form, text=FORMATS[form](setup))

@@ -1,40 +1,28 @@
-"""The `report` command: one run, as a page that needs nothing else, or as Markdown."""
+"""Lays out the report of one tune, as a self-contained HTML page or as Markdown."""
 
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
-from inferenceos.dialogue import Dialogue
-from inferenceos.errors import BadInput
+from inferenceos.machine.gpus import without_gpu_uuids
+from inferenceos.measure.trial import Trial
 from inferenceos.models.model import label_of
 from inferenceos.report.content import Section, headline, sections
 from inferenceos.report.export import Document
-from inferenceos.resolve.saved import matching_tune
-from inferenceos.settings import Settings
-from inferenceos.store import open_store, parsed
-from inferenceos.tuning.result import TuneResult
+from inferenceos.store import Subject
+from inferenceos.store.tune_result import TuneResult
 
 
-def report(settings: Settings, dialogue: Dialogue, form: str = "html") -> Document:
-    if (form := form.lower()) not in ("html", "markdown"):
-        raise BadInput(f"--format is {form!r}. It is html or markdown.")
-    with open_store(settings.data_dir) as store:
-        found = store.last_search(matching_tune(settings, store, dialogue)[1])
-        if not found:
-            raise BadInput("No tune of that model has finished. Run `inferenceos tune` first.")
-        on, text, trials = found
-        result = parsed(TuneResult, text)
+def page(result: TuneResult, subject: Subject, trials: Sequence[Trial], form: str) -> Document:
     lay_out = _html if form == "html" else _markdown
-    parts = list(sections(result, on, trials))
-    return Document(
-        format=form, text=lay_out(label_of(result.model, on.manifest), headline(result), parts)
-    )
+    title, parts = label_of(result.model, subject.manifest), sections(result, subject, trials)
+    return Document(format=form, text=lay_out(title, headline(result), list(parts)))
 
 
 def _public(text: object) -> str:
     """An engine's message can hold a device's identity, or the user's name in a path."""
-    text = re.sub(r"GPU-[0-9a-f-]{8,}", "a GPU", str(text).replace(str(Path.home()), "~"))
+    text = without_gpu_uuids(str(text).replace(str(Path.home()), "~"))
     return "".join(c if c.isprintable() else " " for c in text)
 
 

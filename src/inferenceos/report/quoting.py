@@ -1,6 +1,7 @@
 """One command line, in the syntax of each tool that can run it."""
 
 import json
+import math
 import re
 import shlex
 import subprocess
@@ -51,19 +52,14 @@ def systemd(command: Sequence[str], environment: Environment, name: str) -> str:
 
 
 def llama_swap(command: Sequence[str], environment: Environment, name: str, windows: bool) -> str:
-    """JSON strings are YAML too."""
+    import yaml
+
     _refuse(command, r"\$\{|[\r\n]", "llama-swap's configuration")
     line = subprocess.list2cmdline(command) if windows else shlex.join(command)
-    lines = ["models:", f"  {json.dumps(name)}:", f"    cmd: {_yaml(line + ' --port ${PORT}')}"]
-    variables = [f"      - {_yaml(f'{key}={value}')}" for key, value in environment.items()]
-    return "\n".join([*lines, *["    env:"] * bool(variables), *variables]) + "\n"
-
-
-def _yaml(text: str) -> str:
-    printable = json.dumps(text, ensure_ascii=False)
-    return re.sub(
-        r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda c: f"\\u{ord(c[0]):04x}", printable
-    )
+    entry: dict[str, object] = {"cmd": line + " --port ${PORT}"}
+    if environment:
+        entry["env"] = [f"{key}={value}" for key, value in environment.items()]
+    return yaml.safe_dump({"models": {name: entry}}, width=math.inf)
 
 
 def preset(options: Sequence[Sequence[str]], name: str) -> str:

@@ -1,74 +1,72 @@
-"""Reads what the options and the flags after `--` name."""
+"""From the user's options and flags to the model and the engines that they mean."""
 
-import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from inferenceos.cards import UserFlags, card_named, read_flags
-from inferenceos.cards.draft import Drafting
 from inferenceos.dialogue import Dialogue
-from inferenceos.digests import files_digest
 from inferenceos.engines import Build
-from inferenceos.engines.installed import usable_builds, with_native_engine
-from inferenceos.engines.llamacpp.build import inherited_options
 from inferenceos.errors import BadInput
-from inferenceos.machine import Machine
 from inferenceos.models import Model, open_model
-from inferenceos.models.find import find_model
-from inferenceos.settings import Settings
-from inferenceos.setup import Setup
+from inferenceos.models.find import find_model, offer_model
+from inferenceos.models.library import find_by_digest
+from inferenceos.options import SetupRequest, Sources
+from inferenceos.resolve.engines import usable_builds, with_modelfile_engine_first
+from inferenceos.store import Subject
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the user named. The store may fill in the rest."""
+    """The user's request with its names looked up. The store fills in the rest of the setup."""
 
+    request: SetupRequest
+    cache: Path
+    model: Model
     builds: list[Build]
+    """The first is the engine that the user has now."""
     flags: UserFlags
-    has_flags: bool
-    """Whether anything followed `--`."""
-    model: Model | None
-    context: int | None
-    """From --context."""
+    model_is_from: Subject | None
+    """The earlier tune whose model was taken, because the user named none."""
 
 
-def read_options(
-    settings: Settings,
-    flags: Sequence[str],
-    machine: Machine,
-    dialogue: Dialogue,
-    last_engine: str | None = None,
+def read_request(
+    request: SetupRequest, sources: Sources, dialogue: Dialogue, last_tune: Subject | None = None
 ) -> Given:
+    """`last_tune` supplies the model and the engine if the user names none."""
+    cache = sources.cache_dir
     # The model comes first, so that a bad file is refused before any engine is installed.
-    model = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
-    builds = usable_builds(settings, machine, dialogue, last_engine)
-    if flags or settings.rpc:  # They are llama-server's.
-        builds.sort(key=lambda build: build.values_of("--model") is None)
-    elif model:
-        builds = with_native_engine(builds, model, settings, dialogue)
-    read = read_flags([*flags, *(["--rpc", settings.rpc] if settings.rpc else [])], builds[0])
-    if settings.gpu is not None:
-        card_named("gpu").spelling_for(builds[0]).write(settings.gpu, builds[0])  # It must exist.
-        read.values["gpu"] = settings.gpu
-    if read.model:
-        in_flags = find_model(read.model, settings.cache_dir, dialogue)
-        if model and model.path.resolve() != in_flags.path.resolve():
+    named = find_model(request.model, cache, dialogue) if request.model else None
+    arguments = [*request.flags, *(["--rpc", request.rpc] if request.rpc else [])]
+    last_engine = last_tune.start.engine if last_tune else None
+    builds = usable_builds(request.engines, sources, dialogue, last_engine)
+    if arguments or not request.engines:
+        builds.sort(key=lambda build: not build.capabilities.takes_flags)
+    flags = read_flags(arguments, builds[0])
+    if request.gpu is not None:
+        # Spelling the value fails if there is no such GPU.
+        card_named("gpu").spelling_for(builds[0]).write(request.gpu, builds[0])
+        flags.values["gpu"] = request.gpu
+    if flags.model:
+        in_flags = find_model(flags.model, cache, dialogue)
+        if named and named.path.resolve() != in_flags.path.resolve():
             raise BadInput("--model and the flags after `--` name different models. Give only one.")
-        model = in_flags
-    if inherited := inherited_options():
-        dialogue.say(
-            f"Ignoring {', '.join(inherited)}. To use such settings, pass them after `--`."
-        )
-    return Given(builds, read, bool(flags), model, settings.context)
+        named = in_flags
+    if ignored := builds[0].ignored_variables():
+        dialogue.say(f"Ignoring {', '.join(ignored)}. To use such settings, pass them after `--`.")
+    model = named or usual_model(last_tune, cache, dialogue)
+    if not arguments:
+        builds = with_modelfile_engine_first(builds, model, request.engines, cache, dialogue)
+    return Given(request, cache, model, builds, flags, None if named else last_tune)
 
 
-def weights_digest(model: Model, settings: Settings) -> str:
-    return files_digest(model.files, settings.cache_dir)
-
-
-def draft_digest(setup: Setup, settings: Settings) -> str | None:
-    with contextlib.suppress(BadInput):
-        if draft := setup.get("draft"):
-            return weights_digest(open_model(Path(Drafting.of(draft).path)), settings)
-    return None
+def usual_model(tune: Subject | None, cache: Path, dialogue: Dialogue) -> Model:
+    """The model of that tune, wherever it is now. With no tune, the user picks one."""
+    if tune is None:
+        return offer_model(cache, dialogue)
+    path = Path(tune.model_path)
+    if path.exists():
+        return open_model(path, tune.manifest)
+    if moved := find_by_digest(tune.model_digest, tune.model_file_bytes, path, cache):
+        dialogue.say(f"The tuned model has moved to {moved.path}.")
+        return moved
+    raise BadInput(f"The tuned model is no longer at {path}. Give its new place with --model.")

@@ -11,9 +11,9 @@ from inferenceos.engines import Loaded
 from inferenceos.engines.connection import Connection
 from inferenceos.errors import EngineFailure
 from inferenceos.machine.owned import ProcessId, owners
+from inferenceos.options import HARD_CAP_SECONDS, Timeouts
 from inferenceos.record import Record
 from inferenceos.serving.traffic import Sample
-from inferenceos.settings import HARD_CAP_SECONDS, Settings
 from inferenceos.setup import Setup
 
 CONTROL_PATH = "/_inferenceos/"
@@ -73,14 +73,14 @@ def pause_seconds(expected_seconds: float) -> float:
     return min(HARD_CAP_SECONDS, _LEAST_PAUSE_SECONDS + _PAUSE_SLACK * expected_seconds)
 
 
-def keys_dir(settings: Settings) -> Path:
-    return settings.data_dir / "keys"
+def keys_dir(data_dir: Path) -> Path:
+    return data_dir / "keys"
 
 
 class Remote:
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(self, address: Address, timeouts: Timeouts) -> None:
         self.url = address.url
-        patience = 2 * settings.load_timeout_seconds + settings.stall_timeout_seconds
+        patience = 2 * timeouts.load_seconds + timeouts.stall_seconds
         self._http = Connection(address.url, address.key, patience)
 
     def status(self, after: int = 0) -> Status:
@@ -107,11 +107,11 @@ class Remote:
             return Status.model_validate(self._http.post(CONTROL_PATH + name, **body))
 
 
-def running_services(settings: Settings) -> list[tuple[Remote, Status]]:
+def running_services(data_dir: Path, timeouts: Timeouts) -> list[tuple[Remote, Status]]:
     found = []
-    for path, owner in sorted(owners(keys_dir(settings)), key=lambda pair: -pair[1].started):
+    for path, owner in sorted(owners(keys_dir(data_dir)), key=lambda pair: -pair[1].started):
         if path.suffix == ".service" and not owner.is_gone():
             with contextlib.suppress(OSError, ValueError, EngineFailure):
-                remote = Remote(Address.model_validate_json(path.read_bytes()), settings)
+                remote = Remote(Address.model_validate_json(path.read_bytes()), timeouts)
                 found.append((remote, remote.status()))
     return found

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput
 from inferenceos.machine import host
-from inferenceos.measure.workload_file import MAX_FILE_BYTES, RECORDED, is_request
+from inferenceos.measure.workloads.file import MAX_FILE_BYTES, RECORDED, is_request
 
 _LINE_START = b'{"messages":'
 

@@ -1,4 +1,4 @@
-"""What the gateway's thread and the engine's keeper share: where requests go, and how they went."""
+"""What the gateway and the supervisor share: where requests go, and how they went."""
 
 import threading
 import time
@@ -77,7 +77,7 @@ class Traffic:
 
     @property
     def breaks(self) -> int:
-        """How many connections broke. Requests are held until the keeper has seen to them."""
+        """How many connections broke. Requests are held until the supervisor has seen to them."""
         return len(self._broken)
 
     def waiting_for_engine(self) -> list[Ticket]:

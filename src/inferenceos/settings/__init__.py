@@ -1,9 +1,9 @@
 """Every setting: from a flag, else an INFERENCEOS_* variable, else .env, else the settings file."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from threading import Event
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import platformdirs
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
@@ -16,20 +16,23 @@ from pydantic_settings import (
 )
 
 from inferenceos.errors import BadInput
+from inferenceos.options import (
+    HARD_CAP_SECONDS,
+    Effort,
+    Goal,
+    ProfileRequest,
+    ReportPolicy,
+    ServiceOptions,
+    SetupRequest,
+    Sources,
+    Timeouts,
+    TuneOptions,
+    ValidityRules,
+)
 from inferenceos.settings import files
+from inferenceos.units import MIB
 
-Effort = Literal["quick", "balanced", "thorough"]
-Goal = Literal["speed", "latency", "memory", "energy"]
-
-HARD_CAP_SECONDS = 3600
 Share = Annotated[float, Field(gt=0, le=1)]
-
-
-class Timeouts(NamedTuple):
-    load_seconds: float
-    stall_seconds: float
-    cancel: Event | None = None
-    """Gives up a load when it is set."""
 
 
 def _split_on(separator: str) -> BeforeValidator:
@@ -123,6 +126,59 @@ class Settings(BaseSettings):
     @property
     def timeouts(self) -> Timeouts:
         return Timeouts(self.load_timeout_seconds, self.stall_timeout_seconds)
+
+    def setup_request(self, flags: Sequence[str] = ()) -> SetupRequest:
+        return SetupRequest(
+            self.model, self.context, self.engine, self.workload, self.gpu, self.rpc, tuple(flags)
+        )
+
+    @property
+    def sources(self) -> Sources:
+        return Sources(self.cache_dir, self.release_url)
+
+    @property
+    def tune_options(self) -> TuneOptions:
+        from inferenceos.cards import card_named
+
+        return TuneOptions(
+            effort=self.effort,
+            time_limit_seconds=self.time,
+            goal=self.goal,
+            concurrency=self.concurrency,
+            skipped_cards=frozenset(card_named(name).id for name in self.skip),
+            reserve_bytes=self.reserve_vram * MIB,
+        )
+
+    @property
+    def validity_rules(self) -> ValidityRules:
+        return ValidityRules(*(getattr(self, name) for name in ValidityRules._fields))
+
+    @property
+    def report_policy(self) -> ReportPolicy:
+        return ReportPolicy(
+            folder=self.data_dir / "reports",
+            removes_old=self.retention,
+            max_reports=self.max_reports,
+            max_bytes=self.max_reports_mib * MIB,
+            free_disk_bytes=self.free_disk_mib * MIB,
+            max_removals=self.max_removals,
+        )
+
+    @property
+    def profile_request(self) -> ProfileRequest:
+        return ProfileRequest(self.context, self.gpu or 0, self.memory_percent, self.draft)
+
+    @property
+    def service_options(self) -> ServiceOptions:
+        return ServiceOptions(
+            port=self.port,
+            api_key_file=self.api_key_file,
+            max_body_bytes=self.max_body_mib * MIB,
+            hang_seconds=self.hang_timeout_seconds,
+            timeouts=self.timeouts,
+            data_dir=self.data_dir,
+            cache_dir=self.cache_dir,
+        )
 
     @property
     def data_dir(self) -> Path:

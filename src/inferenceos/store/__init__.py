@@ -2,13 +2,15 @@
 
 from inferenceos.store.migrations import parsed
 from inferenceos.store.reports import write_report
-from inferenceos.store.store import ContextSource, Run, Saved, Step, Store, Subject, open_store
+from inferenceos.store.step import Step, StepOutcome
+from inferenceos.store.store import ContextSource, Run, Saved, Store, Subject, open_store
 
 __all__ = [
     "ContextSource",
     "Run",
     "Saved",
     "Step",
+    "StepOutcome",
     "Store",
     "Subject",
     "open_store",

@@ -13,7 +13,6 @@ from inferenceos.errors import BadInput
 from inferenceos.machine import host
 from inferenceos.measure.statistics import Interval
 from inferenceos.record import Record
-from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store.keys import new_key, read_key
 from inferenceos.store.store import Subject
@@ -45,9 +44,9 @@ class Deployment(Record):
 
 
 def write_deployment(
-    deployment: Deployment, path: Path, settings: Settings, replace: bool = True
+    deployment: Deployment, path: Path, data_dir: Path, replace: bool = True
 ) -> None:
-    key_file = _key_file(settings)
+    key_file = _key_file(data_dir)
     if not key_file.exists():
         # In two steps, so that a kill cannot leave an empty key.
         host.write_private(fresh := key_file.with_suffix(f".{new_key()[:8]}"), new_key())
@@ -57,7 +56,7 @@ def write_deployment(
     write_output(path, json.dumps(signed, indent=2) + "\n", force=replace)
 
 
-def read_deployment(path: Path, settings: Settings) -> Deployment:
+def read_deployment(path: Path, data_dir: Path) -> Deployment:
     try:
         if not path.is_file() or path.stat().st_size > _MAX_BYTES:
             raise BadInput(f"{path} is not a deployment file. `inferenceos optimize` writes one.")
@@ -72,16 +71,16 @@ def read_deployment(path: Path, settings: Settings) -> Deployment:
         raise BadInput(f"{path} is an invalid deployment: it is not a JSON object.") from error
     if not signature:
         raise BadInput(f"{path} is unsigned. `inferenceos optimize` writes a signed one.")
-    key_file = _key_file(settings)
+    key_file = _key_file(data_dir)
     expected = _signature(content, key_file) if key_file.exists() else ""
     if not hmac.compare_digest(expected.encode(), ascii(signature)[1:-1].encode()) or not expected:
         raise BadInput(f"{path} was altered, or signed by another user. Run `optimize` again.")
     return deployment
 
 
-def _key_file(settings: Settings) -> Path:
-    settings.data_dir.mkdir(parents=True, exist_ok=True)
-    return settings.data_dir / "signing.key"
+def _key_file(data_dir: Path) -> Path:
+    data_dir.mkdir(parents=True, exist_ok=True)
+    return data_dir / "signing.key"
 
 
 def _signature(content: object, key_file: Path) -> str:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from inferenceos.atomic import write_text
 from inferenceos.errors import BadInput
-from inferenceos.settings import Settings
 from inferenceos.store.scrub import scrubbed_json, scrubbed_log
 
 _SCRUBBED = ".scrubbed"
@@ -15,14 +14,13 @@ _OURS = frozenset(
 )
 
 
-def prepare_home(settings: Settings) -> None:
+def prepare_home(folder: Path) -> None:
     """A folder that cannot be written is reported later, by whatever needs to write there."""
-    folder = settings.data_dir
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_private(folder)
         if not (folder / _SCRUBBED).exists():
-            _scrub_files(settings)
+            _scrub_files(folder)
             (folder / _SCRUBBED).touch(mode=0o600)
 
 
@@ -38,9 +36,8 @@ def _make_private(folder: Path) -> None:
             path.chmod(mode & ~0o077)
 
 
-def _scrub_files(settings: Settings) -> None:
+def _scrub_files(folder: Path) -> None:
     """The store is scrubbed by its own migration."""
-    folder = settings.data_dir
     for pattern, scrubbed in (
         ("logs/inferenceos.log*", scrubbed_log),
         ("reports/*Z-*.json", scrubbed_json),
@@ -50,13 +47,13 @@ def _scrub_files(settings: Settings) -> None:
             if (clean := scrubbed(text)) != text:
                 write_text(path, clean)
     for path in folder.glob("deployments/*.json"):
-        _scrub_deployment(path, settings)
+        _scrub_deployment(path, folder)
 
 
-def _scrub_deployment(path: Path, settings: Settings) -> None:
+def _scrub_deployment(path: Path, folder: Path) -> None:
     from inferenceos.store.deployment import Deployment, read_deployment, write_deployment
 
     with contextlib.suppress(BadInput):  # Only a file with a valid signature is signed again.
-        text = read_deployment(path, settings).model_dump_json()
+        text = read_deployment(path, folder).model_dump_json()
         if (clean := scrubbed_json(text)) != text:
-            write_deployment(Deployment.model_validate_json(clean), path, settings)
+            write_deployment(Deployment.model_validate_json(clean), path, folder)

@@ -4,19 +4,17 @@ import math
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
 
-from inferenceos.dialogue import Dialogue
-from inferenceos.digests import files_digest
-from inferenceos.models.find import find_model
 from inferenceos.models.model import label_of
 from inferenceos.record import Record
-from inferenceos.settings import Settings
 from inferenceos.setup import Value
 from inferenceos.store.migrations import open_database, parsed
-from inferenceos.store.store import Saved, Step
+from inferenceos.store.step import Step
+from inferenceos.store.store import Saved
 
 _LISTED_EVENTS, _LISTED_SETUPS, _RECENT_STEPS = 20, 100, 2000
 
@@ -59,12 +57,9 @@ class Knowledge(Record):
     events: tuple[Event, ...] = ()
 
 
-def knowledge(settings: Settings, dialogue: Dialogue) -> Knowledge:
-    digest = None
-    if settings.model:
-        model = find_model(settings.model, settings.cache_dir, dialogue)
-        digest = files_digest(model.files, settings.cache_dir)
-    with open_database(settings.data_dir) as database:
+def knowledge(data_dir: Path, digest: str | None) -> Knowledge:
+    """List the history of all models, or only of the weights with that digest."""
+    with open_database(data_dir) as database:
         lessons = sorted(_lessons(database, digest), key=lambda each: -(each.measured or 0))
         events = database.execute(f"SELECT * FROM events ORDER BY id DESC LIMIT {_LISTED_EVENTS}")
         return Knowledge(

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from inferenceos.atomic import TEMPORARY, write_text
 from inferenceos.dialogue import Dialogue
+from inferenceos.options import ReportPolicy
 from inferenceos.record import Report
-from inferenceos.settings import Settings
-from inferenceos.units import MIB, size_text
+from inferenceos.units import size_text
 
 R = TypeVar("R", bound=Report)
 _KINDS = (
@@ -24,16 +24,16 @@ _STALE_SECONDS = 3600
 _ALWAYS_KEPT = 5
 
 
-def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -> R:
+def write_report(kind: str, result: R, policy: ReportPolicy, dialogue: Dialogue) -> R:
     """Returns the result with the report's path filled in. A failure is only mentioned."""
-    folder = settings.data_dir / "reports"
+    folder = policy.folder
     path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{kind}.json"
     assert _OUR_NAME.fullmatch(path.name), "it would never be cleaned up"
     placed = result.model_copy(update={"report": str(path)})
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        clean_reports(settings)
-        if (free := shutil.disk_usage(folder).free) < settings.free_disk_mib * MIB / 2:
+        clean_reports(policy)
+        if (free := shutil.disk_usage(folder).free) < policy.free_disk_bytes / 2:
             dialogue.say(f"No report was written: only {size_text(free)} of the disk is free.")
             return result
         write_text(path, placed.model_dump_json(indent=2) + "\n")
@@ -41,24 +41,24 @@ def write_report(kind: str, result: R, settings: Settings, dialogue: Dialogue) -
         dialogue.say(f"No report was written: {error}.")
         return result
     # Only now may an older report give way, since the new one might not have been written.
-    clean_reports(settings, newest=path.name)
+    clean_reports(policy, newest=path.name)
     return placed
 
 
-def clean_reports(settings: Settings, newest: str = "") -> list[Path]:
+def clean_reports(policy: ReportPolicy, newest: str = "") -> list[Path]:
     """Removes our oldest reports past the limits, and says which. It never fails."""
-    folder, removed = settings.data_dir / "reports", list[Path]()
+    folder, removed = policy.folder, list[Path]()
     with contextlib.suppress(OSError):
-        if not settings.retention or folder.is_symlink():
+        if not policy.removes_old or folder.is_symlink():
             return []
-        for path in _surplus(folder, settings, newest)[: settings.max_removals]:
+        for path in _surplus(folder, policy, newest)[: policy.max_removals]:
             with contextlib.suppress(OSError):
                 path.unlink()
                 removed.append(path)
     return removed
 
 
-def _surplus(folder: Path, settings: Settings, newest: str) -> list[Path]:
+def _surplus(folder: Path, policy: ReportPolicy, newest: str) -> list[Path]:
     files = [entry for entry in os.scandir(folder) if entry.is_file(follow_symlinks=False)]
     surplus = [
         Path(entry)
@@ -69,12 +69,12 @@ def _surplus(folder: Path, settings: Settings, newest: str) -> list[Path]:
     # If the clock was set back, the newest report does not have the latest name.
     reports.sort(key=lambda report: report[0] == newest)
     extra_bytes = max(
-        sum(size for _, size in reports) - settings.max_reports_mib * MIB,
-        settings.free_disk_mib * MIB - shutil.disk_usage(folder).free,
+        sum(size for _, size in reports) - policy.max_bytes,
+        policy.free_disk_bytes - shutil.disk_usage(folder).free,
     )
     for index, (name, size) in enumerate(reports):
         newer = len(reports) - index - 1
-        if newer >= settings.max_reports or (extra_bytes > 0 and newer >= _ALWAYS_KEPT):
+        if newer >= policy.max_reports or (extra_bytes > 0 and newer >= _ALWAYS_KEPT):
             surplus.append(folder / name)
             extra_bytes -= size
     return surplus

@@ -11,10 +11,13 @@ from typing import Any, Literal, NamedTuple
 from inferenceos.measure.statistics import Interval
 from inferenceos.measure.trial import Trial
 from inferenceos.record import Record
-from inferenceos.setup import Setup, Value
+from inferenceos.setup import Setup
 from inferenceos.store.migrations import checksum, open_database, parsed
+from inferenceos.store.step import Step
 
 _REMEMBERED_STEPS = 500
+UNAPPROVED_TUNE = "unapproved tune"
+"""The kind of run of `optimize` without --yes. `start` takes nothing from it, not even flags."""
 ContextSource = Literal["option", "flags", "ollama", "default"]
 
 
@@ -53,18 +56,6 @@ class Change(NamedTuple):
     """What had saved the setup that this replaced."""
 
 
-class Step(Record):
-    """One thing that a search tried, with the predicted gain beside the measured."""
-
-    changes: dict[str, Value | None]
-    why: str
-    verdict: str
-    predicted: float | None = None
-    measured: float | None = None
-    predicted_acceptance: float | None = None
-    measured_acceptance: float | None = None
-
-
 class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -79,15 +70,19 @@ class Store:
         return Run(self._database, cursor.lastrowid or 0, study, request, family)
 
     def latest_tune(
-        self, digest: str | None = None, context: int | None = None, workload: str | None = None
+        self,
+        digest: str | None = None,
+        context: int | None = None,
+        workload: str | None = None,
+        unapproved: bool = False,
     ) -> Subject | None:
         """The last finished tune, or other applied change, that matches whatever is given."""
         row = self._database.execute(
             """SELECT subject FROM runs WHERE result IS NOT NULL
-            AND (kind = 'tune' OR id IN (SELECT run FROM setups))
+            AND (kind IN ('tune', ?) OR id IN (SELECT run FROM setups))
             AND model_digest = coalesce(?, model_digest) AND context = coalesce(?, context)
             AND workload = coalesce(?, workload) ORDER BY id DESC""",
-            (digest, context, workload),
+            (UNAPPROVED_TUNE if unapproved else None, digest, context, workload),
         ).fetchone()
         return parsed(Subject, row[0]) if row else None
 
@@ -104,11 +99,11 @@ class Store:
     def last_search(self, on: Subject) -> tuple[Subject, str, list[Trial]] | None:
         """The last tune that tried something, if any did, with its result and trials."""
         row = self._database.execute(
-            """SELECT id, subject, result FROM runs WHERE kind = 'tune' AND result IS NOT NULL
+            """SELECT id, subject, result FROM runs WHERE kind IN ('tune', ?) AND result IS NOT NULL
             AND (model_digest, context, workload) = (?, ?, ?)
             ORDER BY EXISTS (SELECT 1 FROM trials WHERE run = runs.id AND purpose != 'pilot') DESC,
             id DESC""",
-            (on.model_digest, on.context, on.workload),
+            (UNAPPROVED_TUNE, on.model_digest, on.context, on.workload),
         ).fetchone()
         if not row:
             return None
@@ -226,11 +221,11 @@ class Run:
         """Those of the tunes of this study that were cut short since the last that finished."""
         rows = self._database.execute(
             """SELECT body FROM runs JOIN trials ON run = runs.id
-            WHERE study = :study AND kind = 'tune' AND runs.id != :id AND runs.id > (
+            WHERE study = :study AND kind IN ('tune', :other) AND runs.id != :id AND runs.id > (
                 SELECT coalesce(max(id), 0) FROM runs
-                WHERE study = :study AND kind = 'tune' AND result IS NOT NULL)
+                WHERE study = :study AND kind IN ('tune', :other) AND result IS NOT NULL)
             ORDER BY trials.id""",
-            {"study": self.study, "id": self.id},
+            {"study": self.study, "id": self.id, "other": UNAPPROVED_TUNE},
         )
         return [parsed(Trial, body) for (body,) in rows]
 

@@ -1,1 +1,1 @@
-"""The search, its effort policy, and the commands that measure."""
+"""The search for a faster setup, and the confirmation of its result."""

@@ -2,80 +2,65 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from inferenceos.cards import Risk, card_named, supported_part
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.experiment import CLASS_LOSS, Comparison, Experiment
-from inferenceos.measure.lab import Lab
 from inferenceos.measure.quality import Gate, Quality
+from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
-from inferenceos.measure.stress import Stress
 from inferenceos.measure.trial import Trial, figures
-from inferenceos.measure.workload import Pace
+from inferenceos.measure.workloads.workload import Pace
 from inferenceos.prediction.speculation import tally_of_counters
-from inferenceos.record import Record
 from inferenceos.setup import ENGINE, Setup, changes_text
-from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.placer import Placer, placer_for
-from inferenceos.tuning.policy import Policy, policy_for
-from inferenceos.tuning.scout import PILOT, pace_of, pilot_seconds
-from inferenceos.tuning.search import Findings, sized
+from inferenceos.store.tune_result import Policy, Verdict
+from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
+from inferenceos.tuning.inputs import TuneInputs
+from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
+from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.search import SearchResult, sized
 from inferenceos.units import MIB, duration_text, size_text
 
 _ATTEMPTS = 4
 _SHORTFALL_OF_A_CRASH = 512 * MIB
 
 
-class Verdict(Record):
-    setup: Setup
-    outcome: Literal["improved", "retained", "inconclusive", "quality_regression"]
-    reason: str
-    quality: Quality | None = None
-    comparison: Comparison | None = None
-    """Against the setup that the user has now."""
-    against_defaults: Comparison | None = None
-    sustained_gain: float | None = None
-    trade_offs: tuple[str, ...] = ()
-    stress: Stress | None = None
-    shortfall_bytes: int = 0
-    """Of GPU memory, with the context full."""
-    pilot_seconds: float | None = None
-
-
 @dataclass(frozen=True)
-class Judge:
-    bench: Bench
-    lab: Lab
+class Confirmer:
+    inputs: TuneInputs
+    runner: TrialRunner
     policy: Policy
     baseline: Trial
     """The pilot trial of the setup that the user has now."""
-    findings: Findings
-    placer: Placer
+    search_result: SearchResult
+    placer: GpuPlacer
 
     def experiment(self, against: Pace) -> Experiment:
         """Requests are sized for the slower side, so that a crawling one gets short ones."""
-        paces = (against, self.findings.pace)
+        paces = (against, self.search_result.pace)
         workload = sized(
-            self.bench,
+            self.inputs,
             min(paces, key=lambda pace: pace.generating),
             self.policy.confirming_pass_seconds,
         )
         seconds = sum(map(workload.pass_seconds, paces))
         load = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
-        return Experiment(self.lab, workload, self.bench.settings.goal, seconds, load)
+        options = self.inputs.options
+        return Experiment(self.runner, workload, options.goal, seconds, load, options.concurrency)
 
     def seconds(self, setup: Setup) -> float:
         """If the verdict comes at the first look."""
         blocks = self.experiment(pace_of(self.baseline)).block_seconds
         if self._defaults_differ(setup):
-            blocks += self.experiment(self.findings.pace).block_seconds
-        gate = self._gate(self.baseline.setup).seconds(setup, self.findings.pace)
+            blocks += self.experiment(self.search_result.pace).block_seconds
+        gate = self._gate(self.baseline.setup).seconds(setup, self.search_result.pace)
         return gate + min(LOOKS) * blocks + 2 * self.policy.sustained_seconds
 
     def quality(self, setup: Setup) -> Quality:
         gate = self._gate(self.baseline.setup)
-        self.lab.dialogue.status("Checking the answers", gate.seconds(setup, self.findings.pace))
+        self.runner.dialogue.status(
+            "Checking the answers", gate.seconds(setup, self.search_result.pace)
+        )
         quality = gate.judge(setup)
         lossy = any(card_named(key).quality_risk == Risk.LOSSY for key, _ in gate.baseline.settings)
         if not quality.passed and lossy:
@@ -85,13 +70,13 @@ class Judge:
         return quality
 
     def _gate(self, baseline: Setup) -> Gate:
-        return Gate(self.lab, baseline, pace_of(self.baseline), self.bench.identity)
+        return Gate(self.runner, baseline, pace_of(self.baseline), self.inputs.identity)
 
     def _defaults_differ(self, setup: Setup) -> bool:
-        return self.bench.defaults_of(setup) not in (setup, self.baseline.setup)
+        return self.inputs.defaults_of(setup) not in (setup, self.baseline.setup)
 
     def verdict(self, setup: Setup) -> Verdict:
-        self.lab.dialogue.say(
+        self.runner.dialogue.say(
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
@@ -108,8 +93,10 @@ class Judge:
             return _ruled(verdict, "inconclusive", str(error))
 
     def on_memory(self, setup: Setup) -> Verdict:
-        self.lab.dialogue.status("Loading the finalist, and filling its context if it uses a GPU")
-        trial = self.lab.trial(setup, replace(PILOT, purpose="stress", stress=True))
+        self.runner.dialogue.status(
+            "Loading the finalist, and filling its context if it uses a GPU"
+        )
+        trial = self.runner.trial(setup, replace(PILOT, purpose="stress", stress=True))
         if trial.failure:
             return Verdict(
                 setup=setup,
@@ -150,7 +137,7 @@ class Judge:
                 return _ruled(verdict, "retained", "it did not beat the engine's defaults")
             trade_offs += self._trade_offs(defaults, "the defaults")
         if seconds := self.policy.sustained_seconds:
-            self.lab.dialogue.status("Timing both on a warm machine", 2 * seconds)
+            self.runner.dialogue.status("Timing both on a warm machine", 2 * seconds)
             gain = experiment.sustained_gain(before, setup, seconds)
             verdict = verdict.model_copy(update={"sustained_gain": gain})
             if gain <= 1:
@@ -160,11 +147,11 @@ class Judge:
     def _against_defaults(self, setup: Setup) -> Comparison | None:
         """None if the defaults cannot run this model."""
         try:
-            return self.experiment(self.findings.pace).run(
-                self.bench.defaults_of(setup), setup, minimum=1.0
+            return self.experiment(self.search_result.pace).run(
+                self.inputs.defaults_of(setup), setup, minimum=1.0
             )
         except EngineFailure:
-            if self.lab.trial(self.bench.defaults_of(setup), PILOT).failure:
+            if self.runner.trial(self.inputs.defaults_of(setup), PILOT).failure:
                 return None
             raise
 
@@ -174,7 +161,7 @@ class Judge:
             f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against}"
             for name in comparison.slower_classes
         ]
-        cost = self.findings.pass_cost
+        cost = self.search_result.pass_cost
         if cost and cost.curve.seconds:
             for name in comparison.classes.keys() - set(comparison.slower_classes):
                 old, new = (
@@ -185,7 +172,7 @@ class Judge:
                     cost.figures(plain, tally_of_counters(replies, setup)).seconds
                     for replies, setup in ((old, comparison.before), (new, comparison.after))
                 )
-                if was / now * self.findings.race_gain < CLASS_LOSS:
+                if was / now * self.search_result.race_gain < CLASS_LOSS:
                     found.append(
                         f"{name} requests take {now / was - 1:.0%} longer than with {against} "
                         "(predicted from the engine's draft counters)"
@@ -210,19 +197,19 @@ class Judge:
             elif idle := _idle_cards_of_a_winner(verdict):
                 queue.insert(0, setup.changed({key: self.baseline.setup.get(key) for key in idle}))
             elif verdict.against_defaults and verdict.outcome != "improved":
-                queue = [self.bench.defaults_of(setup)]
+                queue = [self.inputs.defaults_of(setup)]
             elif verdict.comparison and not _stopped_by_veto(verdict.outcome, verdict.comparison):
                 # Another finalist after a fair "no" would be a second chance at a false "yes".
                 queue = []
             verdicts.append(verdict)
             if verdict.outcome != "improved":
                 changes = changes_text(setup.changes_from(self.baseline.setup))
-                self.lab.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
+                self.runner.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
         return verdicts
 
     def _takes(self, verdict: Verdict) -> bool:
-        self.lab.dialogue.show(verdict)
-        return self.lab.dialogue.ask(
+        self.runner.dialogue.show(verdict)
+        return self.runner.dialogue.ask(
             f"It is faster overall, but {'; '.join(verdict.trade_offs)}. Take it?"
         )
 
@@ -231,7 +218,7 @@ class Judge:
         undo = self.baseline.setup.changes_from(setup)
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
-        return supported_part(safer, self.lab.build_of(safer))[0]
+        return supported_part(safer, self.inputs.build_of(safer))[0]
 
 
 def no_effect_reason(idle_cards: Sequence[str]) -> str:
@@ -259,11 +246,11 @@ REASONS = {
 }
 
 
-def judge_for(bench: Bench, lab: Lab, setup: Setup) -> Judge:
+def confirmer_for(inputs: TuneInputs, runner: TrialRunner, setup: Setup) -> Confirmer:
     """For one change that no search has timed."""
-    before, after = (lab.trials([each], PILOT)[0] for each in (bench.start, setup))
-    policy, findings = (
-        policy_for(bench.settings.effort, "unknown"),
-        Findings([setup], pace_of(after)),
+    before, after = (runner.trials([each], PILOT)[0] for each in (inputs.start, setup))
+    policy, search_result = (
+        policy_for(inputs.options.effort, "unknown"),
+        SearchResult([setup], pace_of(after)),
     )
-    return Judge(bench, lab, policy, before, findings, placer_for(bench, lab))
+    return Confirmer(inputs, runner, policy, before, search_result, placer_for(inputs, runner))

@@ -1,11 +1,9 @@
 """How much time a tune may spend. No effort level touches a safety or quality rule."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from inferenceos.record import Record
-from inferenceos.settings import HARD_CAP_SECONDS, Effort
-
-State = Literal["normal", "degraded", "severely degraded", "unknown"]
+from inferenceos.options import HARD_CAP_SECONDS, Effort
+from inferenceos.store.tune_result import Policy, State
 
 # One short request varies by up to a quarter on a shared machine, so less is no evidence.
 _DEGRADED, _SEVERELY_DEGRADED = 0.75, 0.5
@@ -27,26 +25,6 @@ _LEVELS: dict[Effort, _Level] = {
     "balanced": _Level(130, 12, 900, 0.03, 15, 2),
     "thorough": _Level(900, 40, HARD_CAP_SECONDS, 0.0, 40, 6),
 }
-
-
-class Policy(Record):
-    effort: Effort
-    state: State
-    limit_seconds: float
-    """For the search. Confirmation and the quality gate always finish."""
-    hard_cap_seconds: float = HARD_CAP_SECONDS
-    worthwhile_gain: float
-    """A change is tried if it is predicted to gain this much."""
-    pass_seconds: float
-    """Requests are shortened until one of each class takes about this long."""
-    confirming_pass_seconds: float
-    """The same for confirmation, which a short time limit does not weaken."""
-    speculation_trials: int
-    sustained_seconds: float
-
-    @property
-    def tries_everything(self) -> bool:
-        return self.effort == "thorough"
 
 
 def performance_state(share_of_baseline: float | None) -> State:

@@ -1,26 +1,28 @@
 """Tries the offered changes one at a time, best first, on short requests."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
-from inferenceos.measure.effect import NO_EFFECT, idle_cards
+from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.experiment import CLASS_LOSS
 from inferenceos.measure.pairing import part_for, require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import CostModel, Shape
 from inferenceos.setup import Changes, Setup, changes_text
-from inferenceos.store import Step
-from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.options import applied, options, without_speculation
-from inferenceos.tuning.placer import SOLVED_TOO, Placer
-from inferenceos.tuning.policy import Policy
-from inferenceos.tuning.scout import TOO_CLOSE, load_limit
+from inferenceos.store import Step, StepOutcome
+from inferenceos.store.tune_result import Policy
+from inferenceos.tuning.gpu_placement import SOLVED_TOO, GpuPlacer
+from inferenceos.tuning.inputs import TuneInputs
+from inferenceos.tuning.offers import applied, offered_changes, without_speculation
+from inferenceos.tuning.pilot import load_limit
+from inferenceos.tuning.search_hints import SearchHints
+from inferenceos.tuning.search_log import SearchLog
 
 _LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
 _PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
@@ -40,21 +42,25 @@ class _Entry:
     reviewed: bool = False
 
 
+class _Judgement(NamedTuple):
+    gain: float | None
+    outcome: StepOutcome
+    detail: str = ""
+
+
 @dataclass
 class Race:
-    bench: Bench
-    ledger: Ledger
+    inputs: TuneInputs
+    search_log: SearchLog
     policy: Policy
     plan: Plan
     costs: CostModel
-    placer: Placer
+    placer: GpuPlacer
     situation_of: Callable[[Trial], Situation]
     outlook: Callable[[Trial], Shape]
     """A trial's speeds at full length, with the speculation that would suit it best."""
     reserve_seconds: float
-    leads: Collection[str] = ()
-    """Cards that a finding names, which go first."""
-    reviewed: Setup | None = None
+    hints: SearchHints
     leaders: list[Trial] = field(default_factory=list)
     """Trials of the best setup so far."""
     gain: float = 1.0
@@ -71,20 +77,20 @@ class Race:
     def run(self, first: Trial, sent: Plan) -> Setup:
         """`first` is a trial of the setup to beat, which was sent the requests of `sent`."""
         self.leaders = [first]
-        placements = self.placer.candidates(
+        placements, passed_over = self.placer.candidates(
             self.situation_of(first),
             figures_by_class(first, first),
             self.costs.objective,
-            self.ledger.skip,
         )
+        self.search_log.skip_all(passed_over)
         # `first` may have sent other requests, but it says whether there is anything to race.
         if not (placements or self._next()) or not self._affords(2, first.seconds / 3):
-            self.ledger.ran_out = bool(placements)
-            self._skip_the_rest()
+            self.search_log.ran_out = bool(placements)
+            self._log_what_was_not_tried()
             return first.setup
-        leader = part_for(self.plan, first, sent, self.bench.workload.is_users_own)
+        leader = part_for(self.plan, first, sent, self.inputs.workload.is_users_own)
         if self.plan.batch_sizes or not leader:
-            leader = self.ledger.trial(first.setup, self.plan, "Timing the setup to beat")
+            leader = self.search_log.trial(first.setup, self.plan, "Timing the setup to beat")
         self.leaders = [leader]
         if failure := self.leaders[0].failure:
             raise EngineFailure(failure)
@@ -94,10 +100,10 @@ class Race:
         while self._affords(1) and (entry := self._next()):
             before = self.best
             # Once something must change, the defaults win a tie: confirmation would demand it.
-            simpler = entry.setup == self.bench.defaults_of(before) and before != self.bench.start
+            simpler = entry.setup == self.inputs.defaults_of(before) and before != self.inputs.start
             if self._challenge(entry, _TIE if simpler else needed):
                 kept.append(before.changes_from(self.best))
-        self._skip_the_rest()
+        self._log_what_was_not_tried()
         # A later change may have taken over an earlier one's work.
         for undo in kept[:-1]:
             if self._affords(1) and all(value is None for value in undo.values()):
@@ -117,54 +123,55 @@ class Race:
 
     def _affords(self, trials: int, each: float | None = None) -> bool:
         seconds = trials * (each or self.leaders[-1].seconds)
-        return self.ledger.affords(seconds + self.reserve_seconds)
+        return self.search_log.affords(seconds + self.reserve_seconds)
 
     def _next(self) -> _Entry | None:
         def promise(entry: _Entry) -> tuple[bool, bool, float]:
             changes = entry.setup.changes_from(self.best)
-            earlier = self.ledger.earlier_gain(changes)
+            earlier = self.search_log.earlier_gain(changes)
             gain = geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
-            return entry.reviewed, any(card_id in self.leads for card_id in changes), gain
+            return entry.reviewed, any(card_id in self.hints.cards for card_id in changes), gain
 
-        return max(self._entries(), key=promise, default=None)
+        return max(self._entries()[0], key=promise, default=None)
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> tuple[list[_Entry], dict[str, str]]:
+        """List what is still worth trying, and why each of the other cards is not."""
         situation = self.situation_of(self.leaders[0])
-        entries = list(self._whole_setups(situation)) + list(self._combinations(situation))
-        for option in options(situation, self.bench.skipped, ChosenBy.RACE, self.ledger.skip):
-            if option.setup.engine == self.bench.start.engine != self.best.engine:
-                continue  # The search has left that build behind.
-            predicted = self.costs.gain(option.card, option.offer)
-            solved = option.card.id in SOLVED_TOO and self._placed
-            named = option.card.id in self.leads and predicted >= _LEAST_GAIN
+        entries = [*self._whole_setups(situation), *self._combinations(situation)]
+        skipped = self.inputs.options.skipped_cards
+        changes, passed_over = offered_changes(situation, skipped, ChosenBy.RACE)
+        for card, offer, setup in changes:
+            if setup.engine == self.inputs.start.engine != self.best.engine:
+                continue  # The search has already found a faster build than that one.
+            predicted = self.costs.gain(card, offer)
+            is_placed = card.id in SOLVED_TOO and self._placed
+            is_hinted = card.id in self.hints.cards and predicted >= _LEAST_GAIN
             if self.policy.tries_everything or (
-                (named or predicted >= self.policy.worthwhile_gain) and not solved
+                (is_hinted or predicted >= self.policy.worthwhile_gain) and not is_placed
             ):
-                entries.append(_Entry(option.setup, option.offer.why, predicted))
-            elif solved:
-                self.ledger.skip(option.card.id, "solved together with the placement")
+                entries.append(_Entry(setup, offer.why, predicted))
+            elif is_placed:
+                passed_over.setdefault(card.id, "solved together with the placement")
             else:
-                self.ledger.skip(
-                    option.card.id, f"predicted to gain {max(predicted - 1, 0):.0%} at most"
-                )
+                most = max(predicted - 1, 0)
+                passed_over.setdefault(card.id, f"predicted to gain {most:.0%} at most")
         settled = {
             changes_text(step.changes)
-            for step in self.ledger.steps
-            if step.predicted is None and step.verdict != TOO_CLOSE
+            for step in self.search_log.steps
+            if step.predicted is None and step.outcome != StepOutcome.TOO_CLOSE
         }
-        for entry in entries:
-            key = changes_text(entry.setup.changes_from(self.best))
-            if key and key not in self._tried and key not in settled:
-                yield entry
+        done = {"", *self._tried, *settled}
+        untried = [e for e in entries if changes_text(e.setup.changes_from(self.best)) not in done]
+        return untried, passed_over
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
         """The defaults, and the user's own flags, are candidates like any other."""
-        if self.gain == 1 and self.reviewed:
-            yield _Entry(without_speculation(self.reviewed), "a reviewed profile", reviewed=True)
+        if self.gain == 1 and (reviewed := self.hints.reviewed):
+            yield _Entry(without_speculation(reviewed), "a reviewed profile", reviewed=True)
         if self.gain == 1:
-            yield _Entry(self.bench.defaults_of(self.best), "the engine's defaults")
-        if self.bench.users_own.settings and self.bench.users_own != self.bench.start:
-            yield _Entry(without_speculation(self.bench.users_own), "your own flags")
+            yield _Entry(self.inputs.defaults_of(self.best), "the engine's defaults")
+        if self.inputs.users_own.settings and self.inputs.users_own != self.inputs.start:
+            yield _Entry(without_speculation(self.inputs.users_own), "your own flags")
 
     def _combinations(self, situation: Situation) -> Iterator[_Entry]:
         """Pairs that the cards declare, of changes that fell just short alone."""
@@ -184,30 +191,31 @@ class Race:
         if not (changes := entry.setup.changes_from(self.best)):
             return False
         title, plan = f"Trying {changes_text(changes)}", self._plan_against(self.leaders[0])
-        trials = [self.ledger.trial(entry.setup, plan, title)]
-        gain, verdict = self._judge(trials, needed)
+        trials = [self.search_log.trial(entry.setup, plan, title)]
+        gain, outcome, detail = self._judge(trials, needed)
         if gain and gain * _SURPRISE < (entry.predicted or 0) and self._affords(1):
             # So far below the arithmetic, the machine may have stumbled. It gets one more turn.
-            trials = [self.ledger.trial(entry.setup, plan, title)]
-            gain, verdict = self._judge(trials, needed)
+            trials = [self.search_log.trial(entry.setup, plan, title)]
+            gain, outcome, detail = self._judge(trials, needed)
         if gain and needed <= gain < _PLAIN_GAIN and self._affords(2):
             # A small lead is often noise, so both run again, the other way round.
-            trials.append(self.ledger.trial(entry.setup, plan, title))
-            again = self.ledger.trial(self.best, self.plan, title)
+            trials.append(self.search_log.trial(entry.setup, plan, title))
+            again = self.search_log.trial(self.best, self.plan, title)
             self.leaders += [] if again.failure else [again]
-            gain, verdict = self._judge(trials, needed)
-        self.ledger.record(
+            gain, outcome, detail = self._judge(trials, needed)
+        self.search_log.record(
             Step(
                 changes=changes,
                 why=entry.why,
-                verdict=verdict,
+                outcome=outcome,
+                verdict=detail,
                 predicted=entry.predicted,
                 measured=gain,
             )
         )
-        if gain and verdict.startswith("slows"):
+        if gain and outcome == StepOutcome.SLOWS_A_CLASS:
             self.trade_offs[entry.setup] = self.gain * gain
-        if verdict != "kept":
+        if outcome != StepOutcome.KEPT:
             self._near_misses += [changes] if (gain or 0) >= _NEARLY else []
             return False
         self._tried.add(changes_text(self.best.changes_from(entry.setup)))  # Its undoing.
@@ -218,20 +226,20 @@ class Race:
 
     def _reopen(self, changes: Changes) -> None:
         """Cards whose inputs just changed may be tried again."""
-        for step in self.ledger.steps:
-            inputs = {
+        for step in self.search_log.steps:
+            depends_on = {
                 each for card_id in step.changes for each in card_named(card_id).recheck_after
             }
             if (
-                step.verdict != "kept"
-                and inputs & changes.keys()
-                and step is not self.ledger.steps[-1]
+                step.outcome != StepOutcome.KEPT
+                and depends_on & changes.keys()
+                and step is not self.search_log.steps[-1]
             ):
                 self._tried.discard(changes_text(step.changes))
 
-    def _judge(self, trials: list[Trial], needed: float) -> tuple[float | None, str]:
+    def _judge(self, trials: list[Trial], needed: float) -> _Judgement:
         if failure := next((trial.failure for trial in trials if trial.failure), None):
-            return None, failure
+            return _Judgement(None, StepOutcome.FAILED, failure)
         require_same_requests(*self.leaders, *trials)
         old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
         # Disturbances only ever slow a trial, so each side is judged by its best.
@@ -249,10 +257,14 @@ class Race:
             for name in old[0]
         )
         if gain < needed:
-            return gain, "slower" if gain < CLASS_LOSS else "no gain"
-        if idle_cards(self.leaders[:1], trials[:1]):
-            return gain, NO_EFFECT
-        return gain, f"slows {name}" if worst < CLASS_LOSS else "kept"
+            return _Judgement(
+                gain, StepOutcome.SLOWER if gain < CLASS_LOSS else StepOutcome.NO_GAIN
+            )
+        if had_no_effect(self.leaders[0], trials[0]):
+            return _Judgement(gain, StepOutcome.NO_EFFECT)
+        if worst < CLASS_LOSS:
+            return _Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
+        return _Judgement(gain, StepOutcome.KEPT)
 
     def _plan_against(self, leader: Trial) -> Plan:
         limits = {}
@@ -264,9 +276,11 @@ class Race:
             limits[name] = _LOSER_FACTOR * slowest + _HICCUP_SECONDS
         return replace(self.plan, limits=limits, load_limit=load_limit(leader))
 
-    def _skip_the_rest(self) -> None:
-        for entry in self._entries():
-            self.ledger.ran_out = True
+    def _log_what_was_not_tried(self) -> None:
+        untried, passed_over = self._entries()
+        for entry in untried:
+            self.search_log.ran_out = True
             for card_id in entry.setup.changes_from(self.best):
-                self.ledger.skipped.pop(card_id, None)
-                self.ledger.skip(card_id, "no time was left")
+                self.search_log.skipped.pop(card_id, None)
+                self.search_log.skip(card_id, "no time was left")
+        self.search_log.skip_all(passed_over)

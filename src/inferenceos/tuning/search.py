@@ -8,7 +8,7 @@ from inferenceos.errors import EngineFailure
 from inferenceos.measure.pairing import part_for
 from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
-from inferenceos.measure.workload import Pace, Workload
+from inferenceos.measure.workloads.workload import Pace, Workload
 from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import (
     CURVE_SIZES,
@@ -20,16 +20,17 @@ from inferenceos.prediction.cost import (
 )
 from inferenceos.prediction.speculation import PassCost
 from inferenceos.setup import Setup, changes_text
-from inferenceos.tuning.bench import Bench
-from inferenceos.tuning.leads import leads, reviewed_setup
-from inferenceos.tuning.ledger import Ledger
-from inferenceos.tuning.options import options, without_speculation
-from inferenceos.tuning.placer import Placer
-from inferenceos.tuning.policy import Policy, State, policy_for
+from inferenceos.store.tune_result import Policy, State
+from inferenceos.tuning.gpu_placement import GpuPlacer
+from inferenceos.tuning.inputs import TuneInputs
+from inferenceos.tuning.offers import offered_changes, without_speculation
+from inferenceos.tuning.pilot import fix_large_faults, pace_of, pilot_seconds
+from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.race import Race
-from inferenceos.tuning.scout import pace_of, pilot_seconds, rescue
-from inferenceos.tuning.shootout import Choice, Shootout, plan_seconds
-from inferenceos.tuning.speculate import Speculator, pass_cost
+from inferenceos.tuning.search_hints import SearchHints
+from inferenceos.tuning.search_log import SearchLog
+from inferenceos.tuning.speculation_forecast import SpeculationForecaster, pass_cost
+from inferenceos.tuning.speculation_trials import RankedSetup, SpeculationTrials, plan_seconds
 
 _MOST_ROUNDS = 3
 _RACE_TOKENS, _RACE_SECONDS = 24, 0.35
@@ -40,7 +41,7 @@ _WORTH_A_TRADE = 1.15
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResult:
     finalists: list[Setup]
     """The best first; the others stand by in case it is vetoed."""
     pace: Pace
@@ -51,22 +52,22 @@ class Findings:
     """From the changes other than speculation."""
 
 
-def sized(bench: Bench, pace: Pace, pass_seconds: float) -> Workload:
+def sized(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
     # The engine's default slots share one context among all the requests in flight.
-    context = bench.start.context // bench.settings.concurrency
-    return bench.workload.sized(pace, context, pass_seconds / bench.settings.concurrency)
+    context = inputs.start.context // inputs.options.concurrency
+    return inputs.workload.sized(pace, context, pass_seconds / inputs.options.concurrency)
 
 
-def policy_after(bench: Bench, pilot: Trial, state: State) -> Policy:
+def policy_after(inputs: TuneInputs, pilot: Trial, state: State) -> Policy:
     """The pilot shows how long a trial of the real requests will take."""
-    effort, time, pace = bench.settings.effort, bench.settings.time, pace_of(pilot)
-    requests = sized(bench, pace, policy_for(effort, state, time).pass_seconds).pass_seconds(pace)
+    effort, time, pace = inputs.options.effort, inputs.options.time_limit_seconds, pace_of(pilot)
+    requests = sized(inputs, pace, policy_for(effort, state, time).pass_seconds).pass_seconds(pace)
     return policy_for(effort, state, time, pilot.seconds + requests / 2)
 
 
-def search_plan(bench: Bench, workload: Workload, pace: Pace, seconds: float) -> Plan:
+def search_plan(inputs: TuneInputs, workload: Workload, pace: Pace, seconds: float) -> Plan:
     """Each class gets an equal share of the time, so the quick ones are seen on more prompts."""
-    concurrency = bench.settings.concurrency
+    concurrency = inputs.options.concurrency
     share = seconds / len(workload.classes) / concurrency
     rounds = {
         each.name: min(_MOST_ROUNDS, round(share / pace.seconds(*each.token_counts())))
@@ -76,55 +77,58 @@ def search_plan(bench: Bench, workload: Workload, pace: Pace, seconds: float) ->
 
 
 def search(
-    bench: Bench, ledger: Ledger, policy: Policy, baseline: Trial, placer: Placer
-) -> Findings:
-    pilot = rescue(bench, ledger, baseline)
+    inputs: TuneInputs,
+    search_log: SearchLog,
+    policy: Policy,
+    baseline: Trial,
+    placer: GpuPlacer,
+    hints: SearchHints,
+) -> SearchResult:
+    pilot = fix_large_faults(inputs, search_log, baseline)
     pace = pace_of(pilot)
-    workload = sized(bench, pace, policy.pass_seconds)
-    if not ledger.affords(pilot.seconds + workload.pass_seconds(pace)):
-        ledger.ran_out = True
-        return Findings([pilot.setup] if pilot is not baseline else [], pace)
-    observing = _observation_plan(bench, ledger, policy, workload, pilot)
+    workload = sized(inputs, pace, policy.pass_seconds)
+    if not search_log.affords(pilot.seconds + workload.pass_seconds(pace)):
+        search_log.ran_out = True
+        return SearchResult([pilot.setup] if pilot is not baseline else [], pace)
+    observing = _observation_plan(inputs, policy, workload, pilot)
     plain_start = without_speculation(pilot.setup)
-    observed = _must_run(ledger, plain_start, observing, "Observing real requests")
-    objective = Objective(workload.weights, bench.settings.goal)
-    situation = situation_of(bench, observed, observed)
-    speculator = Speculator(bench, ledger, policy, objective, observed, situation)
-    speculator.simulate()
+    observed = _must_run(search_log, plain_start, observing, "Observing real requests")
+    objective = Objective(workload.weights, inputs.options.goal)
+    situation = situation_of(inputs, observed, observed)
+    forecaster = SpeculationForecaster(inputs, search_log, policy, objective, observed, situation)
+    forecaster.simulate()
 
-    check = search_plan(bench, workload, pace, policy.pass_seconds)
-    costs = cost_model(bench, objective, situation, figures_by_class(observed, observed))
-    reviewed = reviewed_setup(bench)
+    check = search_plan(inputs, workload, pace, policy.pass_seconds)
+    costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
     race = Race(
-        bench,
-        ledger,
+        inputs,
+        search_log,
         policy,
-        _race_plan(check, observed, with_curve=speculator.pays),
-        replace(costs, shape=speculator.outlook(observed)),
+        _race_plan(check, observed, with_curve=forecaster.pays),
+        replace(costs, shape=forecaster.outlook(observed)),
         placer,
-        lambda trial: situation_of(bench, trial, observed),
-        speculator.outlook,
-        reserve_seconds=speculator.has_trials * 2 * plan_seconds(check, observed),
-        leads=leads(bench, observed),
-        reviewed=reviewed,
+        lambda trial: situation_of(inputs, trial, observed),
+        forecaster.outlook,
+        reserve_seconds=forecaster.has_trials * 2 * plan_seconds(check, observed),
+        hints=hints.with_findings_of(observed, inputs),
     )
     best, plain = race.run(observed, observing), race.leaders[0]
-    choices = [Choice(best, 1.0)]
-    if speculator.has_trials or pilot.setup != observed.setup:
+    choices = [RankedSetup(best, 1.0)]
+    if forecaster.has_trials or pilot.setup != observed.setup:
         plain = observed
         rival = part_for(check, observed, observing, workload.is_users_own)
         if best != observed.setup or not rival:
             plan = replace(check, batch_sizes=CURVE_SIZES)
-            timed = _must_run(ledger, best, plan, "Timing the leader")
+            timed = _must_run(search_log, best, plan, "Timing the leader")
             plain = observed if best == observed.setup else timed
             rival = part_for(check, timed, plan, workload.is_users_own)
         assert rival
-        choices = Shootout(speculator, plain, rival, check, placer).choices(pilot.setup)
+        choices = SpeculationTrials(forecaster, plain, rival, check, placer).choices(pilot.setup)
     gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
     finalists = [setup for setup, more in choices if gain * more >= _WORTH_CONFIRMING]
-    traded = _trade_off(race, choices[0], ledger)
+    traded = _trade_off(race, choices[0], search_log)
     measured = plain if plain.batch_seconds else observed
-    return Findings(
+    return SearchResult(
         traded + finalists,
         pace_of(plain),
         pass_cost(measured, situation),
@@ -133,14 +137,14 @@ def search(
     )
 
 
-def _observation_plan(
-    bench: Bench, ledger: Ledger, policy: Policy, workload: Workload, pilot: Trial
-) -> Plan:
+def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pilot: Trial) -> Plan:
     """Simulation needs more text than timing does."""
-    situation = bench.situation(pilot.setup, pilot.loaded, 0)
-    simulates = any(options(situation, bench.skipped, ChosenBy.SIMULATION, ledger.skip))
+    situation = inputs.situation(pilot.setup, pilot.loaded, 0)
+    simulates = offered_changes(
+        situation, inputs.options.skipped_cards, ChosenBy.SIMULATION
+    ).changes
     plan = search_plan(
-        bench, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
+        inputs, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
     )
     sizes = CURVE_SIZES if simulates else (1, max(CURVE_SIZES))
     return replace(
@@ -152,20 +156,20 @@ def _observation_plan(
     )
 
 
-def _trade_off(race: Race, winner: Choice, ledger: Ledger) -> list[Setup]:
+def _trade_off(race: Race, winner: RankedSetup, search_log: SearchLog) -> list[Setup]:
     """A setup that slows a class but is well ahead overall, if anyone is there to take it."""
     setup = max(race.trade_offs, key=race.trade_offs.__getitem__, default=None)
     if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE * race.gain * winner.gain:
         return []
-    can_ask = ledger.lab.dialogue.can_ask
-    ledger.note(
+    can_ask = search_log.runner.dialogue.can_ask
+    search_log.note(
         f"{changes_text(dict(setup.settings))} looks {race.trade_offs[setup]:.2f} times as fast "
         f"overall, but slows a class.{'' if can_ask else ' Run in a terminal to be offered it.'}"
     )
     return [setup] if can_ask else []
 
 
-def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
+def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
     shape = figures_by_class(observed, observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve, micro_batch = (
@@ -173,17 +177,17 @@ def situation_of(bench: Bench, trial: Trial, observed: Trial) -> Situation:
         observed.loaded.micro_batch or DEFAULT_MICRO_BATCH,
     )
     return replace(
-        bench.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
+        inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
         batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),
         attention_share=attention_share(curve, shape),
     )
 
 
 def cost_model(
-    bench: Bench, objective: Objective, situation: Situation, shape: Mapping[str, Figures]
+    inputs: TuneInputs, objective: Objective, situation: Situation, shape: Mapping[str, Figures]
 ) -> CostModel:
-    bandwidth = None if situation.uses_gpu else bench.bandwidth
-    return CostModel(objective, shape, bench.model.bytes_per_token, bandwidth)
+    bandwidth = None if situation.uses_gpu else inputs.bandwidth
+    return CostModel(objective, shape, inputs.model.bytes_per_token, bandwidth)
 
 
 def _race_plan(check: Plan, observed: Trial, with_curve: bool) -> Plan:
@@ -195,8 +199,8 @@ def _race_plan(check: Plan, observed: Trial, with_curve: bool) -> Plan:
     )
 
 
-def _must_run(ledger: Ledger, setup: Setup, plan: Plan, title: str) -> Trial:
-    trial = ledger.trial(setup, plan, title)
+def _must_run(search_log: SearchLog, setup: Setup, plan: Plan, title: str) -> Trial:
+    trial = search_log.trial(setup, plan, title)
     if trial.failure:
         raise EngineFailure(f"A setup that had loaded failed on the workload. {trial.failure}")
     return trial

@@ -63,7 +63,7 @@ def export(
     """
     run, settings = current.get(), options.settings()
     from inferenceos.catalog.codec import validate
-    from inferenceos.tuning.reviewing import Review, export_profile
+    from inferenceos.workflows.catalog.export import Review, export_profile
 
     given = {"source_url": source_url, "license": license, "model_id": model_id, "id": id}
     review = validate(Review, {**given, "priority": priority}, "The options")
@@ -137,7 +137,7 @@ def select(file: Path | None = None, /, options: SelectOptions = SelectOptions()
         Default: the packaged catalog.
     """
     run, settings = current.get(), options.settings()
-    from inferenceos.serving.reviewed import select_here
+    from inferenceos.workflows.catalog.select import select_here
 
     path, evidence = _path(file, settings.catalog), options.evidence or ()
     reviewed = select_here(path, options.overrides, evidence, settings, run.terminal)
@@ -162,13 +162,11 @@ def activate(
         The licence assessment, if it is not in the catalog's documents folder.
     """
     run, settings = current.get(), options.settings()
-    from inferenceos.serving.reviewed import activate, select_here
-    from inferenceos.serving.serve import serve_choice
+    from inferenceos.workflows.catalog.select import activate, select_here
 
     path, evidence = _path(file, settings.catalog), options.evidence or ()
     reviewed = select_here(path, options.overrides, evidence, settings, run.terminal)
-    choice = activate(reviewed, assessment, settings, run.terminal)
-    until_stopped(serve_choice(lambda: choice, settings, run.terminal))
+    until_stopped(activate(reviewed, assessment, settings, run.terminal))
 
 
 @catalog.command(sort_key=5)
@@ -195,7 +193,7 @@ def benchmark(
         A new file for the evidence. Default: in InferenceOS's own folder.
     """
     run, settings = current.get(), options.settings(workload=workload)
-    from inferenceos.tuning.reviewing import benchmark
+    from inferenceos.workflows.catalog.benchmark import benchmark
 
     run.finish(benchmark(_path(file, settings.catalog), profile, output, settings, run.terminal))
 

@@ -15,7 +15,7 @@ def diagnose(options: DiagnoseOptions = DiagnoseOptions(), *, ops: bool = False)
         On Vulkan, break the GPU's time down by operation.
     """
     run, settings = current.get(), options.settings()
-    from inferenceos.tuning.diagnose import diagnose
+    from inferenceos.workflows.diagnose.diagnose import diagnose
 
     run.finish(diagnose(settings, run.flags, run.terminal, ops=ops))
 
@@ -24,7 +24,7 @@ def diagnose(options: DiagnoseOptions = DiagnoseOptions(), *, ops: bool = False)
 def deep_diagnose(options: DiagnoseOptions = DiagnoseOptions()) -> None:
     """Diagnose, then ask a local model for a second opinion."""
     run, settings = current.get(), options.settings()
-    from inferenceos.tuning.diagnose import diagnose
+    from inferenceos.workflows.diagnose.diagnose import diagnose
 
     run.finish(diagnose(settings, run.flags, run.terminal, deep=True))
 
@@ -46,7 +46,7 @@ def external(
         interactive (the default), accept or reject. It is stored as your intent, and no more.
     """
     run, settings = current.get(), options.settings(duration=duration, approval=approval)
-    from inferenceos.tuning.external import external
+    from inferenceos.workflows.diagnose.external import external
 
     run.finish(external(settings, run.flags, run.terminal))
 
@@ -62,7 +62,7 @@ def profile(options: Output = Output(), *, engine: list[str] | None = None) -> N
     """
     run = current.get()
     run.refuse_flags()
-    from inferenceos.tuning.profile import profile
+    from inferenceos.workflows.profile import profile
 
     run.finish(profile(options.settings(engine=engine), run.terminal))
 
@@ -78,18 +78,9 @@ def model_info(options: ModelOptions = ModelOptions(), *, kv_type: str = "f16") 
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
-    from inferenceos.models.find import find_model
-    from inferenceos.models.info import describe_model
+    from inferenceos.workflows.model_info import model_info
 
-    if settings.model:
-        model = find_model(settings.model, settings.cache_dir, run.terminal)
-    else:
-        from inferenceos.resolve.saved import latest_tune, usual_model
-        from inferenceos.store import open_store
-
-        with open_store(settings.data_dir) as store:
-            model = usual_model(latest_tune(store, settings), settings, run.terminal)
-    run.finish(describe_model(model, settings.context, kv_type.lower()))
+    run.finish(model_info(settings, kv_type, run.terminal))
 
 
 @app.command(group=STEPS)
@@ -112,7 +103,7 @@ def verify(
     """
     run, settings = current.get(), options.settings(engine=engine)
     run.refuse_flags()
-    from inferenceos.verification.verify import verify
+    from inferenceos.workflows.verify.verify import verify
 
     run.finish(result := verify(settings, run.terminal, check))
     run.exit_status = int(not result.passed)

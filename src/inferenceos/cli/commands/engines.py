@@ -24,7 +24,7 @@ def list_engines(options: Output = Output()) -> None:
     run = current.get()
     from inferenceos.engines.installed import known_builds
 
-    _show_engines(known_builds(options.settings(), run.terminal))
+    _show_engines(known_builds(options.settings().cache_dir, run.terminal))
 
 
 @engine.command(name="install")
@@ -45,9 +45,9 @@ def install_engine(
 
     settings, terminal = options.settings(), current.get().terminal
     if ollama:
-        _show_engines([install_ollama(settings, terminal, conda)])
+        _show_engines([install_ollama(settings.cache_dir, terminal, conda)])
     else:
-        _show_engines([install_engine(settings, describe_machine(), terminal, conda)])
+        _show_engines([install_engine(settings.sources, describe_machine(), terminal, conda)])
 
 
 @engine.command(name="build")
@@ -61,7 +61,7 @@ def build_engine(options: Output = Output(), *, source: Path | None = None) -> N
     """
     from inferenceos.engines.installed import build_engine
 
-    _show_engines([build_engine(options.settings(), current.get().terminal, source)])
+    _show_engines([build_engine(options.settings().cache_dir, current.get().terminal, source)])
 
 
 @engine.command(name="remove")
@@ -76,13 +76,13 @@ def remove_engine(name: str, /, options: Output = Output()) -> None:
     from inferenceos.engines.installed import known_builds, remove_engine
 
     settings, terminal = options.settings(), current.get().terminal
-    remove_engine(name, settings)
+    remove_engine(name, settings.cache_dir)
     terminal.say(f"Removed {name}.")
-    _show_engines(known_builds(settings, terminal))
+    _show_engines(known_builds(settings.cache_dir, terminal))
 
 
 def _show_engines(builds: "list[Build]") -> None:
     from inferenceos.machine import describe_machine
-    from inferenceos.tuning.profile import describe_engines
+    from inferenceos.workflows.profile import describe_engines
 
     current.get().finish(describe_engines(builds, describe_machine()))

@@ -14,7 +14,7 @@ from inferenceos.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from inferenceos.serving.serve import Service
+    from inferenceos.serving.service import Service
 
 
 @app.command(group=EVERYDAY, sort_key=1)
@@ -27,7 +27,7 @@ def start(options: ServeOptions = ServeOptions(), *, record: Path | None = None)
         Add the text of each chat request to this file, as a workload for `tune`.
     """
     run, settings = current.get(), options.settings()
-    from inferenceos.serving.serve import serve
+    from inferenceos.workflows.serve import serve
 
     until_stopped(serve(settings, run.flags, run.terminal, record))
 
@@ -43,10 +43,9 @@ def serve(options: PortOptions = PortOptions(), *, deployment: Path) -> None:
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
-    from inferenceos.serving.deployed import deployed
-    from inferenceos.serving.serve import serve_choice
+    from inferenceos.workflows.serve import serve_deployment
 
-    until_stopped(serve_choice(lambda: deployed(deployment, settings), settings, run.terminal))
+    until_stopped(serve_deployment(deployment, settings, run.terminal))
 
 
 def until_stopped(serving: "contextlib.AbstractContextManager[Service]") -> None:
@@ -76,7 +75,7 @@ def monitor(
         interactive (the default) or reject. Nothing is ever paused without a yes.
     """
     run, settings = current.get(), options.settings(duration=duration, approval=approval)
-    from inferenceos.serving.monitor import monitor
+    from inferenceos.workflows.monitor import monitor
 
     run.finish(monitor(settings, run.flags, run.terminal))
 
@@ -92,7 +91,7 @@ def rollback(options: TunedOptions = TunedOptions(), *, yes: bool = False) -> No
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
-    from inferenceos.serving.rollback import rollback
+    from inferenceos.workflows.rollback import rollback
 
     run.finish(rollback(settings, run.terminal, yes))
 
@@ -113,11 +112,11 @@ def knowledge(
     run, settings = current.get(), options.settings(model=model)
     run.refuse_flags()
     if health:
-        from inferenceos.verification.health import health as check_health
+        from inferenceos.workflows.health import health as check_health
 
         run.finish(result := check_health(settings.data_dir))
         run.exit_status = int(not result.healthy)
     else:
-        from inferenceos.store.knowledge import knowledge
+        from inferenceos.workflows.knowledge import knowledge
 
         run.finish(knowledge(settings, run.terminal))

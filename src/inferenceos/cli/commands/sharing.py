@@ -43,7 +43,7 @@ def export(
     run.refuse_flags()
     output = _checked(output, force)
     from inferenceos.atomic import write_output
-    from inferenceos.report.export import export
+    from inferenceos.workflows.export import export
 
     document = export(settings, run.terminal, form)
     if output:
@@ -74,7 +74,7 @@ def report(
     run.refuse_flags()
     output = _checked(output, force)
     from inferenceos.atomic import write_output, write_under_free_name
-    from inferenceos.report.page import report
+    from inferenceos.workflows.report import report
 
     page = report(settings, run.terminal, form)
     if output or (force and page.format == "html"):

@@ -36,7 +36,7 @@ def tune(
         Search again even if nothing has changed since the last tune.
     """
     run, settings = current.get(), options.settings(time=time)
-    from inferenceos.tuning.tune import tune
+    from inferenceos.workflows.tune import tune
 
     run.finish(tune(settings, run.flags, run.terminal, yes, build_engine, fresh))
 
@@ -45,7 +45,7 @@ def tune(
 def baseline(options: MeasureOptions = MeasureOptions()) -> None:
     """Time the current setup, and store that as its baseline."""
     run, settings = current.get(), options.settings()
-    from inferenceos.tuning.steps import baseline
+    from inferenceos.workflows.baseline import baseline
 
     run.finish(baseline(settings, run.flags, run.terminal))
 
@@ -54,7 +54,7 @@ def baseline(options: MeasureOptions = MeasureOptions()) -> None:
 def candidates(options: SearchOptions = SearchOptions()) -> None:
     """Rank what a tune would try by benefit, cost and risk. Loads no model."""
     run, settings = current.get(), options.settings()
-    from inferenceos.tuning.candidates import candidates
+    from inferenceos.workflows.candidates import candidates
 
     run.finish(candidates(settings, run.flags, run.terminal))
 
@@ -75,7 +75,7 @@ def experiment(
     run, settings = current.get(), options.settings()
     if unpaired := next((each for each in values if "=" not in each), None):
         raise BadInput(f"--set takes NAME=VALUE, such as threads=4, and got {unpaired!r}.")
-    from inferenceos.tuning.steps import experiment
+    from inferenceos.workflows.experiment import experiment
 
     changes = dict(each.split("=", 1) for each in values)
     run.finish(experiment(settings, run.flags, run.terminal, changes))
@@ -102,7 +102,7 @@ def optimization_policy(
     """
     run, settings = current.get(), options.settings(model=model, effort=effort, time=time)
     run.refuse_flags()
-    from inferenceos.tuning.rules import policy_in_force
+    from inferenceos.workflows.policy_in_force import policy_in_force
 
     run.finish(policy_in_force(settings, run.terminal))
 
@@ -130,6 +130,6 @@ def optimize(
         Replace that file if it exists.
     """
     run, settings = current.get(), options.settings(time=time)
-    from inferenceos.tuning.optimize import optimize
+    from inferenceos.workflows.optimize import optimize
 
     run.finish(optimize(settings, run.flags, run.terminal, yes, output, force))

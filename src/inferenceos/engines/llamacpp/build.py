@@ -7,22 +7,30 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from inferenceos.atomic import write_text
 from inferenceos.digests import files_digest, text_digest
-from inferenceos.engines.llamacpp import log
-from inferenceos.engines.llamacpp.usage import Flag, parse_usage
+from inferenceos.engines.llamacpp import flags, log
+from inferenceos.engines.llamacpp.flags import Flag
 from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervised
-from inferenceos.engines.protocol import Chat, Device, Estimate, Launch, Server
+from inferenceos.engines.protocol import (
+    Capabilities,
+    Chat,
+    Device,
+    Estimate,
+    Launch,
+    ParsedFlags,
+    Server,
+)
 from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine import host
 from inferenceos.models import Model
 from inferenceos.models.library import ollama_layers
+from inferenceos.options import Timeouts
 from inferenceos.record import Record
-from inferenceos.settings import Timeouts
 from inferenceos.units import MIB
 
 _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
@@ -30,6 +38,8 @@ _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILI
 _ESTIMATE_SECONDS = 60
 _SLOTS = "--slot-save-path"
 _TRACE = ("-lv", "4")
+# These take llama-server's main flags, but log and behave differently. Each has a mark in its help.
+_FORKS = {"ik_llama.cpp": "--run-time-repack", "llamafile": "llamafile", "KoboldCpp": "koboldcpp"}
 
 
 def program_in(folder: Path, name: str = "llama-server") -> Path | None:
@@ -38,14 +48,14 @@ def program_in(folder: Path, name: str = "llama-server") -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
-def inherited_options() -> list[str]:
+def _option_variables() -> list[str]:
     """Variables that would set the engine's flags behind our back."""
     prefixes = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY")
     return sorted(name for name in os.environ if name.upper().startswith(prefixes))
 
 
 def clean_environment() -> dict[str, str]:
-    inherited = inherited_options()
+    inherited = _option_variables()
     return {name: value for name, value in os.environ.items() if name not in inherited}
 
 
@@ -59,7 +69,7 @@ def _environment(launch: Launch | None, key: str | None = None) -> dict[str, str
     return {name: value for name, value in variables.items() if value is not None}
 
 
-class _Abilities(Record):
+class _Probed(Record):
     flags: dict[str, Flag]
     cpu_features: tuple[str, ...] | None
     log_flags: tuple[str, ...]
@@ -67,37 +77,48 @@ class _Abilities(Record):
 
 class LlamaBuild:
     kind = "llamacpp"
+    capabilities = Capabilities(
+        takes_flags=True,
+        serves_modelfiles=False,
+        can_share_context=True,
+        can_be_compiled=True,
+        backend_id="llama-cpp-managed",
+        adapter_version="llama-cpp-adapter-v1",
+        max_profile_slots=256,
+    )
 
     def __init__(self, name: str, program: Path, cache: Path) -> None:
         self.name = name
         self.program = str(program)
         self._files = _program_files(program.resolve())
         self.digest = files_digest(self._files, cache)
-        self._abilities = self._recall(
+        self._probed = self._probe_once(
             cache / "abilities" / text_digest(self.digest, host.cpu_name())
         )
-        self.cpu_features = self._abilities.cpu_features
+        self.cpu_features = self._probed.cpu_features
 
-    def _recall(self, note: Path) -> _Abilities:
+    def _probe_once(self, note: Path) -> _Probed:
         with contextlib.suppress(OSError, ValueError):
-            return _Abilities.model_validate_json(note.read_bytes())
-        abilities = self._probe()
+            return _Probed.model_validate_json(note.read_bytes())
+        probed = self._probe()
         with self._files[0].open("rb") as file:
             # What a wrapper script starts can change while the script does not.
             if file.read(2) != b"#!":
-                write_text(note, abilities.model_dump_json())
-        return abilities
+                write_text(note, probed.model_dump_json())
+        return probed
 
-    def _probe(self) -> _Abilities:
+    def _probe(self) -> _Probed:
         try:
             usage = self._ask("--help")
         except EngineFailure as error:
             raise BadInput(f"{error} --engine takes a llama-server program.") from error
-        flags = parse_usage(usage)
-        if not {"--model", "--ctx-size", "--port", "--api-key"} <= flags.keys():
+        if fork := next((name for name, mark in _FORKS.items() if mark in usage), None):
+            raise BadInput(f"{self.program} is {fork}, which InferenceOS cannot run yet.")
+        known = flags.parse_usage(usage)
+        if not {"--model", "--ctx-size", "--port", "--api-key"} <= known.keys():
             raise BadInput(
-                f"{self.program} is not a working llama-server; it said: "
-                f"{log.cause_of_failure(usage) or 'nothing'}"
+                f"{self.program} is not an engine that InferenceOS knows: it is neither Ollama nor "
+                f"a working llama-server. It said: {log.cause_of_failure(usage) or 'nothing'}"
             )
         # A build names its CPU features before it looks for the model. Newer builds log that, and
         # the details of a load, only at level 4, and say so. In older ones level 4 floods the log.
@@ -105,22 +126,52 @@ class LlamaBuild:
         plain = self._ask(*no_model)
         log_flags = _TRACE if "adjust with the `-lv N`" in plain else ()
         features = log.cpu_features(plain) or log.cpu_features(self._ask(*no_model, *log_flags))
-        return _Abilities(flags=flags, cpu_features=features, log_flags=log_flags)
+        return _Probed(flags=known, cpu_features=features, log_flags=log_flags)
 
     def _ask(self, *arguments: str) -> str:
         return output_of([self.program, *arguments], clean_environment())
 
     def flag(self, *spellings: str) -> str:
         for spelling in spellings:
-            if spelling in self._abilities.flags:
+            if spelling in self._probed.flags:
                 return spelling
         raise Unsupported(f"this build has no {spellings[0]}")
 
-    def help_for(self, flag: str) -> str:
-        return known.help if (known := self._abilities.flags.get(flag)) else ""
+    def has_flag(self, flag: str) -> bool:
+        return flag in self._probed.flags
 
-    def values_of(self, flag: str) -> int | None:
-        return known.values if (known := self._abilities.flags.get(flag)) else None
+    def flag_accepts(self, flag: str, value: str) -> bool:
+        return self.has_flag(flag) and value in self._probed.flags[flag].help
+
+    def flag_takes_list(self, flag: str) -> bool:
+        # A build that takes only one value lists the choices as [a|b].
+        known = self._probed.flags.get(flag)
+        return flag in flags.LIST_FLAGS and not (known and known.help.startswith("["))
+
+    def split_flags(self, arguments: Sequence[str]) -> list[tuple[str, ...]]:
+        return list(flags.split_flags(arguments, self._probed.flags, self.name))
+
+    def parse_flags(self, arguments: Sequence[str]) -> ParsedFlags:
+        return flags.parse_flags(arguments, self._probed.flags, self.name)
+
+    def unknown_flag(self, arguments: Sequence[str]) -> str | None:
+        return flags.unknown_flag(arguments, self._probed.flags)
+
+    def override_flags(self, saved: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
+        return flags.override_flags(saved, given, self._probed.flags, self.name)
+
+    def without_server_flags(self, arguments: Sequence[str]) -> list[str]:
+        return flags.without_server_flags(arguments, self._probed.flags)
+
+    @property
+    def users_variables(self) -> Mapping[str, str]:
+        return {}
+
+    def ignored_variables(self) -> list[str]:
+        return _option_variables()
+
+    def context_for(self, model: Model) -> int | None:
+        return None
 
     def reads_variable(self, name: str) -> bool:
         for path in self._files:
@@ -144,10 +195,10 @@ class LlamaBuild:
         return None
 
     def devices(self, launch: Launch | None = None) -> list[Device]:
-        if not self.help_for("--list-devices"):
+        if not self.has_flag("--list-devices"):
             return []
-        flags = list(launch.flags) if launch else []
-        workers = flags[flags.index("--rpc") :][:2] if "--rpc" in flags else []
+        given = list(launch.flags) if launch else []
+        workers = given[given.index("--rpc") :][:2] if "--rpc" in given else []
         listing = output_of([self.program, *workers, "--list-devices"], _environment(launch))
         return [
             Device(id=id_, name=name, free_bytes=int(free) * MIB)
@@ -157,7 +208,7 @@ class LlamaBuild:
 
     def estimate(self, launch: Launch) -> Estimate | None:
         """The server reckons before it loads, draft and projector included; it is stopped there."""
-        if not self.help_for("--fit-target"):
+        if not self.has_flag("--fit-target"):
             return None
         reckoned = threading.Event()
 
@@ -174,7 +225,7 @@ class LlamaBuild:
 
     def arguments(self, launch: Launch) -> list[str]:
         # Given a slot count, the engine divides the context among the slots unless told to share.
-        shared = {"-kvu", "--kv-unified"} & set(launch.flags)
+        shared = flags.SHARED_CONTEXT_FLAGS & set(launch.flags)
         slots = 1 if shared else int(launch.options.get("--parallel") or 1)
         arguments = ["--model", str(launch.model.path)]
         # With a context of 0, the engine chooses.
@@ -188,7 +239,7 @@ class LlamaBuild:
     def _command(self, launch: Launch, port: int) -> list[str]:
         address = ("--host", LOOPBACK, "--port", str(port))
         ours = [_SLOTS, str(launch.scratch)] if launch.scratch else []
-        return [self.program, *self.arguments(launch), *ours, *self._abilities.log_flags, *address]
+        return [self.program, *self.arguments(launch), *ours, *self._probed.log_flags, *address]
 
     def time_operations(
         self, launch: Launch, timeouts: Timeouts, request: Chat
@@ -206,7 +257,7 @@ class LlamaBuild:
     def serve(
         self, launch: Launch, timeouts: Timeouts, on_line: Callable[[str], None] = lambda _: None
     ) -> Iterator[Server]:
-        if _SLOTS in launch.flags or not self.help_for(_SLOTS):
+        if _SLOTS in launch.flags or not self.has_flag(_SLOTS):
             launch = replace(launch, scratch=None)  # No prompt is saved in the user's own folder.
         port, key = free_port(), secrets.token_urlsafe(32)
         with supervised(self._command(launch, port), _environment(launch, key), on_line) as child:

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.protocol import Chat, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 
 _TOP_TOKENS = 20
 _TIMINGS = re.compile(rb'"timings": ?(\{[^{}]*\})')
@@ -22,6 +23,8 @@ _TIMINGS = re.compile(rb'"timings": ?(\{[^{}]*\})')
 # token, and not the probabilities, which are taken before sampling.
 _WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
 _LOG_CAUGHT_UP = "model loaded"
+_LOG_FORMAT = re.compile(r"n_ubatch += \d+")
+_LATE_LOG_SECONDS = 5
 
 
 class LlamaServer(LlamaClient):
@@ -43,9 +46,27 @@ class LlamaServer(LlamaClient):
         properties = self._http.wait_for("/props", self._timeouts)
         self.load_seconds = self._child.age_seconds
         self._child.wait_for(_LOG_CAUGHT_UP)
+        if not _LOG_FORMAT.search(self._child.output):
+            self._child.wait_for("n_ubatch", _LATE_LOG_SECONDS)
         self._child.end_load_log()
+        self._check_that_it_is_llama_server()
         described = self.described_by(properties)
         self.loaded = parse_load_log(self._child.output).model_copy(update=described)
+
+    def _check_that_it_is_llama_server(self) -> None:
+        """With another log format, every setting would pass its read-back check unread."""
+        if not _LOG_FORMAT.search(self._child.output):
+            raise EngineFailure("The engine's log is not llama-server's, so it cannot be checked.")
+        with (
+            contextlib.closing(Connection(self.url, None, self._timeouts.stall_seconds)) as keyless,
+            self._http.failures(),
+        ):
+            try:
+                keyless.post("/tokenize", content="")
+            except Refused as refusal:
+                if refusal.status == HTTPStatus.UNAUTHORIZED:
+                    return
+        raise EngineFailure("The engine answers without its key, so it is not used.")
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         if (status := self._child.wait(wait_seconds)) is not None:

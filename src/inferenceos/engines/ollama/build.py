@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,14 +12,23 @@ from inferenceos.engines.ollama import log
 from inferenceos.engines.ollama.users_settings import (
     CARD_VARIABLES,
     DEVICE_VARIABLES,
+    configured_context,
     users_variables,
 )
 from inferenceos.engines.process import LOOPBACK, Child, free_port, supervised
-from inferenceos.engines.protocol import Chat, Device, Estimate, Launch, Server
-from inferenceos.errors import EngineFailure, Unsupported
+from inferenceos.engines.protocol import (
+    Capabilities,
+    Chat,
+    Device,
+    Estimate,
+    Launch,
+    ParsedFlags,
+    Server,
+)
+from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine.owned import owned_path, remove, sweep
 from inferenceos.models import Model
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 
 _PARAMETERS = ("num_batch", "num_gpu", "num_thread", "use_mmap")
 # What Windows and the drivers need in order to load.
@@ -34,14 +43,17 @@ _FIXED = {
 _DISCOVERY_SECONDS = 60
 
 
-def parameters(launch: Launch) -> dict[str, int | bool]:
-    words = {"on": True, "off": False}
-    chosen = {k: words[v] if v in words else int(v or 0) for k, v in launch.options.items()}
-    return {"num_ctx": launch.context, **chosen}
-
-
 class OllamaBuild:
     kind = "ollama"
+    capabilities = Capabilities(
+        takes_flags=False,
+        serves_modelfiles=True,
+        can_share_context=False,
+        can_be_compiled=False,
+        backend_id="ollama-managed",
+        adapter_version="ollama-adapter-v1",
+        max_profile_slots=1,
+    )
     cpu_features: tuple[str, ...] | None = None  # It picks its kernels when it runs.
 
     def __init__(self, name: str, program: Path, cache: Path) -> None:
@@ -59,11 +71,37 @@ class OllamaBuild:
             raise Unsupported(f"Ollama has no {spellings[0]}")
         return spellings[0]
 
-    def help_for(self, flag: str) -> str:
-        return ""
+    def has_flag(self, flag: str) -> bool:
+        return flag in _PARAMETERS
 
-    def values_of(self, flag: str) -> int | None:
-        return None
+    def flag_accepts(self, flag: str, value: str) -> bool:
+        return False
+
+    def flag_takes_list(self, flag: str) -> bool:
+        return False
+
+    def split_flags(self, arguments: Sequence[str]) -> list[tuple[str, ...]]:
+        return list(self.parse_flags(arguments).options)
+
+    def parse_flags(self, arguments: Sequence[str]) -> ParsedFlags:
+        if arguments:
+            flag = arguments[0].partition("=")[0]
+            raise BadInput(
+                f"The engine {self.name} has no flag {flag}. Only llama-server takes flags."
+            )
+        return ParsedFlags()
+
+    def unknown_flag(self, arguments: Sequence[str]) -> str | None:
+        return next(iter(arguments), None)
+
+    def override_flags(self, saved: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
+        return tuple(given)
+
+    def without_server_flags(self, arguments: Sequence[str]) -> list[str]:
+        return []
+
+    def ignored_variables(self) -> list[str]:
+        return []
 
     def reads_variable(self, name: str) -> bool:
         return name in CARD_VARIABLES
@@ -89,10 +127,14 @@ class OllamaBuild:
     def devices(self, launch: Launch | None = None) -> list[Device]:
         return log.devices(self._startup_log(launch))
 
-    def default_context(self) -> int | None:
-        """Ollama chooses it by the GPUs' memory. Older versions do not, and log nothing."""
-        found = re.search(r"default_num_ctx=(\d+)", self._startup_log(None))
-        return int(found[1]) if found else None
+    def context_for(self, model: Model) -> int | None:
+        """From the Modelfile, else from the variables, else by the GPUs' memory."""
+        if tokens := configured_context(model):
+            return tokens
+        with contextlib.suppress(EngineFailure):  # The models can be here without the program.
+            if found := re.search(r"default_num_ctx=(\d+)", self._startup_log(None)):
+                return int(found[1])
+        return None
 
     def _startup_log(self, launch: Launch | None) -> str:
         with self._running(launch) as (child, _, _):
@@ -109,14 +151,15 @@ class OllamaBuild:
         if launch.flags:
             raise EngineFailure(f"Ollama has no flag {launch.flags[0]}.")
         with self._running(launch) as (child, address, models):
+            # The HTTP library is slow to import, so Ollama starts up meanwhile.
+            from inferenceos.engines.ollama.model_store import OllamaModelStore
             from inferenceos.engines.ollama.server import OllamaServer
-            from inferenceos.engines.ollama.shelf import Shelf
 
             with contextlib.closing(
                 OllamaServer(child, f"http://{address}", launch, timeouts)
             ) as it:
                 try:
-                    it.load(Shelf(models, launch.model))
+                    it.load(OllamaModelStore(models, launch.model))
                 except OSError as error:
                     raise EngineFailure(f"Ollama's copy of the model failed: {error}.") from error
                 yield it

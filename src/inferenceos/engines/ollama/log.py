@@ -6,6 +6,7 @@ from typing import Literal
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import Child
 from inferenceos.engines.protocol import Buffer, Device, Loaded
+from inferenceos.machine.gpus import without_gpu_uuids
 from inferenceos.units import GIB, KIB, MIB
 
 _UNITS = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
@@ -52,7 +53,7 @@ def devices(log: str) -> list[Device]:
 
 
 def cause(child: Child, status: int) -> str:
-    return re.sub(r"GPU-[0-9a-f-]+", "a GPU", cause_of_exit(child, status))
+    return without_gpu_uuids(cause_of_exit(child, status))
 
 
 def _size(number: str, unit: str) -> int:

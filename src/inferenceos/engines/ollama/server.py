@@ -12,14 +12,14 @@ from typing import Any
 from inferenceos.digests import text_digest
 from inferenceos.engines.connection import Connection
 from inferenceos.engines.ollama import log
-from inferenceos.engines.ollama.build import parameters
 from inferenceos.engines.ollama.client import PLAIN_SAMPLING, OllamaClient
-from inferenceos.engines.ollama.shelf import ORIGINAL, Shelf
+from inferenceos.engines.ollama.model_store import ORIGINAL, OllamaModelStore
+from inferenceos.engines.ollama.parameters import parameters
 from inferenceos.engines.process import Child
 from inferenceos.engines.protocol import Chat, Launch, Message, Prompt, Timing
 from inferenceos.errors import EngineFailure, PromptTooLong, Refused
 from inferenceos.models.vocabulary import Vocabulary
-from inferenceos.settings import Timeouts
+from inferenceos.options import Timeouts
 
 _READS = ("/", "/api/version", "/api/tags", "/api/ps", "/v1/models")
 _ANSWERS = re.compile(
@@ -52,15 +52,15 @@ class OllamaServer(OllamaClient):
     def close(self) -> None:
         self._http.close()
 
-    def load(self, shelf: Shelf) -> None:
+    def load(self, model_store: OllamaModelStore) -> None:
         http, seconds = self._http, self._timeouts.load_seconds
         http.wait_for("/api/version", self._timeouts)
         with http.failures(seconds):
-            shelf.add_original(http)
+            model_store.add_original(http)
             made = {"model": self._model, "from": ORIGINAL, "parameters": parameters(self._launch)}
             if http.post("/api/create", **made, stream=False).get("status") != "success":
                 raise EngineFailure("Ollama did not make the configured model.")
-            shelf.link_weights()
+            model_store.link_weights()
             http.post("/api/generate", seconds, model=self._model)
             running = self.read_back()
         self.load_seconds = self._child.age_seconds

@@ -65,5 +65,8 @@ def _of_systemd_unit() -> Mapping[str, str]:
 
 def _is_users(variables: Mapping[str, str]) -> bool:
     """Whether that service has the user's models, and is not one that InferenceOS started."""
-    folder = variables.get(_MODELS, "")
-    return os.environ.get(_MODELS, folder) == folder and Path(folder).parent.suffix != ".scratch"
+    if not (folder := variables.get(_MODELS)):
+        ours = os.environ.get(_MODELS)
+        return not ours or Path(ours).parts[-2:] == (".ollama", "models")  # Its default folder.
+    is_the_same = os.path.realpath(os.environ.get(_MODELS) or folder) == os.path.realpath(folder)
+    return is_the_same and Path(folder).parent.suffix != ".scratch"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from inferenceos.engines import Chat, Message, Server
 from inferenceos.errors import Refused
-from inferenceos.measure.documents import document
 from inferenceos.measure.parallel import at_once
 from inferenceos.measure.quality.probes import could_have_written, plainly
 from inferenceos.measure.quality.text import contains, flaw
+from inferenceos.measure.workloads.documents import document
 
 # A small model may stumble once by chance. A fault in the engine shows every time.
 _SECRETS = ("walnut", "trumpet", "glacier")

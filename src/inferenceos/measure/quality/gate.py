@@ -9,9 +9,8 @@ from typing import Literal
 from pydantic import computed_field
 
 from inferenceos.digests import text_digest
-from inferenceos.engines import Server
+from inferenceos.engines import Server, build_for
 from inferenceos.errors import EngineFailure, Refused
-from inferenceos.measure.lab import Lab
 from inferenceos.measure.quality import exercises
 from inferenceos.measure.quality.probes import (
     PASSAGE_TOKENS,
@@ -27,7 +26,8 @@ from inferenceos.measure.quality.probes import (
     trace,
 )
 from inferenceos.measure.quality.text import contains, flaw, likeness
-from inferenceos.measure.workload import Pace
+from inferenceos.measure.runner import TrialRunner
+from inferenceos.measure.workloads.workload import Pace
 from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.record import Record
 from inferenceos.setup import Setup
@@ -83,7 +83,7 @@ class Answer(Record):
 
 @dataclass(frozen=True)
 class Gate:
-    lab: Lab
+    runner: TrialRunner
     baseline: Setup
     pace: Pace
     """The baseline's."""
@@ -100,8 +100,10 @@ class Gate:
         asked = probes(characters, PASSAGE_TOKENS // 3 if crawling else PASSAGE_TOKENS)
         reference = self._reference(asked)
         try:
-            with self.lab.load(candidate) as server:
-                kinds = {self.lab.build_of(each).kind for each in (self.baseline, candidate)}
+            with self.runner.load(candidate) as server:
+                kinds = {
+                    build_for(each, self.runner.builds).kind for each in (self.baseline, candidate)
+                }
                 reader = server if len(kinds) == 1 else Rereading(server)
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(asked, reference, answers)
@@ -119,7 +121,7 @@ class Gate:
 
     def _tool_check(self, missed: exercises.MissedCall | None) -> Check:
         if missed and missed.text:
-            with self.lab.load(self.baseline) as server:
+            with self.runner.load(self.baseline) as server:
                 request = exercises.TOOL_REQUEST
                 # The baseline's own call, returned as text, is the engine's failure to parse it.
                 unparsed = contains(missed.text, exercises.TOOL_WORDS) and (
@@ -135,23 +137,26 @@ class Gate:
             int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)
             for setup in (self.baseline, candidate)
         )
-        return min(2 * largest + _RECALL_MARGIN, round(self.lab.context * 0.9) - _RECALL_MARGIN)
+        return min(2 * largest + _RECALL_MARGIN, round(self.runner.context * 0.9) - _RECALL_MARGIN)
 
     def _key(self, *subject: object) -> str:
         return text_digest(
-            self.identity, self.lab.build_of(self.baseline).digest, self.baseline, subject
+            self.identity,
+            build_for(self.baseline, self.runner.builds).digest,
+            self.baseline,
+            subject,
         )
 
     def _reference(self, asked: Sequence[Probe]) -> Reference:
         with contextlib.suppress(ValueError):  # One that is missing or damaged is made again.
-            return Reference.model_validate_json(self.lab.journal.recall(self._key(asked)) or "")
-        with self.lab.load(self.baseline) as server:
+            return Reference.model_validate_json(self.runner.journal.recall(self._key(asked)) or "")
+        with self.runner.load(self.baseline) as server:
             reference = Reference(
                 traces={probe.name: trace(server, probe.request) for probe in asked},
                 sampled={p.name: _sampled(server, p) for p in asked if not p.expected},
                 calls_tools=exercises.tool_call(server) is None,
             )
-        self.lab.journal.remember(self._key(asked), reference.model_dump_json())
+        self.runner.journal.remember(self._key(asked), reference.model_dump_json())
         return reference
 
     def _excuse(self, problems: Mapping[str, str | None]) -> Iterator[Check]:
@@ -163,10 +168,10 @@ class Gate:
                 yield _check(name, problem)
 
     def _baseline_fails(self, name: str) -> bool:
-        if (problem := self.lab.journal.recall(key := self._key(name))) is None:
-            with self.lab.load(self.baseline) as server:
+        if (problem := self.runner.journal.recall(key := self._key(name))) is None:
+            with self.runner.load(self.baseline) as server:
                 problem = _attempt(name, server) or ""
-            self.lab.journal.remember(key, problem)
+            self.runner.journal.remember(key, problem)
         return bool(problem)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from inferenceos.engines import Chat, Server
-from inferenceos.measure.documents import document
-from inferenceos.measure.workload import ask
+from inferenceos.measure.workloads.documents import document
+from inferenceos.measure.workloads.workload import ask
 from inferenceos.record import Record
 
 Distribution = dict[int, float]
@@ -125,10 +125,16 @@ def is_near_top(token: int, likely: Distribution) -> bool:
 
 
 def could_have_written(server: Server, request: Chat, text: str) -> bool:
-    """Whether each token of the text is the server's own first choice, or nearly tied with it."""
-    tokens = server.tokenize(text)
-    likely = force(server, server.prompt_tokens(request), tokens)
-    return bool(tokens) and all(map(is_near_top, tokens, likely))
+    """Whether the text is the server's own greedy answer, or leaves that only at near ties."""
+    prompt, tokens = server.prompt_tokens(request), server.tokenize(text)
+    steps = list(zip(tokens, force(server, prompt, tokens), strict=True))
+    if not all(is_near_top(token, likely) for token, likely in steps):
+        return False
+    took_a_tie = any(likely[token] < max(likely.values()) for token, likely in steps)
+    # With no tie taken, an answer that stops early has lost its end.
+    return (
+        took_a_tie or len(tokens) >= request.max_tokens or server.next_token([*prompt, *tokens])[1]
+    )
 
 
 def divergence(reference: Distribution, other: Distribution) -> float:

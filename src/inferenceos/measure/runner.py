@@ -1,0 +1,258 @@
+"""Loads setups and times them. Every measurement goes through here."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Protocol
+
+import psutil
+
+from inferenceos import clock
+from inferenceos.cards import check_effect, launch_for
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build, Estimate, Reply, Server, build_for
+from inferenceos.errors import BadInput, EngineFailure
+from inferenceos.machine.gpu_readings import PowerMeter
+from inferenceos.machine.readings import sampling
+from inferenceos.machine.usage import family, peak_memory_bytes
+from inferenceos.measure.parallel import at_once
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.stress import free_on_gpus, stress
+from inferenceos.measure.trial import Transcript, Trial, check_cache
+from inferenceos.measure.validity import NoiseCheck, Spoiled, is_impossible
+from inferenceos.measure.workloads.documents import document
+from inferenceos.measure.workloads.workload import Task, ask
+from inferenceos.models import Model
+from inferenceos.options import Timeouts
+from inferenceos.setup import Setup
+
+_SETTLE_SECONDS, _SETTLE_TRIES = 0.025, 16
+_CURVE_DEPTH = 128
+_REPEATED_BATCH = 8  # Batches up to this size are cheap, and matter most, so they are timed thrice.
+
+
+class Journal(Protocol):
+    """Where finished work goes at once, so that an interruption loses none."""
+
+    def add_trial(self, trial: Trial) -> None: ...
+
+    def recall(self, key: str) -> str | None: ...
+
+    def remember(self, key: str, text: str) -> None: ...
+
+
+@dataclass
+class TrialRunner:
+    model: Model
+    context: int
+    builds: Sequence[Build]
+    timeouts: Timeouts
+    noise_check: NoiseCheck
+    journal: Journal
+    dialogue: Dialogue
+    start: Setup | None = None
+    """The user's own setup, which is measured as it is even if the engine ignores some of it."""
+    loads: int = 0
+    retries: int = 0
+    timed_seconds: float = 0.0
+    timed_cpu_seconds: float = 0.0
+    """Our own, while requests were being timed."""
+
+    @contextlib.contextmanager
+    def load(
+        self, setup: Setup, limit_seconds: float | None = None, model: Model | None = None
+    ) -> Iterator[Server]:
+        build, longest = build_for(setup, self.builds), self.timeouts.load_seconds
+        launch = launch_for(setup, build, model or self.model, self.context)
+        timeouts = self.timeouts._replace(load_seconds=min(limit_seconds or longest, longest))
+        self.loads += 1
+        with build.serve(launch, timeouts) as server:
+            check_effect(setup, launch.model, server.loaded, trusted=self.start)
+            yield server
+
+    def estimate(self, setup: Setup) -> Estimate | None:
+        build = build_for(setup, self.builds)
+        estimate = build.estimate(launch_for(setup, build, self.model, self.context))
+        self.journal.add_trial(Trial(setup=setup, purpose="estimate", estimate=estimate))
+        return estimate
+
+    def trial(self, setup: Setup, plan: Plan) -> Trial:
+        """A crash or a hang is a recorded failure, not an error."""
+        started = clock.now()
+        try:
+            return self.trials([setup], plan)[0]
+        except EngineFailure as error:
+            seconds = clock.now() - started
+            failed = Trial(
+                setup=setup,
+                purpose=plan.purpose,
+                plan=plan.digest,
+                failure=str(error),
+                seconds=seconds,
+            )
+            self.journal.add_trial(failed)
+            return failed
+
+    def trials(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
+        """Loads the setups side by side and lets them take turns. A spoiled run is repeated."""
+        attempts = self.noise_check.rules.max_retries + 1
+        for attempt in range(attempts):
+            self.retries += bool(attempt)
+            trials = self._run(setups, plan)
+            for trial in trials:
+                self.journal.add_trial(trial)
+            if not (objection := trials[0].spoiled):
+                return trials
+            self.dialogue.say(f"A run was spoiled: {objection}.")
+        raise Spoiled(f"{attempts} runs in a row were spoiled: {objection}.")
+
+    def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
+        started, free, meters = clock.now(), free_on_gpus(), [PowerMeter() for _ in setups]
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
+            for server in servers:
+                _warm_up(server, plan)
+            self._check_fit(servers[0], plan)
+            with sampling(
+                [each for server in servers for each in family(server.process)]
+            ) as readings:
+                began, cpu = clock.now(), time.process_time()
+                replies = self._take_turns(servers, meters, plan)
+                self.timed_seconds += clock.now() - began
+                self.timed_cpu_seconds += time.process_time() - cpu
+                curves = [batch_curve(server, plan.batch_sizes) for server in servers]
+            spoiled = self.noise_check.objection(readings)
+            sample = document("sample", 4000)
+            stressed = (
+                stress(servers[0], free) if plan.stress and servers[0].loaded.device_bytes else None
+            )
+            return [
+                Trial(
+                    setup=setup,
+                    purpose=plan.purpose,
+                    plan=plan.digest,
+                    spoiled=spoiled,
+                    loaded=server.loaded,
+                    cache_check=check_cache(self.model, server.loaded),
+                    load_seconds=server.load_seconds,
+                    seconds=(clock.now() - started) / len(setups),
+                    replies={name: tuple(each) for name, each in got.items()},
+                    batch_seconds=curve,
+                    peak_memory_bytes=peak_memory_bytes(server.process),
+                    readings=tuple(readings),
+                    watts=meter.watts,
+                    stress=stressed,
+                    characters_per_token=len(sample) / len(server.tokenize(sample)),
+                    transcripts=tuple(_transcripts(server, plan, got)) if plan.transcribe else (),
+                )
+                for setup, server, got, curve, meter in zip(
+                    setups, servers, replies, curves, meters, strict=True
+                )
+            ]
+
+    def _take_turns(
+        self, servers: Sequence[Server], meters: Sequence[PowerMeter], plan: Plan
+    ) -> list[dict[str, list[Reply]]]:
+        replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
+        order = list(zip(servers, replies, meters, strict=True))
+        for name, rounds in plan.rounds.items():
+            for server in servers if name in plan.primers else ():
+                server.chat(plan.primers[name])
+            for tasks in rounds:
+                for server, got, meter in order:
+                    with meter.watching():
+                        sent = self._send(server, tasks, plan.limits.get(name))
+                    got.setdefault(name, []).extend(sent)
+                    if len(servers) > 1:
+                        _settle(server.process)
+                order.reverse()
+        return replies
+
+    def _send(self, server: Server, tasks: Sequence[Task], limit: float | None) -> list[Reply]:
+        def converse(task: Task) -> list[Reply]:
+            return [server.chat(turn, limit) for turn in task]
+
+        replies: list[Reply] = []
+        groups, started = _groups_that_fit(server, tasks, self.context), clock.now()
+        for number, group in enumerate(groups):
+            waited = clock.now() - started if number else 0.0
+            for first, *later in at_once(converse, group):
+                replies += [_delayed(first, waited), *later]
+        if any(is_impossible(reply, self.model, server.loaded) for reply in replies):
+            raise EngineFailure("The engine reported a physically impossible speed.")
+        return replies
+
+    def _check_fit(self, server: Server, plan: Plan) -> None:
+        for name, turn in plan.must_fit.items():
+            if (longest := len(server.prompt_tokens(turn))) >= self.context:
+                raise BadInput(
+                    f"A prompt of the class {name!r} has {longest} tokens, and the context is "
+                    f"{self.context}. Pass the --context that you use, or take that prompt out."
+                )
+
+
+def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
+    """The cost of one pass by its size. Tokens are only appended, which every cache allows."""
+    if not sizes:
+        return {}
+    room = (server.loaded.context or 4096) - 2
+    text = server.tokenize(document("curve", 6000))
+    tokens, timed = text[: min(_CURVE_DEPTH, room // 4)], dict[int, list[float]]()
+    server.read_seconds(tokens)
+    order = [size for size in sizes for _ in range(3 if size <= _REPEATED_BATCH else 1)]
+    random.Random(0).shuffle(order)
+    for size in order:
+        if len(tokens) + size < min(room, len(text)):
+            tokens = text[: len(tokens) + size]
+            timed.setdefault(size, []).append(server.read_seconds(tokens))
+    return {size: median(times) for size, times in sorted(timed.items())}
+
+
+def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> list[list[Task]]:
+    """Slots that share one KV cache all fail when it fills, so the gateway makes requests wait."""
+    if len(tasks) == 1 or not server.loaded.unified_cache:
+        return [list(tasks)]
+    groups, room = list[list[Task]](), 0
+    for task in tasks:
+        needed = len(server.prompt_tokens(task[-1])) + task[-1].max_tokens
+        if needed > room:
+            groups.append([])
+            room = context
+        groups[-1].append(task)
+        room -= needed
+    return groups
+
+
+def _delayed(reply: Reply, seconds: float) -> Reply:
+    times = ("first_token_seconds", "seconds")
+    return reply.model_copy(update={name: getattr(reply, name) + seconds for name in times})
+
+
+def _warm_up(server: Server, plan: Plan) -> None:
+    until = clock.now() + plan.warm_seconds
+    # Long enough to run the batched kernels once, so that their set-up is not timed.
+    server.chat(ask(document("warm-up", 160), 3), plan.load_limit)
+    while (now := clock.now()) < until:
+        server.chat(ask(document(f"heat {now}", 400), 64))
+
+
+def _transcripts(
+    server: Server, plan: Plan, replies: dict[str, list[Reply]]
+) -> Iterator[Transcript]:
+    for name in plan.rounds:
+        for turn, reply in zip(plan.turns(name), replies[name], strict=True):
+            answer = server.tokenize(reply.text + reply.tool_calls)
+            yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
+
+
+def _settle(process: psutil.Process) -> None:
+    """An engine's threads spin for a while after a request, and would slow the other's turn."""
+    with contextlib.suppress(psutil.Error):
+        for _ in range(_SETTLE_TRIES):
+            before = process.cpu_times()
+            clock.sleep(_SETTLE_SECONDS)
+            if process.cpu_times() == before:
+                return

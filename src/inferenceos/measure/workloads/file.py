@@ -1,0 +1,156 @@
+"""Builds a workload from a sample of the user's own requests."""
+
+import bisect
+import hashlib
+import json
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from inferenceos.digests import text_digest
+from inferenceos.engines import Chat
+from inferenceos.errors import BadInput
+from inferenceos.measure.workloads.builtin import BUILT_IN
+from inferenceos.measure.workloads.records import read_records
+from inferenceos.measure.workloads.shapes import RECORDED, Request, is_request, request_of
+from inferenceos.measure.workloads.workload import Purpose, RequestClass, Size, Task, Workload
+from inferenceos.units import MIB, size_text
+
+__all__ = ["MAX_FILE_BYTES", "RECORDED", "is_request", "load_workload", "workload_name"]
+
+MAX_FILE_BYTES = 128 * MIB
+MAX_CLASSES = 8
+_KEPT_REQUESTS = 256  # For each class; no tune sends more.
+_COUNTED_EXACTLY = 1 << 15
+_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
+
+
+class _Sample:
+    """The requests of one class whose prompts have the lowest hashes.
+
+    That is a fair sample in a random order, whatever the order of the file. So a file that is
+    sorted by length or date does not split into unlike halves.
+    """
+
+    def __init__(self, first_place: str) -> None:
+        self.first_place = first_place
+        self._kept: list[tuple[int, Request]] = []
+        self._counted: set[int] = set()
+        self._counts_one_in = 1
+
+    def add(self, request: Request) -> None:
+        text = _ENCODER.encode(request.messages).encode(errors="replace")
+        rank = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+        self._count(rank)
+        if len(self._kept) == _KEPT_REQUESTS and rank > self._kept[-1][0]:
+            return
+        at = bisect.bisect_left(self._kept, rank, key=lambda each: each[0])
+        if at == len(self._kept) or self._kept[at][0] != rank:
+            self._kept.insert(at, (rank, request))
+            del self._kept[_KEPT_REQUESTS:]
+
+    def _count(self, rank: int) -> None:
+        if rank % self._counts_one_in == 0:
+            self._counted.add(rank)
+        # Millions of hashes would outweigh the sample, so a large class is counted from a share.
+        if len(self._counted) > _COUNTED_EXACTLY:
+            self._counts_one_in *= 2
+            self._counted = {each for each in self._counted if each % self._counts_one_in == 0}
+
+    @property
+    def distinct_prompts(self) -> int:
+        return len(self._counted) * self._counts_one_in
+
+    def chats(self) -> list[Chat]:
+        return [request.chat() for _, request in self._kept]
+
+
+def workload_name(reference: str) -> str:
+    """What setups are saved under: a built-in name, or a file's whole path."""
+    if reference.lower() in BUILT_IN:
+        return reference.lower()
+    return str(Path(reference).expanduser().resolve())
+
+
+def load_workload(reference: str) -> Workload:
+    name = workload_name(reference)
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    _check_file(path := Path(name))
+    samples = _sample_classes(path)
+    _check_classes(path, samples)
+    chats = {key: samples[key].chats() for key in sorted(samples)}
+    classes = [_request_class(key, samples[key].distinct_prompts, chats[key]) for key in chats]
+    openings = [str(chat.messages[0])[:1000] for found in chats.values() for chat in found]
+    return Workload(
+        name,
+        tuple(classes),
+        identity=text_digest(chats),
+        reuses_prompts=len(set(openings)) < len(openings),
+        patience=4,
+    )
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise BadInput(
+            f"--workload is {', '.join(BUILT_IN)} or a file, and there is no file {path}."
+        )
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(
+            f"{path} is over {size_text(MAX_FILE_BYTES)}. A few hundred requests will do."
+        )
+
+
+def _sample_classes(path: Path) -> dict[str, _Sample]:
+    samples: dict[str, _Sample] = {}
+    for place, record in read_records(path):
+        try:
+            if not (request := request_of(record)):
+                continue
+            if request.class_name not in samples:
+                samples[request.class_name] = _Sample(place)
+            if len(samples) > MAX_CLASSES:
+                raise BadInput(f"It starts one class too many. The limit is {MAX_CLASSES} classes.")
+            samples[request.class_name].add(request)
+        except BadInput as error:
+            raise BadInput(f"{path}, {place}: {error}") from None
+        except RecursionError:
+            raise BadInput(f"{path}, {place}: It is nested too deeply.") from None
+    return samples
+
+
+def _check_classes(path: Path, samples: dict[str, _Sample]) -> None:
+    if not samples:
+        raise BadInput(f"{path} holds no requests. Give it one prompt or JSON request a line.")
+    for sample in samples.values():
+        if sample.distinct_prompts < 2:
+            where = f" in the class of {sample.first_place}" if len(samples) > 1 else ""
+            raise BadInput(
+                f"{path} has only one distinct prompt{where}. It needs two or more, "
+                "so that the result is confirmed on prompts that the search did not use."
+            )
+
+
+def _request_class(name: str, weight: int, chats: list[Chat]) -> RequestClass:
+    split = max(1, len(chats) // 3)
+    pools: dict[Purpose, list[Chat]] = {"search": chats[:split], "confirm": chats[split:]}
+    counts = {purpose: len(pool) for purpose, pool in pools.items()}
+    return RequestClass(name, weight, partial(_task, pools), counts, primer=_primer(chats))
+
+
+def _primer(chats: list[Chat]) -> Chat | None:
+    """The system prompt and tools that over half of the requests share."""
+    openings = [json.dumps([chat.messages[0], chat.options.get("tools")]) for chat in chats]
+    ((commonest, count),) = Counter(openings).most_common(1)
+    first, tools = json.loads(commonest)
+    if 2 * count <= len(chats) or first["role"] not in ("system", "developer"):
+        return None
+    messages = (first, {"role": "user", "content": "Hello."})
+    return Chat(messages=messages, max_tokens=1, options={"tools": tools} if tools else {})
+
+
+def _task(pools: dict[Purpose, list[Chat]], purpose: Purpose, index: int, size: Size) -> Task:
+    """The user's prompts are never cut; only the answers' length gives way."""
+    chat = pools[purpose][index % len(pools[purpose])]
+    return (chat.model_copy(update={"max_tokens": size.tokens(chat.max_tokens)}),)

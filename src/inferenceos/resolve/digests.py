@@ -1,0 +1,22 @@
+"""The digests that tie a saved setup to the files that it was measured with."""
+
+import contextlib
+from pathlib import Path
+
+from inferenceos.cards.draft import Drafting
+from inferenceos.digests import files_digest
+from inferenceos.errors import BadInput
+from inferenceos.models import Model, open_model
+from inferenceos.setup import Setup
+
+
+def weights_digest(model: Model, cache: Path) -> str:
+    return files_digest(model.files, cache)
+
+
+def draft_digest(setup: Setup, cache: Path) -> str | None:
+    """None if the setup has no draft model, or if its file is gone."""
+    with contextlib.suppress(BadInput):
+        if draft := setup.get("draft"):
+            return weights_digest(open_model(Path(Drafting.of(draft).path)), cache)
+    return None

@@ -1,0 +1,52 @@
+"""Chooses the engine builds that a command may use."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build
+from inferenceos.engines.installed import (
+    distinct,
+    install_engine,
+    known_builds,
+    modelfile_builds,
+    open_build,
+)
+from inferenceos.errors import BadInput
+from inferenceos.machine import describe_machine
+from inferenceos.models import Model
+from inferenceos.options import Sources
+
+
+def usable_builds(
+    names: Sequence[str], sources: Sources, dialogue: Dialogue, last_used: str | None = None
+) -> list[Build]:
+    """The engines named by --engine, else each llama-server here, else a newly installed one."""
+    cache = sources.cache_dir
+    if names:
+        return distinct([open_build(name, cache) for name in names])
+    builds = known_builds(cache, dialogue, takes_flags=True)
+    if last_used:
+        with contextlib.suppress(BadInput):
+            builds = distinct([open_build(last_used, cache), *builds])
+    return builds or [install_engine(sources, describe_machine(), dialogue)]
+
+
+def with_modelfile_engine_first(
+    builds: Sequence[Build], model: Model, names: Sequence[str], cache: Path, dialogue: Dialogue
+) -> list[Build]:
+    """An Ollama model starts from Ollama. Other engines stay only if they would serve the same."""
+    if not model.manifest:
+        return list(builds)
+    installed = [] if names else modelfile_builds(cache)[:1]
+    first, *others = sorted(
+        distinct([*installed, *builds]), key=lambda each: not each.capabilities.serves_modelfiles
+    )
+    if not first.capabilities.serves_modelfiles:
+        return list(builds)
+    objections = {build: build.objection_to(model) for build in others}
+    for build, objection in objections.items():
+        if objection:
+            dialogue.say(f"Passing over the engine {build.name}: {objection}.")
+    return [first, *(build for build in others if not objections[build])]

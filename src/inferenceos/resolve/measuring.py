@@ -1,0 +1,109 @@
+"""Which setup a measuring command starts from."""
+
+from dataclasses import dataclass
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build
+from inferenceos.options import Timeouts
+from inferenceos.resolve.digests import weights_digest
+from inferenceos.resolve.given import Given
+from inferenceos.resolve.runnable import runnable_setup
+from inferenceos.resolve.saved import InUse, setup_for_model, setup_in_use
+from inferenceos.resolve.users_setup import Context, users_context, users_setup
+from inferenceos.setup import Setup
+from inferenceos.store import ContextSource, Store
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    setup: Setup
+    builds: list[Build]
+    """The first is the engine of `setup`."""
+    users_own: Setup
+    """The setup that the user has without InferenceOS."""
+    context_source: ContextSource | None
+    in_use: InUse | None
+
+
+def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
+    """The setup that `start` would serve, if the user named neither a model nor any flag."""
+    if not given.model_is_from or given.request.flags:
+        return None
+    return setup_for_model(store, given.model, given.request, given.builds, given.cache, dialogue)
+
+
+def starting_point(
+    given: Given,
+    workload: str,
+    served: InUse | None,
+    store: Store,
+    timeouts: Timeouts | None,
+    dialogue: Dialogue,
+    saved_beats_flags: bool,
+) -> StartingPoint:
+    """A tune starts from the saved setup. A single step starts from its flags, if it has any."""
+    digest = weights_digest(given.model, given.cache)
+    earlier = served or _with_its_own_context(given, store, digest, workload)
+    context = _context(given, earlier, timeouts, dialogue)
+    in_use = served or setup_in_use(store, digest, context.tokens, workload)
+    other = None if in_use else setup_in_use(store, digest, None, workload)
+    if other and other.saved:
+        dialogue.say(
+            f"The saved setup is for a context of {other.tune.context}, so it is not the start "
+            f"here. To go on from it, pass --context {other.tune.context}."
+        )
+    start = own = users_setup(given, context.tokens, timeouts, dialogue)
+    builds = given.builds
+    if (
+        in_use
+        and (in_use.is_customised or served)
+        and (saved_beats_flags or not given.request.flags)
+    ):
+        start, builds = _continue_from(in_use, own, given, dialogue)
+        own = own.with_flags(start.flags) if own.engine == start.engine else own
+    return StartingPoint(start, builds, own, context.source, in_use)
+
+
+def _with_its_own_context(given: Given, store: Store, digest: str, workload: str) -> InUse | None:
+    """A tune keeps the user's earlier flags, and so it keeps the context that they gave."""
+    request = given.request
+    found = None if request.flags else setup_in_use(store, digest, request.context, workload)
+    if not (found and found.is_customised and found.tune.manifest == given.model.manifest):
+        return None
+    return found if request.context or found.tune.context_source == "flags" else None
+
+
+def _context(
+    given: Given, earlier: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
+) -> Context:
+    request, model, last = given.request, given.model, given.model_is_from
+    if earlier:
+        source = earlier.tune.context_source or "option"
+        return Context(earlier.tune.context, "option" if request.context else source)
+    if last and not (request.context or request.flags or model.manifest):
+        # This workload was never tuned, but it was probably recorded at the last tune's context.
+        return Context(model.context_for(min(last.context, model.context_limit or 0)), "option")
+    return users_context(given, timeouts, dialogue)
+
+
+def _continue_from(
+    in_use: InUse, own: Setup, given: Given, dialogue: Dialogue
+) -> tuple[Setup, list[Build]]:
+    """The setup in use, with the flags and the GPU that the user names now."""
+    request, saved, stored = given.request, in_use.source, in_use.setup
+    stored = stored.with_flags(own.flags) if request.flags or request.rpc else stored
+    stored = stored if request.gpu is None else stored.changed({"gpu": request.gpu})
+    start, builds = runnable_setup(
+        stored, saved, given.model, given.builds, request.engines, given.cache, dialogue
+    )
+    if unknown := builds[0].unknown_flag(own.flags):
+        dialogue.say(
+            f"The saved setup runs on {builds[0].name}, which cannot take {unknown}, so the tune "
+            "starts from your flags."
+        )
+        return own, given.builds
+    if in_use.setup.flags and stored.flags != in_use.setup.flags:
+        dialogue.say(f"Your flags replace the saved ones: {' '.join(in_use.setup.flags)}")
+    if saved:
+        dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
+    return start, builds

@@ -1,0 +1,115 @@
+"""Which model and setup to serve: what the user said, and the rest from the latest tune."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferenceos.cards import PLACING_CARDS, supported_part
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Build, Loaded
+from inferenceos.errors import BadInput
+from inferenceos.machine import Machine, assumed_power_source, describe_machine
+from inferenceos.models import Model
+from inferenceos.options import SetupRequest, Sources, Timeouts
+from inferenceos.resolve.digests import weights_digest
+from inferenceos.resolve.given import Given, read_request
+from inferenceos.resolve.runnable import lack_of_room, runnable_setup
+from inferenceos.resolve.saved import InUse, latest_tune, named_workload, setup_for_model
+from inferenceos.resolve.users_setup import named_context, users_context, users_setup
+from inferenceos.setup import Setup
+from inferenceos.store import Saved, Store
+
+_PROVEN_ONLY_WITH_ROOM = (
+    *PLACING_CARDS,
+    "device",
+    "tensor_split",
+    "fit_margin",
+    "micro_batch",
+    "batch",
+    "draft",
+)
+
+
+@dataclass(frozen=True)
+class ServedSetup:
+    model: Model
+    build: Build
+    setup: Setup
+    workload: str
+    tuned: bool
+    pinned: bool = False
+    alias: str | None = None
+    check: Callable[[Loaded], None] = lambda _loaded: None
+    """Raises EngineFailure for a load that is not the one that was reviewed."""
+
+
+def choose_setup(
+    request: SetupRequest, sources: Sources, timeouts: Timeouts, store: Store, dialogue: Dialogue
+) -> ServedSetup:
+    given = read_request(request, sources, dialogue, latest_tune(store, request))
+    model, cache, named = given.model, given.cache, named_context(given)
+    at_context = request._replace(context=named.tokens if named else None)
+    found = setup_for_model(store, model, at_context, given.builds, cache, dialogue)
+    saved = found.source if found else None
+    _explain(found, model, store, cache, dialogue)
+    if found:
+        stored = found.setup
+    else:
+        context = users_context(given, timeouts, dialogue).tokens
+        stored = users_setup(given, context, timeouts, dialogue)
+    setup, (build, *_) = runnable_setup(
+        stored, saved, model, given.builds, request.engines, cache, dialogue
+    )
+    setup = _with_given_flags(setup, given, build)
+    if saved and (lack := lack_of_room(setup, saved.device_bytes, build, model)):
+        dialogue.say(
+            f"The saved setup {lack} Serving with the engine's own fitting instead; the saved "
+            "setup is unchanged."
+        )
+        setup = setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
+    tuned = bool(saved and saved.speedup and (setup.settings or setup.engine == saved.setup.engine))
+    workload = found.tune.workload if found else named_workload(request) or "mixed"
+    return ServedSetup(model, build, setup, workload, tuned=tuned)
+
+
+def _explain(
+    found: InUse | None, model: Model, store: Store, cache: Path, dialogue: Dialogue
+) -> None:
+    if found and (saved := found.source):
+        how = "tuned" if saved.speedup else "that a rollback restored"
+        dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
+        _name_changes(saved, describe_machine(), dialogue)
+    elif found:
+        dialogue.say(
+            f"The last tune, for {found.tune.workload}, saved nothing; serving the setup that it "
+            "kept."
+        )
+    elif store.was_tuned_at(model.path) and not store.latest_tune(weights_digest(model, cache)):
+        dialogue.say(
+            f"{model.path} holds other weights than those that were tuned, so the saved setup is "
+            "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
+        )
+    else:
+        dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
+
+
+def _with_given_flags(setup: Setup, given: Given, build: Build) -> Setup:
+    setup, lacking = supported_part(setup.changed(given.flags.values), build)
+    if unknown := next(iter(lacking), None) or build.unknown_flag(given.flags.others):
+        raise BadInput(
+            f"The saved setup runs on {build.name}, which cannot take {unknown}. Leave that "
+            "out, or name a llama-server with --engine."
+        )
+    if not given.flags.others:
+        return setup
+    return setup.with_flags(build.override_flags(setup.flags, given.flags.others))
+
+
+def _name_changes(saved: Saved, machine: Machine, dialogue: Dialogue) -> None:
+    for trait, now in machine.traits().items():
+        if (then := saved.subject.machine.get(trait, now)) != now:
+            dialogue.say(f"The {trait} has changed since the tune: it was {then}, and is {now}.")
+    if saved.subject.power_source != assumed_power_source():
+        dialogue.say(
+            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
+        )

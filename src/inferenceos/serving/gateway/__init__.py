@@ -1,0 +1,1 @@
+"""The HTTP proxy that clients talk to."""

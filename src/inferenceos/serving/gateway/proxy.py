@@ -1,0 +1,207 @@
+"""A thin streaming proxy, so that the address stays while the engine behind it changes."""
+
+import asyncio
+import contextlib
+import hmac
+import re
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Server
+from inferenceos.engines.connection import USER_AGENT
+from inferenceos.errors import EngineFailure, InferenceOSError, Refused
+from inferenceos.serving.client_request import ClientRequest
+from inferenceos.serving.control import CONTROL_PATH
+from inferenceos.serving.faults import fault_log
+from inferenceos.serving.gateway.admission import HELD_SECONDS, Admission, Claim
+from inferenceos.serving.gateway.bodies import Bodies
+from inferenceos.serving.gateway.connections import Connections, Limits
+from inferenceos.serving.gateway.prompts import prompts_in
+from inferenceos.serving.gateway.refusals import cors_headers, refusal
+from inferenceos.serving.gateway.relay import passed_on, relay
+from inferenceos.serving.traffic import Ticket, Traffic
+
+_HEALTH = ("/health", "/v1/health")
+_STATIC = re.compile(r"/|[\w./@-]+\.(html|js|css|ico|svg|png|webp|woff2?|webmanifest|json|txt)")
+_WORKERS = 4
+
+
+@dataclass
+class Gateway:
+    traffic: Traffic
+    key: str
+    control_key: str
+    control: Callable[[str, bytes], str]
+    max_body_bytes: int
+    dialogue: Dialogue
+    record: Callable[[dict[str, Any]], None] | None = None
+
+    @contextlib.contextmanager
+    def listening(self, listener: socket.socket) -> Iterator[None]:
+        loop, stop = asyncio.new_event_loop(), asyncio.Event()
+        loop.set_exception_handler(lambda _, it: fault_log.error("", exc_info=it.get("exception")))
+        running = self._run(listener, Limits.of_this_process(), stop)
+        thread = threading.Thread(target=loop.run_until_complete, args=[running], daemon=True)
+        # Prompts are measured in threads of their own, so that control commands never wait.
+        self._workers = ThreadPoolExecutor(_WORKERS)
+        thread.start()
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join()
+            self._workers.shutdown(wait=False, cancel_futures=True)
+            loop.close()
+
+    async def _run(self, listener: socket.socket, limits: Limits, stop: asyncio.Event) -> None:
+        self._connections = Connections(self._handle, limits)
+        self._bodies = Bodies(self.max_body_bytes, self._connections.heard_from)
+        self._admission = Admission(
+            self.traffic, limits.model_requests, self._workers, self.dialogue
+        )
+        runner = web.ServerRunner(self._connections, shutdown_timeout=0.5)
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=limits.engine_connections, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "Content-Type", "User-Agent"),
+        ) as self._session:
+            await runner.setup()
+            accepting = asyncio.create_task(self._connections.accept_from(listener))
+            await stop.wait()
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            await runner.cleanup()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._connections.heard_from(request)
+        try:
+            return await self._route(request)
+        except InferenceOSError as error:
+            status = error.status if isinstance(error, Refused) and error.status else 409
+            return refusal(request, str(error), status)
+        except Exception as error:
+            fault_log.error("", exc_info=error)
+            return refusal(request, "The gateway failed on this request.", 500)
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, is_read = request.path, request.method in ("GET", "HEAD")
+        if path.startswith(CONTROL_PATH):
+            return await self._command(request)
+        if is_read and path in _HEALTH:
+            if not self.traffic.is_open:
+                raise Refused(self.traffic.refusal or "Loading model", 503)
+            return web.json_response({"status": "ok"}, headers=cors_headers(request))
+        if _presents(request, self.key):
+            async with self._bodies.holding(request) as body:
+                with self._connections.serving(request):
+                    return await self._proxy(request, ClientRequest(request.method, path, body))
+        # A browser's preflight never carries a key, and the engine answers it with no content.
+        if request.method == "OPTIONS" or (is_read and _STATIC.fullmatch(path)):
+            with self._connections.serving_keyless(request):
+                return await self._proxy_keyless(request)
+        raise Refused("Invalid API Key", 401)
+
+    async def _command(self, request: web.BaseRequest) -> web.Response:
+        if not _presents(request, self.control_key):
+            raise Refused("Invalid API Key", 401)
+        name = request.path.removeprefix(CONTROL_PATH)
+        async with self._bodies.holding(request) as body:
+            with self._connections.serving(request, limited=False):
+                return web.json_response(text=await asyncio.to_thread(self.control, name, body))
+
+    async def _proxy_keyless(self, request: web.BaseRequest) -> web.StreamResponse:
+        """It stays out of the traffic, so it can neither delay a pause nor pass for a hang."""
+        asked = ClientRequest(request.method, request.path)
+        while True:
+            ticket = Ticket(await self._admission.open_engine(), asked)
+            if (response := await self._send(request, ticket, Claim(asked), {})) is not None:
+                return response
+            await asyncio.sleep(HELD_SECONDS)
+
+    async def _proxy(self, request: web.BaseRequest, asked: ClientRequest) -> web.StreamResponse:
+        claim = Claim(asked)
+        while True:
+            async with self._admission.turn(claim) as server:
+                if (response := await self._visit(request, server, claim)) is not None:
+                    return response
+            await asyncio.sleep(HELD_SECONDS)
+
+    async def _visit(
+        self, request: web.BaseRequest, server: Server, claim: Claim
+    ) -> web.StreamResponse | None:
+        asked = claim.request
+        asked.check_context(server.loaded.context)
+        if not (ticket := self.traffic.enter(server, asked)):
+            return None
+        try:
+            return await self._send(request, ticket, claim, server.headers)
+        finally:
+            self.traffic.leave(ticket)
+            is_users_chat = "chat" in asked.path and request.headers.get("User-Agent") != USER_AGENT
+            was_answered = ticket.outcome == "answered" and asked.model_route
+            if self.record and asked.fields and was_answered and is_users_chat:
+                self.record(asked.fields)
+
+    async def _send(
+        self, request: web.BaseRequest, ticket: Ticket, claim: Claim, key: Mapping[str, str]
+    ) -> web.StreamResponse | None:
+        """None means that the request is to be sent again; its client has seen nothing."""
+        server, asked = ticket.server, ticket.request
+        body = server.admit(asked.method, asked.path, asked.fields) or asked.body
+        headers = {**passed_on(request.headers), **key}
+        headers.pop("Content-Encoding", None)  # It was decoded on the way in.
+        url = URL(server.url + request.rel_url.raw_path_qs, encoded=True)
+        ticket.outcome = "abandoned"
+        try:
+            await self._check_prompts_fit(server, asked)
+            answer = await self._session.request(
+                asked.method, url, data=body or None, headers=headers, allow_redirects=False
+            )
+        except asyncio.CancelledError:
+            claim.left_unseen = True
+            raise
+        except aiohttp.ClientConnectorError:
+            ticket.outcome = "unsent"  # It reached no engine, so it can wait for the next.
+            return None
+        except Refused:
+            ticket.outcome = "refused"
+            raise
+        except (aiohttp.ClientError, EngineFailure) as error:
+            ticket.outcome = "broken"
+            raise Refused("The engine was lost during this request. Send it again.", 502) from error
+        async with answer:
+            # This is how the engine says that the requests together have filled its context.
+            if answer.status == 500 and claim.has_shared and not claim.alone:
+                ticket.outcome, claim.alone = "refused", True
+                return None
+            return await relay(request, answer, ticket)
+
+    async def _check_prompts_fit(self, server: Server, asked: ClientRequest) -> None:
+        def fit() -> bool:
+            return all(server.fits(asked.path, prompt) for prompt in prompts_in(asked))
+
+        loop = asyncio.get_running_loop()
+        if server.cuts_prompts(asked.path) and not await loop.run_in_executor(self._workers, fit):
+            raise Refused(
+                f"The prompt exceeds the context length of {server.loaded.context} tokens. "
+                "Shorten it, or start the service with a larger --context.",
+                400,
+            )
+
+
+def _presents(request: web.BaseRequest, key: str) -> bool:
+    given = request.headers.get("Authorization") or request.headers.get("X-Api-Key", "")
+    return hmac.compare_digest(
+        re.sub(r"(?i)^bearer +", "", given).encode(errors="replace"), key.encode()
+    )

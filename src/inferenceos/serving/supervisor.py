@@ -1,0 +1,275 @@
+"""Owns the engine behind the gateway, and every change of its state."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from inferenceos.cards import check_effect, launch_for
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Loaded, Server
+from inferenceos.engines.installed import open_build
+from inferenceos.errors import EngineFailure, InferenceOSError, Refused
+from inferenceos.machine.owned import ProcessId
+from inferenceos.measure.workloads.workload import ask
+from inferenceos.options import ServiceOptions
+from inferenceos.record import Record
+from inferenceos.resolve.serving import ServedSetup
+from inferenceos.serving.control import Pause, Resume, Served, State, Status
+from inferenceos.serving.faults import describe_fault
+from inferenceos.serving.liveness import Liveness
+from inferenceos.serving.traffic import Traffic
+from inferenceos.setup import Setup
+from inferenceos.store import open_store
+
+_POLL_SECONDS = 0.2
+_PROBE_TOKENS = 8
+_READ_BACK = ("context", "slots", "threads", "batch", "micro_batch", "cache_types", "drafters")
+
+
+class Transition(Record):
+    state: State
+    reason: str
+    old_engine: ProcessId | None
+    new_engine: ProcessId | None
+    setup: Setup
+
+
+class Supervisor:
+    def __init__(
+        self, served: ServedSetup, options: ServiceOptions, dialogue: Dialogue, scratch: Path | None
+    ) -> None:
+        self.served = served
+        self.traffic = Traffic()
+        self.state: State = "stopped"
+        self.engine: ProcessId | None = None
+        self.failed = threading.Event()
+        self.left_when_asked = False
+        self._options, self._dialogue, self._scratch = options, dialogue, scratch
+        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._stack = contextlib.ExitStack()
+        self._weights = self._file_marks()
+        self._last_engine: ProcessId | None = None
+        self._proven_after = -1
+        """An engine has earned a recovery once more requests than this were answered."""
+        self._on_trial: Server | None = None
+        self._pause: tuple[Pause, float] | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        with self._stack:
+            self._load(self.served)
+            self._open("it was started")
+            watcher.start()
+            try:
+                yield
+            finally:
+                self.stop_soon()
+                watcher.join()
+                with self._lock:
+                    self._shut_down()
+
+    def stop_soon(self) -> None:
+        """Ends any load that is under way."""
+        self._stopping.set()
+        if on_trial := self._on_trial:
+            with contextlib.suppress(psutil.Error):
+                on_trial.process.kill()
+
+    def command(self, name: str, body: bytes) -> str:
+        after = 0
+        if name == "pause":
+            self._begin_pause(Pause.model_validate_json(body))
+        elif name == "resume":
+            with self._lock:
+                self._resume(Resume.model_validate_json(body))
+        else:
+            after = json.loads(body).get("after", 0)
+        return self.status(after).model_dump_json()
+
+    def status(self, after: int = 0) -> Status:
+        served = self.served
+        return Status(
+            state=self.state,
+            served=Served(
+                model_path=str(served.model.path),
+                manifest=served.model.manifest,
+                workload=served.workload,
+                setup=served.setup,
+                pinned=served.pinned,
+            ),
+            engine=self.engine,
+            loaded=self._server.loaded,
+            load_seconds=self._server.load_seconds,
+            in_flight=self.traffic.in_flight,
+            samples=tuple(self.traffic.samples(after)),
+            failure=self.traffic.refusal,
+        )
+
+    def _watch(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS) and not self.failed.is_set():
+            with self._lock:
+                try:
+                    self._look()
+                except InferenceOSError as error:
+                    self._give_up(str(error))
+                except BaseException as error:  # Whatever it was, nobody would be watching.
+                    self._give_up(f"Its supervision failed with {describe_fault(error)}.")
+
+    def _look(self) -> None:
+        if self._pause:
+            pause, deadline = self._pause
+            if pause.holder.is_gone() or time.monotonic() > deadline:
+                self._resume(Resume(proposal=pause.approval.proposal, keep=False))
+        elif self.state == "serving" and (loss := self._liveness.loss()):
+            self._recover(loss)
+        elif (breaks := self.traffic.breaks) and self._server.is_healthy():
+            self.traffic.excuse(breaks)
+
+    def _recover(self, loss: str) -> None:
+        has_suspects = self.traffic.blame_loss()
+        self._stack.close()
+        has_served = self.traffic.answered > self._proven_after
+        if not has_served and not has_suspects:
+            raise EngineFailure(f"Its replacement was lost before it had served a request. {loss}")
+        self._move("recovering", loss, None)
+        self._load(self.served, like=self._server.loaded)
+        if not has_served:
+            self._check_that_it_answers()
+        self._proven_after = self.traffic.answered
+        self._open("the replacement was verified")
+
+    def _check_that_it_answers(self) -> None:
+        """Tell requests that end an engine from an engine that any request would end."""
+        self._on_trial = self._server
+        try:
+            # A refusal is an answer too: an engine for embeddings takes no chat.
+            with contextlib.suppress(Refused):
+                if not self._stopping.is_set():
+                    self._server.chat(ask("Hello.", _PROBE_TOKENS))
+        except EngineFailure as error:
+            raise EngineFailure(f"Its replacement cannot answer any request. {error}") from error
+        finally:
+            self._on_trial = None
+
+    def _begin_pause(self, pause: Pause) -> None:
+        approval = pause.approval
+        with self._lock:
+            if time.time() > approval.lapses_at:
+                raise Refused("The approval has lapsed.")
+            now = (self.state, self.engine, self.served.setup, self.served.setup.context)
+            if now != ("serving", approval.engine, approval.setup, approval.candidate.context):
+                raise Refused("The approval was for another engine, setup or context.")
+            if self.served.pinned and approval.candidate != approval.setup:
+                raise Refused("A deployment or a reviewed profile is served only as it is.")
+            self.traffic.hold()
+            if not self.traffic.drain(self._options.timeouts.stall_seconds / 2):
+                self.traffic.open(self._server)
+                raise Refused("The requests in flight did not finish, so nothing was paused.")
+            self._server.save_prompts()
+            self._server.stop()
+            self._stack.close()
+            self._pause = pause, time.monotonic() + pause.seconds
+            self._move("paused", f"proposal {approval.proposal} was approved", None)
+
+    def _resume(self, resume: Resume) -> None:
+        if not self._pause or self._pause[0].approval.proposal != resume.proposal:
+            raise Refused("That pause is over: it outlasted the time that it was allowed.")
+        candidate, self._pause, problem = self._pause[0].approval.candidate, None, None
+        if resume.keep:
+            try:
+                build = open_build(candidate.engine, self._options.cache_dir)
+                self._load_and_try(replace(self.served, setup=candidate, build=build))
+                return self._open("the change was kept")
+            except InferenceOSError as error:
+                self._stack.close()
+                problem = error
+        try:
+            self._load_and_try(self.served)
+        except InferenceOSError as error:
+            self._give_up(str(error))
+            raise
+        self._open("the setup from before the pause is back")
+        if problem:
+            raise Refused(f"The new setup did not start, so the old one is back. {problem}")
+        return None
+
+    def _load_and_try(self, served: ServedSetup) -> None:
+        self._load(served)
+        self._server.chat(ask("Hello.", 2))
+        self._server.restore_prompts()
+        self.served, self._proven_after = served, -1
+
+    def _load(self, served: ServedSetup, like: Loaded | None = None) -> None:
+        setup, model, build = served.setup, served.model, served.build
+        if self._file_marks() != self._weights:
+            raise EngineFailure(f"{model.path} has changed since it was first loaded.")
+        if like and open_build(build.program, self._options.cache_dir).digest != build.digest:
+            raise EngineFailure(f"{build.program} has changed since it was first started.")
+        launch = launch_for(setup, build, model, setup.context)
+        launch = replace(launch, scratch=self._scratch, alias=served.alias)
+        timeouts = self._options.timeouts._replace(cancel=self._stopping)
+        server: Server = self._stack.enter_context(build.serve(launch, timeouts))
+        check_effect(setup, model, server.loaded, trusted=None if served.pinned else setup)
+        served.check(server.loaded)
+        if like and (changed := _differences(like, server.loaded)):
+            raise EngineFailure(f"The replacement differs in its {', '.join(changed)}.")
+        self._server, self._liveness = (
+            server,
+            Liveness(server, self.traffic, self._options.hang_seconds, timeouts.stall_seconds),
+        )
+
+    def _file_marks(self) -> list[tuple[int, int] | None]:
+        files = self.served.model.files
+        return [(p.stat().st_size, p.stat().st_mtime_ns) if p.exists() else None for p in files]
+
+    def _open(self, reason: str) -> None:
+        self.traffic.forget_samples()
+        self.traffic.open(self._server)
+        self._move("serving", reason, ProcessId.of(self._server.process))
+
+    def _give_up(self, reason: str) -> None:
+        self.traffic.hold()
+        self._stack.close()
+        if not self._stopping.is_set():
+            self.traffic.refusal = f"The engine cannot be recovered. {reason}"
+            try:
+                self._move("unrecoverable", reason, None)
+            finally:
+                self.failed.set()
+
+    def _shut_down(self) -> None:
+        was_open = self.traffic.is_open
+        self.traffic.hold()
+        self.traffic.refusal = self.traffic.refusal or "The server is stopping."
+        self.left_when_asked = self._server.stop() if was_open else self.state == "paused"
+        if not self.failed.is_set():
+            self._move("stopped", "it was asked to stop", None)
+
+    def _move(self, state: State, reason: str, engine: ProcessId | None) -> None:
+        old = self.engine or self._last_engine
+        if self.state != "stopped" and state not in ("stopped", "unrecoverable"):
+            self._dialogue.say(f"{state.capitalize()}: {reason.rstrip('.')}.")
+        self.state, self.engine, self._last_engine = state, engine, old
+        transition = Transition(
+            state=state, reason=reason, old_engine=old, new_engine=engine, setup=self.served.setup
+        )
+        try:
+            with open_store(self._options.data_dir) as store:
+                store.add_event("transition", transition)
+        except (InferenceOSError, OSError) as error:  # Such as a full disk.
+            self._dialogue.say(f"Serving goes on, but that was not recorded. {error}")
+
+
+def _differences(old: Loaded, new: Loaded) -> list[str]:
+    changed = [name for name in _READ_BACK if getattr(old, name) != getattr(new, name)]
+    backends = [
+        {b.place for b in each.buffers if not b.on_host and b.size_bytes} for each in (old, new)
+    ]
+    return changed + ["backend"] * (backends[0] != backends[1])

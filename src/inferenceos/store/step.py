@@ -1,0 +1,48 @@
+"""One thing that a search tried."""
+
+from enum import StrEnum
+from typing import Any
+
+from pydantic import model_validator
+
+from inferenceos.record import Record
+from inferenceos.setup import Value
+
+
+class StepOutcome(StrEnum):
+    KEPT = "kept"
+    """The change became part of the leading setup."""
+    FASTER = "faster"
+    """A speculation setting gained, and competes with the others that did."""
+    NO_GAIN = "no gain"
+    SLOWER = "slower"
+    SLOWS_A_CLASS = "slows a class"
+    NO_EFFECT = "it had no effect"
+    TOO_CLOSE = "too close to call"
+    FAILED = "failed"
+
+
+class Step(Record):
+    """A change that was tried, with its predicted gain beside the measured one."""
+
+    changes: dict[str, Value | None]
+    why: str
+    outcome: StepOutcome
+    verdict: str = ""
+    """The outcome as it is shown, which names the slower class or the failure."""
+    predicted: float | None = None
+    measured: float | None = None
+    predicted_acceptance: float | None = None
+    measured_acceptance: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, fields: Any) -> Any:
+        """Most outcomes are shown as they are. Releases up to 0.2.0 stored only the text."""
+        if not isinstance(fields, dict) or not (
+            text := fields.get("verdict") or fields.get("outcome")
+        ):
+            return fields
+        other = StepOutcome.SLOWS_A_CLASS if str(text).startswith("slows ") else StepOutcome.FAILED
+        outcome = text if text in list(StepOutcome) else other
+        return {"outcome": outcome, **fields, "verdict": str(text)}

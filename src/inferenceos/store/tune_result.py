@@ -1,0 +1,100 @@
+"""What a tune stores and reports. Old rows must keep parsing, so a new field needs a default."""
+
+from typing import Literal
+
+from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.quality import Quality
+from inferenceos.measure.statistics import Interval, Outcome
+from inferenceos.measure.stress import Stress
+from inferenceos.options import HARD_CAP_SECONDS, Effort, Goal
+from inferenceos.record import Record, Report
+from inferenceos.setup import Setup
+from inferenceos.store.step import Step
+
+State = Literal["normal", "degraded", "severely degraded", "unknown"]
+
+
+class Policy(Record):
+    effort: Effort
+    state: State
+    limit_seconds: float
+    """For the search. Confirmation and the quality gate always finish."""
+    hard_cap_seconds: float = HARD_CAP_SECONDS
+    worthwhile_gain: float
+    """A change is tried if it is predicted to gain this much."""
+    pass_seconds: float
+    """Requests are shortened until one of each class takes about this long."""
+    confirming_pass_seconds: float
+    """The same for confirmation, which a short time limit does not weaken."""
+    speculation_trials: int
+    sustained_seconds: float
+
+    @property
+    def tries_everything(self) -> bool:
+        return self.effort == "thorough"
+
+
+class Verdict(Record):
+    setup: Setup
+    outcome: Literal["improved", "retained", "inconclusive", "quality_regression"]
+    reason: str
+    quality: Quality | None = None
+    comparison: Comparison | None = None
+    """Against the setup that the user has now."""
+    against_defaults: Comparison | None = None
+    sustained_gain: float | None = None
+    trade_offs: tuple[str, ...] = ()
+    stress: Stress | None = None
+    shortfall_bytes: int = 0
+    """Of GPU memory, with the context full."""
+    pilot_seconds: float | None = None
+
+
+class Payoff(Record):
+    verdict: Literal["beneficial", "overhead-dominant", "neutral", "insufficient evidence"]
+    metric: str | None
+    gain: float | None
+    overhead: float
+    """Our own CPU time as a share of the run, without the model's work or any wait for a person."""
+    distortion: float
+    """Our CPU time during timed requests, as a share of those. It is no part of the overhead."""
+    break_even_requests: int | None
+
+
+class Accounts(Record):
+    policy: Policy
+    estimated_seconds: float
+    search_seconds: float
+    trials: int
+    resumed_trials: int
+    retries: int
+
+
+class TuneResult(Report):
+    outcome: Outcome
+    reason: str
+    speedup: Interval | None
+    """Against the setup that the tune started from, on the goal."""
+    saved: bool
+    loads: int
+    seconds: float
+    model: str
+    workload: str
+    goal: Goal
+    state: State
+    start: Setup
+    setup: Setup
+    """The better setup if one was found, else the one that is kept."""
+    engine_gain: float | None
+    """From the engine build alone, as the search measured it."""
+    settings_speedup: Interval | None
+    """From the settings alone, confirmed on one engine build."""
+    bandwidth_share: float | None
+    verdicts: tuple[Verdict, ...]
+    steps: tuple[Step, ...]
+    skipped: dict[str, str]
+    notes: tuple[str, ...]
+    accounts: Accounts
+    ran_out_of_time: bool = False
+    """Whether the search left something worth trying for lack of time."""
+    payoff: Payoff | None = None

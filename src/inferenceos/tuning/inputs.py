@@ -1,0 +1,86 @@
+"""What a search and its confirmation work from."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from inferenceos.cards import Demand, Situation
+from inferenceos.digests import text_digest
+from inferenceos.engines import Build, Loaded, build_for
+from inferenceos.machine import Machine, host, throughput
+from inferenceos.measure.workloads.workload import Workload
+from inferenceos.models import Model
+from inferenceos.options import TuneOptions
+from inferenceos.setup import ENGINE, Setup
+
+_CPU_SLACK = 1.5  # A CPU usually takes this much longer over a token than its bandwidth allows.
+
+
+@dataclass(frozen=True)
+class TuneInputs:
+    machine: Machine
+    model: Model
+    model_digest: str
+    builds: Sequence[Build]
+    drafts: Sequence[Model]
+    workload: Workload
+    start: Setup
+    """The setup to beat."""
+    users_own: Setup
+    """The setup that the user has without InferenceOS."""
+    options: TuneOptions
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return throughput.measure_bandwidth(self.machine.working_threads)
+
+    @property
+    def identity(self) -> str:
+        """It changes with the weights, the machine, or a file that the flags name."""
+        files = (Path(word).stat() for word in self.start.flags if os.path.isfile(word))  # noqa: PTH113
+        marks = [(file.st_size, file.st_mtime_ns) for file in files]
+        return text_digest(self.model_digest, self.machine.traits(), *marks)
+
+    def build_of(self, setup: Setup) -> Build:
+        return build_for(setup, self.builds)
+
+    def defaults_of(self, setup: Setup) -> Setup:
+        """The engine's defaults, but for skipped cards and the user's slots, which hold context."""
+        kept = (self.options.skipped_cards | {"slots"}) - {ENGINE}
+        return setup.defaults().changed(
+            {key: self.start.get(key) for key in kept if self.start.get(key) == setup.get(key)}
+        )
+
+    def situation(
+        self,
+        setup: Setup,
+        loaded: Loaded,
+        longest_prompt: float,
+        token_seconds: float | None = None,
+    ) -> Situation:
+        options = self.options
+        return Situation(
+            machine=self.machine,
+            model=self.model,
+            setup=setup,
+            build=self.build_of(setup),
+            loaded=loaded,
+            demand=Demand(
+                round(longest_prompt),
+                self.workload.reuses_prompts,
+                options.concurrency,
+                options.goal,
+                options.reserve_bytes,
+                may_trim_history=self.workload.is_users_own,
+            ),
+            free_memory_bytes=host.available_memory_bytes(),
+            builds=tuple(self.builds),
+            drafts=tuple(self.drafts),
+            cpu_alone_gain=token_seconds
+            * self.bandwidth
+            / (_CPU_SLACK * self.model.bytes_per_token)
+            if token_seconds and loaded.device_bytes
+            else 1.0,
+        )

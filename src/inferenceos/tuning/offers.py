@@ -1,0 +1,93 @@
+"""The changes that the cards offer in one situation, less those that cannot be made."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from inferenceos.cards import (
+    Card,
+    ChosenBy,
+    Offer,
+    Situation,
+    all_cards,
+    card_named,
+    supported_part,
+)
+from inferenceos.engines import build_for
+from inferenceos.errors import Unsupported
+from inferenceos.setup import ENGINE, Changes, Setup
+
+
+class OfferedChange(NamedTuple):
+    card: Card
+    offer: Offer
+    setup: Setup
+    """The situation's setup with the change applied."""
+
+
+class Offered(NamedTuple):
+    changes: list[OfferedChange]
+    passed_over: dict[str, str]
+    """Why each of the other cards has nothing to try, by card id."""
+
+
+def offered_changes(situation: Situation, skipped: Collection[str], chosen_by: ChosenBy) -> Offered:
+    found = Offered([], {})
+    for card in all_cards().values():
+        if card.chosen_by != chosen_by:
+            continue
+        if card.id in skipped:
+            found.passed_over[card.id] = "--skip"
+        elif flag := _users_flag_for(card, situation):
+            found.passed_over[card.id] = f"your own {flag} sets it"
+        elif not card.applies(situation):
+            found.passed_over[card.id] = f"needs {card.requires}"
+        else:
+            changes, obstacle = _possible_offers(card, situation, skipped)
+            found.changes.extend(changes)
+            found.passed_over.update({} if changes else {card.id: obstacle})
+    return found
+
+
+def _possible_offers(
+    card: Card, situation: Situation, skipped: Collection[str]
+) -> tuple[list[OfferedChange], str]:
+    """Return the offers that can be applied, and why the last of the others cannot."""
+    changes, obstacle = [], "it already has its best-known value"
+    for offer in card.offers(situation):
+        try:
+            setup = applied(situation, {**offer.together, card.id: offer.value})
+        except Unsupported as error:
+            obstacle = str(error)
+            continue
+        if blocked := set(skipped) & setup.changes_from(situation.setup).keys():
+            obstacle = f"needs {', '.join(blocked)}, which is skipped"
+        elif setup != situation.setup:
+            changes.append(OfferedChange(card, offer, setup))
+    return changes, obstacle
+
+
+def applied(situation: Situation, changes: Changes) -> Setup:
+    """Raises Unsupported if the build lacks one of the changes, or two cards conflict."""
+    wanted = situation.setup.changed(changes)
+    build = build_for(wanted, situation.builds)
+    setup, lacking = supported_part(wanted, build)
+    if refused := lacking.keys() & changes.keys():
+        raise Unsupported(lacking[refused.pop()])
+    if ENGINE in changes and (flag := build.unknown_flag(setup.flags)):
+        raise Unsupported(f"the build {build.name} has no {flag}")
+    for card_id, _ in setup.settings:
+        for other, value in card_named(card_id).conflicts_with.items():
+            if setup.get(other) == value:
+                raise Unsupported(f"{card_id} conflicts with {other}={value}")
+    return setup
+
+
+def _users_flag_for(card: Card, situation: Situation) -> str | None:
+    """A flag of the user's that the card owns but could not read stays as they wrote it."""
+    spelling = card.spellings.get(situation.build.kind)
+    return next((f for f in situation.setup.flags if spelling and f in spelling.flags), None)
+
+
+def without_speculation(setup: Setup) -> Setup:
+    simulated = (card.id for card in all_cards().values() if card.chosen_by == ChosenBy.SIMULATION)
+    return setup.changed(dict.fromkeys(simulated))

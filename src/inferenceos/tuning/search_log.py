@@ -1,0 +1,77 @@
+"""A search's clock, and its account of what was tried and what was not."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from statistics import geometric_mean
+
+from inferenceos import clock
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.runner import TrialRunner
+from inferenceos.measure.trial import Trial
+from inferenceos.setup import Changes, Setup
+from inferenceos.store import Run, Step
+
+
+class SearchLog:
+    def __init__(self, runner: TrialRunner, run: Run) -> None:
+        self.runner = runner
+        self.limit_seconds: float | None = None
+        self.steps: list[Step] = []
+        self.skipped: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.trials = self.resumed = 0
+        self.ran_out = False
+        """Whether something worth trying was left for lack of time."""
+        self._run = run
+        self._started = clock.now()
+        self._finished: dict[tuple[Setup, str], list[Trial]] = defaultdict(list)
+        self._earlier = run.earlier_steps()
+
+    @property
+    def elapsed(self) -> float:
+        return clock.now() - self._started
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.limit_seconds is None else self.limit_seconds - self.elapsed
+
+    def affords(self, seconds: float) -> bool:
+        return self.seconds_left is None or seconds <= self.seconds_left
+
+    def reuse(self, trials: Iterable[Trial]) -> None:
+        """Each of these is used once, in place of a load."""
+        for trial in trials:
+            if not trial.spoiled:
+                self._finished[trial.setup, trial.plan].append(trial)
+
+    def trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
+        self.trials += 1
+        # Transcripts are never stored, so they must be made again.
+        if not plan.transcribe and (finished := self._finished[setup, plan.digest]):
+            self.resumed += 1
+            return finished.pop(0)
+        self.runner.dialogue.status(title, self.seconds_left)
+        return self.runner.trial(setup, plan)
+
+    def record(self, step: Step) -> None:
+        self.steps.append(step)
+        self._run.add_step(step)
+        for card_id in step.changes:
+            self.skipped.pop(card_id, None)
+
+    def skip(self, card_id: str, reason: str) -> None:
+        if not any(card_id in step.changes for step in self.steps):
+            self.skipped.setdefault(card_id, reason)
+
+    def skip_all(self, reasons: Mapping[str, str]) -> None:
+        for card_id, reason in reasons.items():
+            self.skip(card_id, reason)
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self.runner.dialogue.say(text)
+
+    def earlier_gain(self, changes: Changes) -> float | None:
+        """What the same change gave in earlier tunes of this model family on this machine."""
+        gains = [step.measured or 0.5 for step in self._earlier if step.changes == changes]
+        return geometric_mean(gains) if gains else None

@@ -1,0 +1,1 @@
+"""The catalog commands that load a model."""

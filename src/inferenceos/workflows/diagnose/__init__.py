@@ -1,0 +1,1 @@
+"""The commands `diagnose`, `deep-diagnose` and `external`."""

@@ -1,0 +1,199 @@
+"""The `diagnose` commands: observe a setup or a running server, and say what slows it."""
+
+import contextlib
+import shlex
+from collections.abc import Sequence
+
+from inferenceos import clock
+from inferenceos.diagnosis import opinion
+from inferenceos.diagnosis.evidence import LARGE_GAP, WORTH_NAMING, Evidence, Speeds
+from inferenceos.diagnosis.findings import Finding, find, suspicions, unexplained_gap
+from inferenceos.diagnosis.observe import Observer
+from inferenceos.diagnosis.opinion import Opinion
+from inferenceos.dialogue import Dialogue
+from inferenceos.engines import Reply
+from inferenceos.errors import InferenceOSError
+from inferenceos.machine.usage import Usage, watching
+from inferenceos.measure.trial import figures
+from inferenceos.measure.validity import NoiseCheck
+from inferenceos.record import Report
+from inferenceos.settings import Settings
+from inferenceos.store import write_report
+from inferenceos.workflows.diagnose.target import DiagnosisTarget, open_target
+
+_CONTROLS = 2
+
+
+class Diagnosis(Report):
+    primary: str | None
+    """The costliest finding, if any is shown to cost speed."""
+    summary: str
+    findings: tuple[Finding, ...]
+    speeds: Speeds
+    ceiling: Speeds
+    """Predicted from this machine's measured bandwidth and arithmetic."""
+    unseen: tuple[str, ...]
+    opinion: Opinion | None = None
+    operations: dict[str, float] | None = None
+    """GPU seconds, with --ops."""
+    seconds: float
+    evidence: Evidence
+
+    @property
+    def cards_to_try(self) -> frozenset[str]:
+        """The cards that this diagnosis would have tried first."""
+        if self.evidence.spoiled:
+            return frozenset()
+        return frozenset(card for each in self.findings if each.cost for card in each.cards)
+
+
+def diagnose(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    deep: bool = False,
+    ops: bool = False,
+) -> Diagnosis:
+    with open_target(settings, flags, dialogue, "diagnose") as target:
+        result = examine(target, dialogue, deep, ops)
+        result = write_report("diagnose", result, settings.report_policy, dialogue)
+        target.finish(result)
+        return result
+
+
+def examine(
+    target: DiagnosisTarget, dialogue: Dialogue, deep: bool = False, ops: bool = False
+) -> Diagnosis:
+    started = clock.now()
+    dialogue.status("Watching a few real requests")
+    if target.workload.has_long_prompts:
+        dialogue.say("The workload's own prompts are timed at full length, for up to 5 minutes.")
+    with target.visit() as (endpoint, process, known):
+        observer = Observer(endpoint)
+        # The first request pages the weights in, so it counts only if it is all that there is.
+        with watching(process) as usage:
+            answered, used = observer.warm_up(), usage()
+        if answered:
+            with watching(process) as usage:
+                observer.run(target.workload)
+                used = usage()
+    seen = with_observations(known, observer, used, target.noise_check)
+    seen = seen.model_copy(update={"controls": _controls(target, seen, observer, dialogue)})
+    unseen, operations = list(target.unseen), None
+    if ops:
+        try:
+            operations = target.time_operations()
+        except InferenceOSError as error:
+            unseen.append(f"operations: {error}")
+    result = conclusion(seen, target, unseen)
+    more = {
+        "opinion": _second_opinion(target, result, dialogue) if deep else None,
+        "operations": operations,
+    }
+    return result.model_copy(update={**more, "seconds": clock.now() - started})
+
+
+def with_observations(
+    known: Evidence, observer: Observer, used: Usage, noise_check: NoiseCheck
+) -> Evidence:
+    return known.model_copy(
+        update={
+            "speeds": observer.speeds,
+            "short_speeds": observer.short_speeds,
+            "depth": observer.depth,
+            "timed_out": observer.timed_out,
+            "replies": tuple(observer.replies),
+            "reuse": tuple(observer.reuse),
+            "usage": used,
+            "spoiled": noise_check.objection(used.readings),
+        }
+    )
+
+
+def _controls(
+    target: DiagnosisTarget, seen: Evidence, observer: Observer, dialogue: Dialogue
+) -> dict[str, float]:
+    """The same requests again, with one suspected cause removed."""
+    if seen.spoiled or not (observer.sent and seen.can_reload):
+        return {}
+    suspected, gains = suspicions(seen), {}
+    testable = [each for each in find(seen) if suspected[each.id].remedy]
+    before = [reply for _, reply in observer.sent]
+    for finding in testable[:_CONTROLS]:
+        dialogue.status(f"Checking {finding.id} with a second run")
+        with contextlib.suppress(InferenceOSError), target.changed(finding.changes or {}) as other:
+            if Observer(other).warm_up():
+                after = [other.chat(ask, 2 * was.seconds + 1) for ask, was in observer.sent]
+                gains[finding.id] = _gain(before, after)
+    return gains
+
+
+def _gain(before: Sequence[Reply], after: Sequence[Reply]) -> float:
+    """Of generation or of the long prompt's reading, whichever the change does more for."""
+    old, new = (figures(replies, before) for replies in (before, after))
+    reading = old.first_token_seconds / new.first_token_seconds
+    generating = old.token_seconds / new.token_seconds if new.token_seconds else reading
+    overall = old.seconds / new.seconds
+    # One of the two may be far off by chance, so the whole must have gained too.
+    return max(reading, generating) if overall >= WORTH_NAMING else overall
+
+
+def conclusion(seen: Evidence, target: DiagnosisTarget, unseen: Sequence[str]) -> Diagnosis:
+    suspected = suspicions(seen)
+    findings = [
+        each.model_copy(update={"command": _command(suspected[each.id].command, target)})
+        for each in find(seen)
+    ]
+    if seen.spoiled:
+        bare = {"cost": None, "basis": None, "changes": None, "cards": (), "command": None}
+        findings = [each.model_copy(update=bare) for each in findings]
+    primary = next((each for each in findings if each.cost), None)
+    return Diagnosis(
+        primary=primary.id if primary else None,
+        summary=_summary(seen, primary),
+        findings=tuple(findings),
+        speeds=seen.speeds,
+        ceiling=seen.ceiling,
+        unseen=tuple(unseen),
+        seconds=0,
+        evidence=seen,
+    )
+
+
+def _command(words: tuple[str, ...] | None, target: DiagnosisTarget) -> str | None:
+    if words is None:
+        return None
+    return shlex.join(["inferenceos", *words, *target.arguments_for(words)])
+
+
+def _summary(seen: Evidence, primary: Finding | None) -> str:
+    gap, now, top = unexplained_gap(seen), seen.plain_speeds.generating, seen.ceiling.generating
+    if seen.spoiled:
+        return f"The measurement was spoiled, so it shows no cause: {seen.spoiled}. Run it again."
+    if primary:
+        return f"{primary.title}."
+    if gap is None or not (now and top):
+        return "No fault was seen, but there is no ceiling here to compare the speed with."
+    if gap >= LARGE_GAP:
+        return f"A sound setup would be {gap:.1f} times as fast, and no rule explains why."
+    where = (
+        "within what sound setups vary by" if gap >= WORTH_NAMING else "near its bandwidth limit"
+    )
+    return (
+        f"No fault was found. Generation, at {now / top:.0%} of the ceiling, is {where}. "
+        "Speculation can pass that ceiling, and `inferenceos tune` tries it."
+    )
+
+
+def _second_opinion(
+    target: DiagnosisTarget, result: Diagnosis, dialogue: Dialogue
+) -> Opinion | None:
+    if result.evidence.spoiled:
+        return None
+    dialogue.status("Asking a local model for a second opinion")
+    try:
+        with target.reasoner() as (name, endpoint):
+            advice = opinion.consult(endpoint, result.evidence, result.findings)
+    except InferenceOSError as error:
+        return Opinion(problem=str(error))
+    return Opinion(model=name, advice=advice)

@@ -1,0 +1,199 @@
+"""Prepares a command that measures: it resolves the options, and takes its turn on the machine."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from inferenceos.dialogue import Dialogue
+from inferenceos.digests import text_digest
+from inferenceos.engines.installed import open_build
+from inferenceos.errors import BadInput
+from inferenceos.machine import assumed_power_source, describe_machine
+from inferenceos.machine.gpu_readings import energy_counters
+from inferenceos.measure.runner import TrialRunner
+from inferenceos.measure.workloads.file import load_workload
+from inferenceos.measure.workloads.workload import Workload
+from inferenceos.models import Model
+from inferenceos.models.find import find_model
+from inferenceos.resolve.digests import weights_digest
+from inferenceos.resolve.drafts import usable_drafts
+from inferenceos.resolve.given import read_request
+from inferenceos.resolve.measuring import StartingPoint, served_by_default, starting_point
+from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+from inferenceos.store import Run, Store, Subject, open_store
+from inferenceos.tuning.inputs import TuneInputs
+from inferenceos.workflows.compile_offer import with_compiled_engine
+from inferenceos.workflows.turn import begin_measuring, measuring_turn
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: TuneInputs
+    subject: Subject
+    """The same model, workload and start, as the store records them."""
+    in_use: InUse | None
+    store: Store
+    settings: Settings
+    dialogue: Dialogue
+    runners: list[TrialRunner] = field(default_factory=list)
+    """One for each time that the job has measured."""
+
+    @property
+    def start(self) -> Setup:
+        return self.inputs.start
+
+    def starting_from(self, setup: Setup) -> "Job":
+        subject = self.subject.model_copy(update={"start": setup})
+        return replace(self, inputs=replace(self.inputs, start=setup), subject=subject)
+
+    @contextlib.contextmanager
+    def measuring(
+        self, kind: str, pause: contextlib.AbstractContextManager[None] | None = None
+    ) -> Iterator[tuple[TrialRunner, Run]]:
+        """Record a run of that kind in the store. `pause` stops a service meanwhile."""
+        with pause or contextlib.nullcontext():
+            noise_check = begin_measuring(self.settings.validity_rules, self.dialogue)
+            run = self._begin_run(kind)
+            runner = TrialRunner(
+                model=self.inputs.model,
+                context=self.start.context,
+                builds=self.inputs.builds,
+                timeouts=self.settings.timeouts,
+                noise_check=noise_check,
+                journal=run,
+                dialogue=self.dialogue,
+                start=self.start,
+            )
+            self.runners.append(runner)
+            yield runner, run
+
+    def _begin_run(self, kind: str) -> Run:
+        """`Store.begin` says what the three digests are for."""
+        inputs, options, subject = self.inputs, self.inputs.options, self.subject
+        study = text_digest(
+            inputs.identity,
+            (
+                subject.context,
+                subject.workload,
+                self.start.get("gpu"),
+                self.settings.reserve_vram,
+                inputs.workload.identity,
+                subject.power_source,
+                self.start.flags,
+            ),
+            sorted(build.digest for build in inputs.builds),
+            [weights_digest(draft, self.settings.cache_dir) for draft in inputs.drafts],
+            options.concurrency,
+        )
+        request = text_digest(
+            kind,
+            options.effort,
+            options.time_limit_seconds,
+            options.goal,
+            sorted(options.skipped_cards),
+            inputs.users_own.settings,
+            self.dialogue.can_ask,
+        )
+        model = inputs.model
+        family = text_digest(subject.machine, model.architecture, model.main_type, options.goal)
+        return self.store.begin(kind, subject, study, request, family)
+
+
+@contextlib.contextmanager
+def open_job(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    tuning: bool = False,
+    compile_engine: bool = False,
+    measures: bool = True,
+) -> Iterator[Job]:
+    """A job that does not measure neither waits for its turn nor loads the model."""
+    request, cache = settings.setup_request(flags), settings.cache_dir
+    workload, draft = _checked_options(settings, dialogue)
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(open_store(settings.data_dir))
+        last_tune = None if tuning else latest_tune(store, request)
+        given = read_request(request, settings.sources, dialogue, last_tune)
+        if tuning:
+            builds = with_compiled_engine(
+                given.builds, describe_machine(), cache, compile_engine, dialogue
+            )
+            given = replace(given, builds=builds)
+        dialogue.status("Identifying the weights")
+        # The command that we wait for may save a setup, so ours is read only afterwards.
+        if measures:
+            stack.enter_context(measuring_turn(settings.data_dir, dialogue))
+        served = served_by_default(given, store, dialogue)
+        if served and not request.workload:
+            with contextlib.suppress(BadInput):  # Its file may be gone.
+                workload = load_workload(served.tune.workload)
+        timeouts = settings.timeouts if measures else None
+        start = starting_point(
+            given, workload.name, served, store, timeouts, dialogue, saved_beats_flags=tuning
+        )
+        yield _job(given.model, draft, workload, start, store, settings, dialogue)
+
+
+@contextlib.contextmanager
+def open_job_at(
+    model: Model, setup: Setup, settings: Settings, dialogue: Dialogue
+) -> Iterator[Job]:
+    """For a command that already knows its model and setup."""
+    workload, draft = _checked_options(settings, dialogue)
+    cache = settings.cache_dir
+    with open_store(settings.data_dir) as store, measuring_turn(settings.data_dir, dialogue):
+        in_use = setup_in_use(store, weights_digest(model, cache), setup.context, workload.name)
+        source = in_use.tune.context_source if in_use else None
+        start = StartingPoint(setup, [open_build(setup.engine, cache)], setup, source, in_use)
+        yield _job(model, draft, workload, start, store, settings, dialogue)
+
+
+def _checked_options(settings: Settings, dialogue: Dialogue) -> tuple[Workload, Model | None]:
+    """Refuse bad input before any engine is installed. Return the workload and the named draft."""
+    if settings.tune_options.goal == "energy" and not energy_counters():
+        raise BadInput(
+            "--goal energy needs an energy counter, and neither NVML's nor RAPL's can be read "
+            "here. Use --goal speed: the same work done sooner usually takes less energy."
+        )
+    workload = load_workload(settings.workload or "mixed")
+    draft = find_model(settings.draft, settings.cache_dir, dialogue) if settings.draft else None
+    return workload, draft
+
+
+def _job(
+    model: Model,
+    draft: Model | None,
+    workload: Workload,
+    start: StartingPoint,
+    store: Store,
+    settings: Settings,
+    dialogue: Dialogue,
+) -> Job:
+    options, cache = settings.tune_options, settings.cache_dir
+    inputs = TuneInputs(
+        machine=describe_machine(),
+        model=model,
+        model_digest=weights_digest(model, cache),
+        builds=start.builds,
+        drafts=[] if "draft" in options.skipped_cards else usable_drafts(model, draft, cache),
+        workload=workload,
+        start=start.setup,
+        users_own=start.users_own,
+        options=options,
+    )
+    subject = Subject(
+        model_path=str(model.path),
+        model_digest=inputs.model_digest,
+        model_file_bytes=model.path.stat().st_size,
+        context=start.setup.context,
+        workload=workload.name,
+        power_source=assumed_power_source(),
+        machine=inputs.machine.traits(),
+        start=start.setup,
+        manifest=model.manifest,
+        context_source=start.context_source,
+    )
+    return Job(inputs, subject, start.in_use, store, settings, dialogue)

@@ -1,0 +1,121 @@
+"""The unattended loop: diagnose, tune, keep or revert, and write a deployment."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from inferenceos.atomic import check_output
+from inferenceos.dialogue import Dialogue
+from inferenceos.measure.experiment import Comparison
+from inferenceos.record import Report
+from inferenceos.resolve.digests import draft_digest
+from inferenceos.settings import Settings
+from inferenceos.setup import Setup
+from inferenceos.store import write_report
+from inferenceos.store.deployment import Deployment, Round, write_deployment
+from inferenceos.store.store import UNAPPROVED_TUNE
+from inferenceos.store.tune_result import Payoff
+from inferenceos.tuning.policy import policy_for
+from inferenceos.workflows.diagnose.diagnose import Diagnosis, examine
+from inferenceos.workflows.diagnose.target import own_setup
+from inferenceos.workflows.job import Job, open_job
+from inferenceos.workflows.payoff import Stopwatch
+from inferenceos.workflows.tune import run_tune
+
+_MOST_ROUNDS, _LEAST_SECONDS = 4, 20
+_FROM_TUNE = ("outcome", "reason", "speedup", "setup")
+
+
+class OptimizeResult(Report):
+    deployment: str
+    outcome: str
+    reason: str
+    saved: bool
+    setup: Setup
+    rounds: tuple[Round, ...]
+    seconds: float
+    payoff: Payoff
+
+
+def optimize(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    yes: bool = False,
+    output: Path | None = None,
+    force: bool = False,
+) -> OptimizeResult:
+    """Nothing is asked. Without `yes` the deployment is written, and no setup is saved."""
+    made = datetime.now(UTC)
+    path = output or settings.data_dir / "deployments" / f"{made:%Y%m%dT%H%M%S.%fZ}.json"
+    check_output(path, force)
+    dialogue.can_ask, stopwatch = False, Stopwatch(dialogue)
+    budget = settings.time or _MOST_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
+    rounds, kept, reason = list[Round](), list[Comparison](), "the rounds ran out"
+    with open_job(settings, flags, dialogue, tuning=True) as job:
+        saved = job.in_use.source if job.in_use else None
+        device_bytes, more_to_try = saved.device_bytes if saved else 0, True
+        for _ in range(_MOST_ROUNDS):
+            if rounds and budget - stopwatch.seconds < _LEAST_SECONDS:
+                reason = "the time ran out"
+                break
+            diagnosis = _diagnosis(job, flags)
+            if not (more_to_try or diagnosis.cards_to_try):
+                reason = "nothing worthwhile is left"
+                break
+            limit = min(budget, max(budget - stopwatch.seconds, _LEAST_SECONDS))
+            if settings.time:
+                options = job.inputs.options._replace(time_limit_seconds=limit)
+                job = replace(job, inputs=replace(job.inputs, options=options))
+            kind = "tune" if yes else UNAPPROVED_TUNE
+            result = run_tune(job, Stopwatch(dialogue), yes, fresh=bool(rounds), kind=kind)
+            rounds.append(
+                Round(finding=diagnosis.primary, **{k: getattr(result, k) for k in _FROM_TUNE})
+            )
+            job = job.starting_from(result.setup)
+            if result.outcome == "improved":
+                winner = result.verdicts[-1]
+                kept += [winner.comparison] if winner.comparison else []
+                device_bytes = winner.stress.needed_bytes if winner.stress else 0
+            # After each round, so that a failure in the next loses nothing.
+            deployment = _deployment(job, rounds, device_bytes)
+            write_deployment(deployment, path, settings.data_dir, replace=force or len(rounds) > 1)
+            dialogue.note_change(f"The deployment {path} was written.")
+            if result.outcome != "improved":
+                reason = result.reason
+                break
+            more_to_try = result.ran_out_of_time
+    outcome = OptimizeResult(
+        deployment=str(path.absolute()),
+        outcome="improved" if kept else rounds[-1].outcome,
+        reason=reason,
+        saved=bool(yes and kept),
+        setup=job.start,
+        rounds=tuple(rounds),
+        seconds=stopwatch.seconds,
+        payoff=stopwatch.payoff(kept, job.runners),
+    )
+    return write_report("optimize", outcome, settings.report_policy, dialogue)
+
+
+def _deployment(job: Job, rounds: Sequence[Round], device_bytes: int) -> Deployment:
+    return Deployment(
+        subject=job.subject,
+        setup=job.start,
+        engine_digest=job.inputs.build_of(job.start).digest,
+        draft_digest=draft_digest(job.start, job.settings.cache_dir),
+        device_bytes=device_bytes,
+        created_at=datetime.now(UTC),
+        created_by=f"inferenceos {importlib.metadata.version('inferenceos')}",
+        rounds=tuple(rounds),
+    )
+
+
+def _diagnosis(job: Job, flags: Sequence[str]) -> Diagnosis:
+    with job.measuring("diagnose") as (runner, run):
+        diagnosis = examine(own_setup(job, runner, run, flags), job.dialogue)
+        run.finish(diagnosis)
+    job.dialogue.say(diagnosis.summary)
+    return diagnosis

@@ -1,0 +1,69 @@
+"""Whether a run was worth its time, from timings already taken. It informs, and never vetoes."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+from inferenceos import clock
+from inferenceos.dialogue import Dialogue
+from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.runner import TrialRunner
+from inferenceos.measure.statistics import MINIMUM_GAIN
+from inferenceos.store.tune_result import Payoff
+
+_MOST_OVERHEAD, _MOST_DISTORTION = 0.2, 0.25
+_METRICS = ("throughput", "latency", "memory")
+
+
+def payoff(
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+    seconds: float,
+    overhead: float,
+    distortion: float,
+) -> Payoff:
+    """Each side gives requests a second as throughput, seconds as latency, or bytes as memory."""
+    metric = next((name for name in _METRICS if before.get(name) and after.get(name)), None)
+    gain = metric and after[metric] / before[metric]
+    gain = 1 / gain if gain and metric != "throughput" else gain or None
+    saving = 1 / before[metric] - 1 / after[metric] if metric == "throughput" else 0
+    return Payoff(
+        verdict="insufficient evidence"
+        if gain is None or distortion > _MOST_DISTORTION
+        else "overhead-dominant"
+        if overhead > _MOST_OVERHEAD
+        else "beneficial"
+        if gain >= MINIMUM_GAIN
+        else "neutral",
+        metric=metric,
+        gain=gain,
+        overhead=overhead,
+        distortion=distortion,
+        break_even_requests=math.ceil(seconds / saving) if saving > 0 else None,
+    )
+
+
+class Stopwatch:
+    def __init__(self, dialogue: Dialogue) -> None:
+        self._dialogue = dialogue
+        self._started, self._cpu = clock.now(), time.process_time()
+        self._waited = dialogue.waited_seconds
+
+    @property
+    def seconds(self) -> float:
+        return clock.now() - self._started
+
+    def payoff(self, kept: Sequence[Comparison] | None, runners: Sequence[TrialRunner]) -> Payoff:
+        """`kept` is each confirmed change in turn, or None where nothing had a baseline."""
+        seconds = self.seconds - (self._dialogue.waited_seconds - self._waited)
+        timed_seconds = sum(runner.timed_seconds for runner in runners)
+        timed_cpu = sum(runner.timed_cpu_seconds for runner in runners)
+        ours = time.process_time() - self._cpu - timed_cpu
+        before = {} if kept is None else {"throughput": 1.0}
+        after = dict(before)
+        if kept:
+            times = [each.metrics["request_seconds"] for each in kept]
+            before["throughput"] = 1 / times[0].before.estimate
+            after["throughput"] = before["throughput"] * math.prod(t.gain.estimate for t in times)
+        distortion = timed_cpu / timed_seconds if timed_seconds else 0.0
+        return payoff(before, after, seconds, ours / seconds, distortion)

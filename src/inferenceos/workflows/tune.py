@@ -1,0 +1,215 @@
+"""The main job: find a faster setup, prove it, ask, and save it."""
+
+import math
+from collections.abc import Sequence
+
+from inferenceos.cards import card_named, supported_part
+from inferenceos.dialogue import Dialogue
+from inferenceos.measure.statistics import Outcome
+from inferenceos.measure.trial import Trial
+from inferenceos.measure.validity import Spoiled
+from inferenceos.settings import Settings
+from inferenceos.setup import ENGINE, Setup, Value, changes_text
+from inferenceos.store import Run, Saved, StepOutcome, parsed, write_report
+from inferenceos.store.tune_result import Accounts, TuneResult, Verdict
+from inferenceos.tuning.confirm import Confirmer
+from inferenceos.tuning.gpu_placement import placer_for
+from inferenceos.tuning.pilot import PILOT, first_that_loads, pace_of
+from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.search import SearchResult, policy_after, search
+from inferenceos.tuning.search_log import SearchLog
+from inferenceos.workflows.hints import hints_for
+from inferenceos.workflows.job import Job, open_job
+from inferenceos.workflows.payoff import Stopwatch
+from inferenceos.workflows.saving import finish_run, saved_from, state_of
+
+
+def tune(
+    settings: Settings,
+    flags: Sequence[str],
+    dialogue: Dialogue,
+    yes: bool = False,
+    build_engine: bool = False,
+    fresh: bool = False,
+) -> TuneResult:
+    stopwatch = Stopwatch(dialogue)
+    with open_job(settings, flags, dialogue, tuning=True, compile_engine=build_engine) as job:
+        return run_tune(job, stopwatch, yes, fresh)
+
+
+def run_tune(
+    job: Job, stopwatch: Stopwatch, yes: bool, fresh: bool, kind: str = "tune"
+) -> TuneResult:
+    with job.measuring(kind) as (runner, run):
+        attempt = _Tune(job, run, SearchLog(runner, run), yes, fresh)
+        try:
+            attempt.search_and_confirm()
+        except Spoiled as error:
+            attempt.ending = ("inconclusive", str(error))
+        finish_run(run, result := attempt.result(stopwatch), attempt.saved, job.dialogue)
+        # The report comes last, so that a kill never leaves one of a setup that was not saved.
+        return write_report("tune", result, job.settings.report_policy, job.dialogue)
+
+
+class _Tune:
+    def __init__(self, job: Job, run: Run, search_log: SearchLog, yes: bool, fresh: bool) -> None:
+        self.job, self.run, self.search_log = job, run, search_log
+        self._yes, self._fresh = yes, fresh
+        self._answers: dict[str, bool] = {}
+        self.policy = policy_for(
+            job.inputs.options.effort, "unknown", job.inputs.options.time_limit_seconds
+        )
+        self.baseline = job.start
+        self.search_result: SearchResult | None = None
+        self.verdicts: list[Verdict] = []
+        self.saved: Saved | None = None
+        self.ending: tuple[Outcome, str] | None = None
+        self.search_seconds = self.estimated_seconds = 0.0
+
+    def search_and_confirm(self) -> None:
+        job, search_log = self.job, self.search_log
+        baseline = first_that_loads(job.inputs, search_log)
+        self.baseline = baseline.setup
+        state = state_of(job, self.run, baseline)
+        self.policy = policy_after(job.inputs, baseline, state)
+        search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
+        if state in ("degraded", "severely degraded"):
+            search_log.note(f"Against its stored baseline, this setup's speed is {state}.")
+        placer = placer_for(job.inputs, search_log.runner)
+        self.search_result = self._without_searching(baseline) or search(
+            job.inputs, search_log, self.policy, baseline, placer, hints_for(job)
+        )
+        self.search_seconds = search_log.elapsed
+        finalists = self.search_result.finalists
+        confirmer = Confirmer(
+            job.inputs, search_log.runner, self.policy, baseline, self.search_result, placer
+        )
+        self.estimated_seconds += confirmer.seconds(finalists[0]) if finalists else 0
+        self.verdicts = confirmer.best_of(finalists)
+        self._ask_and_save(confirmer)
+
+    def _ask_and_save(self, confirmer: Confirmer) -> None:
+        """Saves the winner once every change in it has been accepted."""
+        confirmed = set()
+        while winner := self._winner:
+            self.job.dialogue.show(winner)
+            accepted = self._accepted_part(winner.setup)
+            if accepted == winner.setup:
+                self.saved = saved_from(winner, self.job, self.run)
+                return
+            if accepted == self.job.start or accepted in confirmed:
+                return
+            self.job.dialogue.say(
+                "That combination has not been measured, so it is confirmed first."
+            )
+            confirmed.add(accepted)
+            self.verdicts += confirmer.best_of([accepted])
+        if self.baseline != self.job.start and self._accepted_part(self.baseline) == self.baseline:
+            self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
+
+    def _without_searching(self, baseline: Trial) -> SearchResult | None:
+        """A search whose every input is the same as last time would find the same."""
+        if self._fresh or self.policy.state != "normal":
+            return None
+        if interrupted := self.run.interrupted_trials():
+            self.search_log.reuse(interrupted)
+            self.search_log.note(
+                f"Resuming an interrupted tune, of which {len(interrupted)} trials are kept."
+            )
+            return None
+        stored = self.run.earlier_result()
+        last = parsed(TuneResult, stored) if stored else None
+        if last is None or last.outcome == "inconclusive" or baseline.setup != self.job.start:
+            return None
+        if last.setup == baseline.setup:
+            self.ending = (
+                "retained",
+                "nothing has changed since the last tune; --fresh searches again",
+            )
+            return SearchResult([], pace_of(baseline))
+        if last.start != baseline.setup or last.saved:
+            return None
+        self.search_log.note(
+            "The last tune's winner was not saved, so it goes straight to confirmation."
+        )
+        self.search_log.steps += last.steps
+        pilot = self.search_log.trial(last.setup, PILOT, "Loading the last tune's winner")
+        return None if pilot.failure else SearchResult([last.setup], pace_of(pilot))
+
+    @property
+    def _winner(self) -> Verdict | None:
+        return next((each for each in self.verdicts[-1:] if each.outcome == "improved"), None)
+
+    def _accepted_part(self, setup: Setup) -> Setup:
+        """Each change is asked about once, and a "no" stands."""
+        accepted: dict[str, Value | None] = {}
+        for key, value in setup.changes_from(self.job.start).items():
+            question = f"Apply {changes_text({key: value})} ({card_named(key).setting})?"
+            if question not in self._answers:
+                self._answers[question] = self._yes or self.job.dialogue.ask(question)
+            accepted |= {key: value} if self._answers[question] else {}
+        part = self.job.start.changed(accepted)
+        return supported_part(part, self.job.inputs.build_of(part))[0]
+
+    def _outcome(self) -> tuple[Outcome, str]:
+        if self.ending:
+            return self.ending
+        if not self.verdicts and self.baseline != self.job.start:
+            return "retained", "your setup does not run, and nothing beat the first one that does"
+        if not self.verdicts and self.search_log.ran_out:
+            return "retained", "time ran out before anything better was found; try a larger --time"
+        if not self.verdicts:
+            return "retained", "nothing better was found"
+        last = self.verdicts[-1]
+        if last.outcome == "quality_regression":
+            return "retained", f"the faster setup failed the quality gate ({last.reason})"
+        return last.outcome, last.reason
+
+    def result(self, stopwatch: Stopwatch) -> TuneResult:
+        job, search_log = self.job, self.search_log
+        winner = None if self.ending else self._winner
+        comparison = winner.comparison if winner else None
+        new_engine = comparison is not None and comparison.before.engine != comparison.after.engine
+        on_one_engine = winner.against_defaults if winner and new_engine else comparison
+        engine_gains = [
+            s.measured
+            for s in search_log.steps
+            if ENGINE in s.changes and s.outcome == StepOutcome.KEPT
+        ]
+        outcome, reason = self._outcome()
+        return TuneResult(
+            outcome=outcome,
+            reason=reason,
+            speedup=comparison.speedup if comparison else None,
+            saved=self.saved is not None,
+            loads=search_log.runner.loads,
+            seconds=stopwatch.seconds,
+            model=str(job.inputs.model.path),
+            workload=job.inputs.workload.name,
+            goal=job.inputs.options.goal,
+            state=self.policy.state,
+            start=job.start,
+            setup=winner.setup if winner else self.baseline,
+            engine_gain=math.prod(filter(None, engine_gains))
+            if new_engine and engine_gains
+            else None,
+            settings_speedup=on_one_engine.speedup if on_one_engine else None,
+            bandwidth_share=self.search_result.bandwidth_share if self.search_result else None,
+            verdicts=tuple(self.verdicts),
+            steps=tuple(search_log.steps),
+            skipped=search_log.skipped,
+            notes=tuple(search_log.notes),
+            accounts=Accounts(
+                policy=self.policy,
+                estimated_seconds=self.estimated_seconds,
+                search_seconds=self.search_seconds,
+                trials=search_log.trials,
+                resumed_trials=search_log.resumed,
+                retries=search_log.runner.retries,
+            ),
+            ran_out_of_time=search_log.ran_out,
+            payoff=stopwatch.payoff(
+                [comparison] if comparison else None if outcome == "inconclusive" else [],
+                [search_log.runner],
+            ),
+        )

@@ -1,0 +1,67 @@
+"""The speculation search, replayed on real trials of the 135M that benchmarks/recording.py made."""
+
+from pathlib import Path
+
+import pytest
+from support.replay import replay
+
+from inferenceos.cards import all_cards
+from inferenceos.store import StepOutcome
+
+RECORDING = Path(__file__).parents[1] / "fixtures/edit-135m.json.gz"
+pytestmark = pytest.mark.usefixtures("scripted")
+
+
+def search(change_reply=None, **settings):
+    def edit(trial):
+        if not (change_reply and trial.setup.get("ngram")):
+            return trial
+        replies = {
+            name: tuple(reply.model_copy(update=change_reply(name, reply)) for reply in each)
+            for name, each in trial.replies.items()
+        }
+        return trial.model_copy(update={"replies": replies})
+
+    return replay(RECORDING, "edit", list(all_cards().keys() - {"ngram"}), edit, **settings)
+
+
+def tried_setups(run):
+    return {setup for setup, _ in run.runner.asked if setup.get("ngram")}
+
+
+def test_hundreds_of_settings_are_simulated_and_a_few_loads_find_the_winner():
+    run = search()
+    steps = run.search_log.steps
+    assert 1 <= len(steps) <= 3
+    assert StepOutcome.FAILED not in {step.outcome for step in steps}
+    best = max(steps, key=lambda step: step.measured)
+    assert run.result.finalists[0].values.items() >= best.changes.items()
+    assert best.measured > 1.2
+
+
+def test_the_simulation_predicts_what_the_engine_then_did():
+    step = search().search_log.steps[0]
+    assert step.predicted_acceptance == pytest.approx(step.measured_acceptance, abs=0.1)
+    assert step.predicted == pytest.approx(step.measured, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        (
+            lambda name, r: {"seconds": r.seconds * (6 if name == "edit-prose" else 0.5)},
+            "slows a class",
+        ),
+        (lambda name, r: {"accepted": 0}, "it had no effect"),
+    ],
+)
+def test_the_real_trial_overrules_the_simulation(change, outcome):
+    run = search(change)
+    assert run.search_log.steps[0].outcome == outcome
+    assert not tried_setups(run) & set(run.result.finalists)
+
+
+def test_a_goal_that_speculation_cannot_help_costs_no_load():
+    run = search(goal="latency")
+    assert (tried_setups(run), run.result.finalists) == (set(), [])
+    assert "cannot help" in run.search_log.skipped["ngram"]
