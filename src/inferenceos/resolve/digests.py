@@ -15,7 +15,7 @@ def weights_digest(model: Model, cache: Path) -> str:
 
 
 def draft_digest(setup: Setup, cache: Path) -> str | None:
-    """None if the setup has no draft model, or if its file is gone."""
+    """Return the draft model's digest, or None if the setup has none or its file is gone."""
     with contextlib.suppress(BadInput):
         if draft := setup.get("draft"):
             return weights_digest(open_model(Path(Drafting.of(draft).path)), cache)

@@ -8,12 +8,12 @@ from inferenceos.errors import BadInput
 from inferenceos.models import Model
 from inferenceos.models.library import drafts_for
 
-_DRAFTS_TRIED = 2
+_MAX_DRAFTS = 2
 
 
 def usable_drafts(model: Model, named: Model | None, cache: Path) -> list[Model]:
     if named is None:
-        return list(itertools.islice(drafts_for(model, cache), _DRAFTS_TRIED))
+        return list(itertools.islice(drafts_for(model, cache), _MAX_DRAFTS))
     if method_of(named) == "draft-simple" and not model.shares_tokenizer(named):
         raise BadInput(
             f"{named.path} has another tokenizer than the model, so it cannot draft for it."

@@ -22,7 +22,7 @@ from inferenceos.options import Sources
 def usable_builds(
     names: Sequence[str], sources: Sources, dialogue: Dialogue, last_used: str | None = None
 ) -> list[Build]:
-    """The engines named by --engine, else each llama-server here, else a newly installed one."""
+    """Return the builds named by --engine, else every llama-server found, else install one."""
     cache = sources.cache_dir
     if names:
         return distinct([open_build(name, cache) for name in names])
@@ -36,7 +36,10 @@ def usable_builds(
 def with_modelfile_engine_first(
     builds: Sequence[Build], model: Model, names: Sequence[str], cache: Path, dialogue: Dialogue
 ) -> list[Build]:
-    """An Ollama model starts from Ollama. Other engines stay only if they would serve the same."""
+    """Put Ollama first if the model is one of Ollama's.
+
+    Another build is kept only if it would serve the model in the same way.
+    """
     if not model.manifest:
         return list(builds)
     installed = [] if names else modelfile_builds(cache)[:1]

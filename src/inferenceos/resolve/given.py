@@ -1,4 +1,4 @@
-"""From the user's options and flags to the model and the engines that they mean."""
+"""Resolves the user's options and flags to a model and engine builds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,22 +17,22 @@ from inferenceos.store import Subject
 
 @dataclass(frozen=True)
 class Given:
-    """The user's request with its names looked up. The store fills in the rest of the setup."""
+    """The user's request, with its model and engines looked up. Saved setups are not yet read."""
 
     request: SetupRequest
     cache: Path
     model: Model
     builds: list[Build]
-    """The first is the engine that the user has now."""
+    """The usable builds, starting with the user's current one."""
     flags: UserFlags
-    model_is_from: Subject | None
-    """The earlier tune whose model was taken, because the user named none."""
+    model_from_tune: Subject | None
+    """The earlier tune that supplied the model, if the user named none."""
 
 
 def read_request(
     request: SetupRequest, sources: Sources, dialogue: Dialogue, last_tune: Subject | None = None
 ) -> Given:
-    """`last_tune` supplies the model and the engine if the user names none."""
+    """Look up the request's model and engines. `last_tune` supplies any that it does not name."""
     cache = sources.cache_dir
     # The model comes first, so that a bad file is refused before any engine is installed.
     named = find_model(request.model, cache, dialogue) if request.model else None
@@ -43,7 +43,7 @@ def read_request(
         builds.sort(key=lambda build: not build.capabilities.takes_flags)
     flags = read_flags(arguments, builds[0])
     if request.gpu is not None:
-        # Spelling the value fails if there is no such GPU.
+        # Writing the flag raises an error if there is no such GPU.
         card_named("gpu").spelling_for(builds[0]).write(request.gpu, builds[0])
         flags.values["gpu"] = request.gpu
     if flags.model:
@@ -53,14 +53,14 @@ def read_request(
         named = in_flags
     if ignored := builds[0].ignored_variables():
         dialogue.say(f"Ignoring {', '.join(ignored)}. To use such settings, pass them after `--`.")
-    model = named or usual_model(last_tune, cache, dialogue)
+    model = named or default_model(last_tune, cache, dialogue)
     if not arguments:
         builds = with_modelfile_engine_first(builds, model, request.engines, cache, dialogue)
     return Given(request, cache, model, builds, flags, None if named else last_tune)
 
 
-def usual_model(tune: Subject | None, cache: Path, dialogue: Dialogue) -> Model:
-    """The model of that tune, wherever it is now. With no tune, the user picks one."""
+def default_model(tune: Subject | None, cache: Path, dialogue: Dialogue) -> Model:
+    """Return the tune's model, even if its file has moved. With no tune, ask the user for one."""
     if tune is None:
         return offer_model(cache, dialogue)
     path = Path(tune.model_path)

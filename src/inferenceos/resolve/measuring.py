@@ -1,4 +1,4 @@
-"""Which setup a measuring command starts from."""
+"""Chooses the setup that a measuring command starts from."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ from inferenceos.store import ContextSource, Store
 class StartingPoint:
     setup: Setup
     builds: list[Build]
-    """The first is the engine of `setup`."""
+    """The usable builds, starting with the one that `setup` runs on."""
     users_own: Setup
     """The setup that the user has without InferenceOS."""
     context_source: ContextSource | None
@@ -26,8 +26,8 @@ class StartingPoint:
 
 
 def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
-    """The setup that `start` would serve, if the user named neither a model nor any flag."""
-    if not given.model_is_from or given.request.flags:
+    """Return the setup that `start` would serve, if the user named no model and no flags."""
+    if not given.model_from_tune or given.request.flags:
         return None
     return setup_for_model(store, given.model, given.request, given.builds, given.cache, dialogue)
 
@@ -41,31 +41,42 @@ def starting_point(
     dialogue: Dialogue,
     saved_beats_flags: bool,
 ) -> StartingPoint:
-    """A tune starts from the saved setup. A single step starts from its flags, if it has any."""
+    """Choose between the setup in use and the user's own.
+
+    A tune sets `saved_beats_flags`, and so starts from the saved setup. Other commands start from
+    the user's flags, if there are any.
+    """
     digest = weights_digest(given.model, given.cache)
-    earlier = served or _with_its_own_context(given, store, digest, workload)
+    earlier = served or _earlier_setup_with_context(given, store, digest, workload)
     context = _context(given, earlier, timeouts, dialogue)
     in_use = served or setup_in_use(store, digest, context.tokens, workload)
-    other = None if in_use else setup_in_use(store, digest, None, workload)
-    if other and other.saved:
+    at_other_context = None if in_use else setup_in_use(store, digest, None, workload)
+    if at_other_context and at_other_context.saved:
         dialogue.say(
-            f"The saved setup is for a context of {other.tune.context}, so it is not the start "
-            f"here. To go on from it, pass --context {other.tune.context}."
+            f"The saved setup is for a context of {at_other_context.tune.context}, so it is not "
+            f"used here. To start from it, pass --context {at_other_context.tune.context}."
         )
-    start = own = users_setup(given, context.tokens, timeouts, dialogue)
+    start = users_own = users_setup(given, context.tokens, timeouts, dialogue)
     builds = given.builds
     if (
         in_use
         and (in_use.is_customised or served)
         and (saved_beats_flags or not given.request.flags)
     ):
-        start, builds = _continue_from(in_use, own, given, dialogue)
-        own = own.with_flags(start.flags) if own.engine == start.engine else own
-    return StartingPoint(start, builds, own, context.source, in_use)
+        start, builds = _continue_from(in_use, users_own, given, dialogue)
+        users_own = (
+            users_own.with_flags(start.flags) if users_own.engine == start.engine else users_own
+        )
+    return StartingPoint(start, builds, users_own, context.source, in_use)
 
 
-def _with_its_own_context(given: Given, store: Store, digest: str, workload: str) -> InUse | None:
-    """A tune keeps the user's earlier flags, and so it keeps the context that they gave."""
+def _earlier_setup_with_context(
+    given: Given, store: Store, digest: str, workload: str
+) -> InUse | None:
+    """Return the setup in use, if its context is the one to use again.
+
+    A tune with no flags keeps the user's earlier flags, and so also the context that they set.
+    """
     request = given.request
     found = None if request.flags else setup_in_use(store, digest, request.context, workload)
     if not (found and found.is_customised and found.tune.manifest == given.model.manifest):
@@ -76,32 +87,34 @@ def _with_its_own_context(given: Given, store: Store, digest: str, workload: str
 def _context(
     given: Given, earlier: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> Context:
-    request, model, last = given.request, given.model, given.model_is_from
+    request, model, last_tune = given.request, given.model, given.model_from_tune
     if earlier:
         source = earlier.tune.context_source or "option"
         return Context(earlier.tune.context, "option" if request.context else source)
-    if last and not (request.context or request.flags or model.manifest):
+    if last_tune and not (request.context or request.flags or model.manifest):
         # This workload was never tuned, but it was probably recorded at the last tune's context.
-        return Context(model.context_for(min(last.context, model.context_limit or 0)), "option")
+        return Context(
+            model.context_for(min(last_tune.context, model.context_limit or 0)), "option"
+        )
     return users_context(given, timeouts, dialogue)
 
 
 def _continue_from(
-    in_use: InUse, own: Setup, given: Given, dialogue: Dialogue
+    in_use: InUse, users_own: Setup, given: Given, dialogue: Dialogue
 ) -> tuple[Setup, list[Build]]:
-    """The setup in use, with the flags and the GPU that the user names now."""
+    """Return the setup in use with the flags and GPU that the user gives now, and its builds."""
     request, saved, stored = given.request, in_use.source, in_use.setup
-    stored = stored.with_flags(own.flags) if request.flags or request.rpc else stored
+    stored = stored.with_flags(users_own.flags) if request.flags or request.rpc else stored
     stored = stored if request.gpu is None else stored.changed({"gpu": request.gpu})
     start, builds = runnable_setup(
         stored, saved, given.model, given.builds, request.engines, given.cache, dialogue
     )
-    if unknown := builds[0].unknown_flag(own.flags):
+    if unknown := builds[0].unknown_flag(users_own.flags):
         dialogue.say(
             f"The saved setup runs on {builds[0].name}, which cannot take {unknown}, so the tune "
             "starts from your flags."
         )
-        return own, given.builds
+        return users_own, given.builds
     if in_use.setup.flags and stored.flags != in_use.setup.flags:
         dialogue.say(f"Your flags replace the saved ones: {' '.join(in_use.setup.flags)}")
     if saved:

@@ -1,4 +1,4 @@
-"""From a catalog to the one profile that may be served here, or a refusal."""
+"""Resolves a catalog to the reviewed profile that fits this machine and model."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from inferenceos.models import Model, open_model
 from inferenceos.models.find import find_model
 from inferenceos.models.library import find_by_digest, ollama_models
 from inferenceos.options import ProfileRequest
-from inferenceos.resolve.runnable import lack_of_room
+from inferenceos.resolve.runnable import gpu_memory_shortage
 from inferenceos.resolve.serving import ServedSetup
 from inferenceos.setup import Setup
 from inferenceos.units import size_text
@@ -31,7 +31,7 @@ class Reviewed:
 
 
 def model_for(catalog: Catalog, name: str | None, cache: Path, dialogue: Dialogue) -> Model:
-    """The one that was named, else the first of the catalog's that is on this machine."""
+    """Return the named model, or else the first of the catalog's models found on this machine."""
     if name:
         return find_model(name, cache, dialogue)
     wanted = {each.model.content_digest for each in catalog.profiles}
@@ -56,7 +56,7 @@ def fitting_profile_setup(
     wanted: ProfileRequest,
     cache: Path,
 ) -> tuple[str, Setup] | None:
-    """The id and the setup of the profile that fits here, if one does."""
+    """Return the id and setup of the profile that fits this machine and model, if one does."""
     catalog = load(path)
     if all(each.model.artifact_bytes < model.weight_bytes for each in catalog.profiles):
         return None
@@ -75,22 +75,23 @@ def reviewed_setup(
     cache: Path,
     dialogue: Dialogue,
 ) -> ServedSetup:
-    model, build, effective = (
-        reviewed.model,
-        reviewed.binding.build,
-        reviewed.binding.selection.effective,
-    )
+    model, build = reviewed.model, reviewed.binding.build
+    effective = reviewed.binding.selection.effective
     profile, tuning, budget = effective.profile, effective.tuning, effective.memory_budget_bytes
     check_assessment(reviewed.path, profile, assessment)
     setup = setup_for(reviewed.path, profile, tuning, model, build, wanted, cache)
-    if tuning.gpu_offload_layers and (lack := lack_of_room(setup, budget, build, model)):
-        raise InferenceOSError(f"Profile {profile.id} {lack}")
+    if tuning.gpu_offload_layers and (shortage := gpu_memory_shortage(setup, budget, build, model)):
+        raise InferenceOSError(f"Profile {profile.id} {shortage}")
 
     def check(loaded: Loaded) -> None:
         held = loaded.device_bytes or loaded.size_of("cache") + model.weight_bytes
-        over = [f"it holds {size_text(held)}, over its budget of {size_text(budget)}"]
-        if problems := mismatches(profile, tuning, loaded) + over * (held > budget):
-            raise EngineFailure(f"The load is not the reviewed one: {problems[0]}.")
+        problems = mismatches(profile, tuning, loaded)
+        if held > budget:
+            problems.append(f"it holds {size_text(held)}, over its budget of {size_text(budget)}")
+        if problems:
+            raise EngineFailure(
+                f"The loaded setup does not match the reviewed profile: {problems[0]}."
+            )
 
     dialogue.say(f"Using the reviewed profile {profile.id}.")
     alias = profile.profile_digest.removeprefix("sha256:")

@@ -1,4 +1,4 @@
-"""Adapts a stored setup to the engines, files and GPU memory that are here today."""
+"""Adapts a stored setup to the engines, files and GPU memory that are available now."""
 
 import contextlib
 from collections.abc import Sequence
@@ -26,32 +26,34 @@ def runnable_setup(
     cache: Path,
     dialogue: Dialogue,
 ) -> tuple[Setup, list[Build]]:
-    """Return the setup as it can run today, and the builds with that setup's engine first."""
-    own = [build for build in builds if build.program == setup.engine]
-    if not own and not named_engines:
+    """Return the part of the setup that can run now, and the builds, starting with its own."""
+    setups_builds = [build for build in builds if build.program == setup.engine]
+    if not setups_builds and not named_engines:
         with contextlib.suppress(BadInput):
-            own = [open_build(setup.engine, cache)]
-    builds = distinct([*own, *builds])
+            setups_builds = [open_build(setup.engine, cache)]
+    builds = distinct([*setups_builds, *builds])
     if model.manifest and (objection := builds[0].objection_to(model)):
-        # Setups are saved by weights, which several of Ollama's models can share.
+        # Setups are saved under the weights' digest, and several Ollama models can share weights.
         same_name = saved and saved.subject.manifest == model.manifest
-        native = (
+        preferred = (
             builds
             if same_name
             else with_modelfile_engine_first(builds, model, named_engines, cache, Dialogue())
         )
-        if native[0] is not builds[0]:
+        if preferred[0] is not builds[0]:
             dialogue.say(f"The setup for {builds[0].name} is not used here: {objection}.")
-            return Setup(engine=native[0].program, context=setup.context), native
+            return Setup(engine=preferred[0].program, context=setup.context), preferred
         dialogue.say(f"{builds[0].name} takes only the weights of {model.label}: {objection}.")
     if saved and builds[0].digest != saved.engine_digest:
         dialogue.say(
             f"The engine has changed since the tune: it is now {builds[0].name}, rebuilt or "
             "replaced."
         )
-    now = draft_digest(setup, cache)
-    if setup.get("draft") and (now is None or (saved and now != saved.draft_digest)):
-        dialogue.say("The draft model has changed or gone, so it is left out.")
+    current_draft_digest = draft_digest(setup, cache)
+    if setup.get("draft") and (
+        current_draft_digest is None or (saved and current_draft_digest != saved.draft_digest)
+    ):
+        dialogue.say("The draft model has changed or is missing, so it is left out.")
         setup = setup.changed({"draft": None})
     setup, lacking = supported_part(setup, builds[0])
     for card_id, reason in lacking.items():
@@ -59,11 +61,12 @@ def runnable_setup(
     return setup, builds
 
 
-def lack_of_room(setup: Setup, needed: int, build: Build, model: Model) -> str | None:
+def gpu_memory_shortage(setup: Setup, needed: int, build: Build, model: Model) -> str | None:
+    """Describe the shortage if the setup's GPUs have under `needed` bytes free, else None."""
     if not needed:
         return None
     devices = build.devices(launch_for(setup, build, model, setup.context))
     chosen = str(setup.get("device") or "").split(",")
     free = sum(device.free_bytes for device in devices if chosen == [""] or device.id in chosen)
-    lack = f"needs {size_text(needed)} of GPU memory, and {size_text(free)} is free."
-    return lack if needed > free else None
+    shortage = f"needs {size_text(needed)} of GPU memory, and {size_text(free)} is free."
+    return shortage if needed > free else None

@@ -16,7 +16,7 @@ from inferenceos.models.find import find_model
 from inferenceos.models.model import DEFAULT_CONTEXT
 from inferenceos.options import SetupRequest
 from inferenceos.resolve.digests import weights_digest
-from inferenceos.resolve.given import usual_model
+from inferenceos.resolve.given import default_model
 from inferenceos.resolve.users_setup import ollama_context
 from inferenceos.setup import Setup
 from inferenceos.store import Saved, Store, Subject
@@ -26,7 +26,7 @@ _NO_TUNE = "No tune matches. Run `inferenceos tune` first, or see `knowledge`."
 
 @dataclass(frozen=True)
 class InUse:
-    """What `start` serves for one model, context and workload."""
+    """The setup that `start` serves for one model, context and workload."""
 
     tune: Subject
     """The latest matching tune."""
@@ -36,25 +36,26 @@ class InUse:
 
     @property
     def is_customised(self) -> bool:
-        """Whether a saved change or the user's flags shaped it, so that a tune must start there."""
+        """Whether it has a saved change or the user's flags, so that a tune must start from it."""
         return bool(self.saved or self.setup.flags or self.tune.context_source == "flags")
 
     @property
     def source(self) -> Saved | None:
-        """The saved change that `setup` comes from, unless flags have led to another engine."""
+        """The saved change behind `setup`, or None if there is none for the engine in use."""
         return self.saved if self.saved and self.saved.setup.engine == self.setup.engine else None
 
 
 def setup_in_use(
     store: Store, digest: str, context: int | None, workload: str | None
 ) -> InUse | None:
-    """The user's flags and GPU are those of the latest tune, even if it saved nothing."""
+    """Return the saved setup if there is one, or else the latest tune's starting setup.
+
+    The user's flags and GPU come from the latest tune, even if that tune saved nothing.
+    """
     if not (tune := store.latest_tune(digest, context, workload)):
         return None
-    saved, start = (
-        store.saved(digest, tune.context, tune.workload, assumed_power_source()),
-        tune.start,
-    )
+    saved = store.saved(digest, tune.context, tune.workload, assumed_power_source())
+    start = tune.start
     if not saved or (saved.setup.flags != start.flags and saved.setup.engine != start.engine):
         return InUse(tune, saved, start)
     setup = saved.setup.with_flags(start.flags).changed({"gpu": start.get("gpu")})
@@ -69,13 +70,17 @@ def setup_for_model(
     cache: Path,
     dialogue: Dialogue,
 ) -> InUse | None:
-    """With no context named, an Ollama model keeps the one that Ollama gives it today."""
-    # Weights that were never tuned need not be hashed just to find that out.
+    """Return the setup in use for the model, or None if no tune matches.
+
+    If the user chose no context, an Ollama model needs a tune at the context that Ollama now gives
+    it.
+    """
+    # Hashing is slow, so first check whether any tuned model had this file size.
     if not store.knows_size(model.path.stat().st_size):
         return None
     digest, workload = weights_digest(model, cache), named_workload(request)
     found = setup_in_use(store, digest, request.context, workload)
-    if not found or request.context or not model.manifest or _chose_its_context(found.tune, model):
+    if not found or request.context or not model.manifest or _user_chose_context(found.tune, model):
         return found
     if (context := ollama_context(model, builds, cache)) == found.tune.context:
         return found
@@ -87,8 +92,8 @@ def setup_for_model(
     return at_context
 
 
-def _chose_its_context(tune: Subject, model: Model) -> bool:
-    # Release 0.2.0 recorded no source, and gave every Ollama model the default.
+def _user_chose_context(tune: Subject, model: Model) -> bool:
+    # Release 0.2.0 did not record the source, and gave every Ollama model the default context.
     source = tune.context_source or ("default" if tune.context == DEFAULT_CONTEXT else "option")
     return tune.manifest == model.manifest and source in ("option", "flags")
 
@@ -98,14 +103,14 @@ def named_workload(request: SetupRequest) -> str | None:
 
 
 def latest_tune(store: Store, request: SetupRequest) -> Subject | None:
-    """The tune whose model is meant when the user names none."""
+    """Return the tune that supplies the model when the user names none."""
     return store.latest_tune(None, request.context, named_workload(request)) or store.latest_tune()
 
 
 def matching_tune(
     request: SetupRequest, store: Store, cache: Path, dialogue: Dialogue, unapproved: bool = False
 ) -> tuple[Model | None, Subject]:
-    """The latest tune that matches whatever the user said, with the model if they named one."""
+    """Return the model if the user named one, and the latest tune that matches the request."""
     model = find_model(request.model, cache, dialogue) if request.model else None
     digest = weights_digest(model, cache) if model else None
     if not (
@@ -118,9 +123,9 @@ def matching_tune(
 def find_tuned(
     request: SetupRequest, store: Store, cache: Path, dialogue: Dialogue
 ) -> tuple[Model, InUse]:
-    """For the commands that need a tune. Raises BadInput if none matches."""
+    """Return a tuned model and its setup in use. Raise BadInput if no tune matches."""
     model, tune = matching_tune(request, store, cache, dialogue)
-    model = model or usual_model(tune, cache, dialogue)
+    model = model or default_model(tune, cache, dialogue)
     if model.manifest:
         builds = []
         with contextlib.suppress(BadInput):

@@ -1,4 +1,4 @@
-"""Which model and setup to serve: what the user said, and the rest from the latest tune."""
+"""Chooses the model and setup to serve, from the user's options and then the latest tune."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +13,14 @@ from inferenceos.models import Model
 from inferenceos.options import SetupRequest, Sources, Timeouts
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.given import Given, read_request
-from inferenceos.resolve.runnable import lack_of_room, runnable_setup
+from inferenceos.resolve.runnable import gpu_memory_shortage, runnable_setup
 from inferenceos.resolve.saved import InUse, latest_tune, named_workload, setup_for_model
 from inferenceos.resolve.users_setup import named_context, users_context, users_setup
 from inferenceos.setup import Setup
 from inferenceos.store import Saved, Store
 
-_PROVEN_ONLY_WITH_ROOM = (
+# These cards are reset when the GPU has less memory free than the saved setup needs.
+_GPU_MEMORY_CARDS = (
     *PLACING_CARDS,
     "device",
     "tensor_split",
@@ -40,7 +41,7 @@ class ServedSetup:
     pinned: bool = False
     alias: str | None = None
     check: Callable[[Loaded], None] = lambda _loaded: None
-    """Raises EngineFailure for a load that is not the one that was reviewed."""
+    """Raises EngineFailure if what the engine loaded does not match the reviewed profile."""
 
 
 def choose_setup(
@@ -49,11 +50,11 @@ def choose_setup(
     given = read_request(request, sources, dialogue, latest_tune(store, request))
     model, cache, named = given.model, given.cache, named_context(given)
     at_context = request._replace(context=named.tokens if named else None)
-    found = setup_for_model(store, model, at_context, given.builds, cache, dialogue)
-    saved = found.source if found else None
-    _explain(found, model, store, cache, dialogue)
-    if found:
-        stored = found.setup
+    in_use = setup_for_model(store, model, at_context, given.builds, cache, dialogue)
+    saved = in_use.source if in_use else None
+    _explain_choice(in_use, model, store, cache, dialogue)
+    if in_use:
+        stored = in_use.setup
     else:
         context = users_context(given, timeouts, dialogue).tokens
         stored = users_setup(given, context, timeouts, dialogue)
@@ -61,27 +62,27 @@ def choose_setup(
         stored, saved, model, given.builds, request.engines, cache, dialogue
     )
     setup = _with_given_flags(setup, given, build)
-    if saved and (lack := lack_of_room(setup, saved.device_bytes, build, model)):
+    if saved and (shortage := gpu_memory_shortage(setup, saved.device_bytes, build, model)):
         dialogue.say(
-            f"The saved setup {lack} Serving with the engine's own fitting instead; the saved "
+            f"The saved setup {shortage} Serving with the engine's own fitting instead; the saved "
             "setup is unchanged."
         )
-        setup = setup.changed(dict.fromkeys(_PROVEN_ONLY_WITH_ROOM))
+        setup = setup.changed(dict.fromkeys(_GPU_MEMORY_CARDS))
     tuned = bool(saved and saved.speedup and (setup.settings or setup.engine == saved.setup.engine))
-    workload = found.tune.workload if found else named_workload(request) or "mixed"
+    workload = in_use.tune.workload if in_use else named_workload(request) or "mixed"
     return ServedSetup(model, build, setup, workload, tuned=tuned)
 
 
-def _explain(
-    found: InUse | None, model: Model, store: Store, cache: Path, dialogue: Dialogue
+def _explain_choice(
+    in_use: InUse | None, model: Model, store: Store, cache: Path, dialogue: Dialogue
 ) -> None:
-    if found and (saved := found.source):
+    if in_use and (saved := in_use.source):
         how = "tuned" if saved.speedup else "that a rollback restored"
         dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
-        _name_changes(saved, describe_machine(), dialogue)
-    elif found:
+        _report_machine_changes(saved, describe_machine(), dialogue)
+    elif in_use:
         dialogue.say(
-            f"The last tune, for {found.tune.workload}, saved nothing; serving the setup that it "
+            f"The last tune, for {in_use.tune.workload}, saved nothing; serving the setup that it "
             "kept."
         )
     elif store.was_tuned_at(model.path) and not store.latest_tune(weights_digest(model, cache)):
@@ -105,11 +106,12 @@ def _with_given_flags(setup: Setup, given: Given, build: Build) -> Setup:
     return setup.with_flags(build.override_flags(setup.flags, given.flags.others))
 
 
-def _name_changes(saved: Saved, machine: Machine, dialogue: Dialogue) -> None:
+def _report_machine_changes(saved: Saved, machine: Machine, dialogue: Dialogue) -> None:
     for trait, now in machine.traits().items():
-        if (then := saved.subject.machine.get(trait, now)) != now:
-            dialogue.say(f"The {trait} has changed since the tune: it was {then}, and is {now}.")
+        if (before := saved.subject.machine.get(trait, now)) != now:
+            dialogue.say(f"The {trait} has changed since the tune: it was {before}, and is {now}.")
     if saved.subject.power_source != assumed_power_source():
         dialogue.say(
-            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
+            f"This setup was tuned on {saved.subject.power_source} power. None is saved for the "
+            "current power source."
         )

@@ -1,7 +1,7 @@
 """Finds the context and the settings that the user has without InferenceOS.
 
-Some of these are known only after a load. A caller that must load nothing gives no timeouts, and
-gets the likeliest value.
+Some of these are known only after loading the model. A caller that must not load it passes None for
+`timeouts`, and gets the most likely value.
 """
 
 import contextlib
@@ -21,20 +21,20 @@ from inferenceos.resolve.given import Given
 from inferenceos.setup import Setup, Value, changes_text
 from inferenceos.store import ContextSource
 
-_LEAST_CONTEXT = 256
+_MIN_CONTEXT = 256
 
 
 class Context(NamedTuple):
     tokens: int
-    """For each request."""
+    """The context size of each request."""
     source: ContextSource
 
 
 def named_context(given: Given) -> Context | None:
-    """The context that --context or -c asks for, which the engine may not be able to give."""
+    """Return the context that --context or -c asks for. The engine may not be able to give it."""
     flags, option = given.flags, given.request.context
-    whole = given.model.context_limit if flags.context == 0 else flags.context
-    in_flags = whole and whole // flags.context_shares
+    total_tokens = given.model.context_limit if flags.context == 0 else flags.context
+    in_flags = total_tokens and total_tokens // flags.context_shares
     if option and in_flags and option != in_flags:
         raise BadInput(f"--context is {option}, but -c gives {in_flags}. Give only one.")
     if option:
@@ -51,9 +51,9 @@ def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -
         if tokens and tokens >= (given.request.context or 0):
             dialogue.say(f"Your flags give each request a context of {tokens} tokens.")
             return Context(tokens, named.source if named else "flags")
-    if named and (too_large or named.tokens < _LEAST_CONTEXT):
+    if named and (too_large or named.tokens < _MIN_CONTEXT):
         raise BadInput(
-            f"A context of {named.tokens} is outside this model's range, {_LEAST_CONTEXT} to "
+            f"A context of {named.tokens} is outside this model's range, {_MIN_CONTEXT} to "
             f"{model.context_limit}."
         )
     if named:
@@ -66,24 +66,27 @@ def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -
 def _context_of_flags(
     given: Given, asked: int, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> int | None:
-    """With `asked` at 0, the engine chooses. None means that the flags do not load."""
+    """Return the context that the user's flags give, or None if they do not load.
+
+    If `asked` is 0, the engine chooses the size.
+    """
     if not timeouts:
         return asked or (given.model.context_limit or 0) // given.flags.context_shares
     dialogue.status("Loading the model to see what context your flags give")
     build = given.builds[0]
     setup = Setup(engine=build.program, context=asked, flags=given.flags.others)
     launch = launch_for(setup.changed(given.flags.values), build, given.model, asked)
-    tokens = _read_back(build, launch, timeouts).context
+    tokens = _load_and_inspect(build, launch, timeouts).context
     return min(tokens, asked) if tokens and asked else tokens
 
 
 def ollama_context(model: Model, builds: Sequence[Build], cache: Path) -> int:
     tokens = modelfile_build(builds, cache).context_for(model) or DEFAULT_CONTEXT
-    return min(max(tokens, _LEAST_CONTEXT), model.context_limit or tokens)
+    return min(max(tokens, _MIN_CONTEXT), model.context_limit or tokens)
 
 
 def users_setup(given: Given, context: int, timeouts: Timeouts | None, dialogue: Dialogue) -> Setup:
-    """The engine's defaults, changed by the user's variables and then by their flags."""
+    """Return the engine's defaults, changed by the user's environment variables, then flags."""
     setup = Setup(engine=given.builds[0].program, context=context, flags=given.flags.others)
     if values := _values_of_variables(given, context, timeouts):
         dialogue.say(f"Your engine's environment variables set {changes_text(values)}.")
@@ -93,16 +96,16 @@ def users_setup(given: Given, context: int, timeouts: Timeouts | None, dialogue:
 def _values_of_variables(given: Given, context: int, timeouts: Timeouts | None) -> dict[str, Value]:
     build = given.builds[0]
     values = read_variables(build.users_variables, build)
-    # Ollama ignores the cache type without flash attention, which it turns on for some models.
+    # Ollama ignores the KV cache type without flash attention, which it enables for some models.
     is_quantised = values.get("flash_attention", True)
     if "kv_type" in values and "flash_attention" not in values and timeouts:
         launch = Launch(given.model, context, environment=build.users_variables)
-        is_quantised = _read_back(build, launch, timeouts).cache_types != ("f16", "f16")
+        is_quantised = _load_and_inspect(build, launch, timeouts).cache_types != ("f16", "f16")
     return {key: value for key, value in values.items() if is_quantised or key != "kv_type"}
 
 
-def _read_back(build: Build, launch: Launch, timeouts: Timeouts) -> Loaded:
-    """A setup that does not load is reported later, by its first trial."""
+def _load_and_inspect(build: Build, launch: Launch, timeouts: Timeouts) -> Loaded:
+    """Return what the engine reports after a load. A failure is left to the first trial."""
     with contextlib.suppress(EngineFailure), build.serve(launch, timeouts) as server:
         return server.loaded
     return Loaded()

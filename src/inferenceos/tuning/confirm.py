@@ -1,4 +1,4 @@
-"""Decides whether a finalist may be saved: quality, then speed, then trade-offs."""
+"""Decides whether a finalist may be saved, by checking memory, quality, speed and trade-offs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +21,9 @@ from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.search import SearchResult, sized
 from inferenceos.units import MIB, duration_text, size_text
 
-_ATTEMPTS = 4
-_SHORTFALL_OF_A_CRASH = 512 * MIB
+_MAX_FINALISTS = 4
+# A setup that crashes in the memory check is assumed to have lacked this much GPU memory.
+_ASSUMED_SHORTFALL_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -31,32 +32,38 @@ class Confirmer:
     runner: TrialRunner
     policy: Policy
     baseline: Trial
-    """The pilot trial of the setup that the user has now."""
+    """The pilot trial of the user's current setup."""
     search_result: SearchResult
     placer: GpuPlacer
 
-    def experiment(self, against: Pace) -> Experiment:
-        """Requests are sized for the slower side, so that a crawling one gets short ones."""
-        paces = (against, self.search_result.pace)
+    def experiment(self, other_pace: Pace) -> Experiment:
+        """Build an experiment between a finalist and a setup that runs at `other_pace`.
+
+        Requests are sized for the slower of the two, so that a very slow setup gets short ones.
+        """
+        paces = (other_pace, self.search_result.pace)
         workload = sized(
             self.inputs,
             min(paces, key=lambda pace: pace.generating),
             self.policy.confirming_pass_seconds,
         )
         seconds = sum(map(workload.pass_seconds, paces))
-        load = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
+        load_seconds = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
         options = self.inputs.options
-        return Experiment(self.runner, workload, options.goal, seconds, load, options.concurrency)
+        return Experiment(
+            self.runner, workload, options.goal, seconds, load_seconds, options.concurrency
+        )
 
     def seconds(self, setup: Setup) -> float:
-        """If the verdict comes at the first look."""
-        blocks = self.experiment(pace_of(self.baseline)).block_seconds
+        """Estimate how long confirmation takes if the fewest blocks are enough to decide."""
+        block_seconds = self.experiment(pace_of(self.baseline)).block_seconds
         if self._defaults_differ(setup):
-            blocks += self.experiment(self.search_result.pace).block_seconds
-        gate = self._gate(self.baseline.setup).seconds(setup, self.search_result.pace)
-        return gate + min(LOOKS) * blocks + 2 * self.policy.sustained_seconds
+            block_seconds += self.experiment(self.search_result.pace).block_seconds
+        gate_seconds = self._gate(self.baseline.setup).seconds(setup, self.search_result.pace)
+        return gate_seconds + min(LOOKS) * block_seconds + 2 * self.policy.sustained_seconds
 
     def quality(self, setup: Setup) -> Quality:
+        """Run the quality gate, which compares the setup's answers with the baseline's."""
         gate = self._gate(self.baseline.setup)
         self.runner.dialogue.status(
             "Checking the answers", gate.seconds(setup, self.search_result.pace)
@@ -64,18 +71,21 @@ class Confirmer:
         quality = gate.judge(setup)
         lossy = any(card_named(key).quality_risk == Risk.LOSSY for key, _ in gate.baseline.settings)
         if not quality.passed and lossy:
-            # Leaving a lossy setting moves the answers too, but towards the engine's own.
-            second = self._gate(gate.baseline.defaults()).judge(setup)
-            return second if second.passed else quality
+            # Removing a lossy setting also changes the answers, but for the better. So the setup
+            # may pass by matching the engine's defaults instead.
+            against_defaults = self._gate(gate.baseline.defaults()).judge(setup)
+            return against_defaults if against_defaults.passed else quality
         return quality
 
     def _gate(self, baseline: Setup) -> Gate:
         return Gate(self.runner, baseline, pace_of(self.baseline), self.inputs.identity)
 
     def _defaults_differ(self, setup: Setup) -> bool:
+        """Return whether the engine's defaults are a third setup, which must also be beaten."""
         return self.inputs.defaults_of(setup) not in (setup, self.baseline.setup)
 
     def verdict(self, setup: Setup) -> Verdict:
+        """Check one finalist's memory use, quality and speed, and stop at the first failure."""
         self.runner.dialogue.say(
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
@@ -86,13 +96,17 @@ class Confirmer:
         quality = self.quality(setup)
         verdict = verdict.model_copy(update={"quality": quality})
         if not quality.passed:
-            return _ruled(verdict, "quality_regression", quality.summary)
+            return _with_outcome(verdict, "quality_regression", quality.summary)
         try:
-            return self._on_speed(verdict)
+            return self._check_speed(verdict)
         except EngineFailure as error:
-            return _ruled(verdict, "inconclusive", str(error))
+            return _with_outcome(verdict, "inconclusive", str(error))
 
     def on_memory(self, setup: Setup) -> Verdict:
+        """Check that the setup loads, and leaves the GPU's reserve free with a full context.
+
+        The outcome "improved" means only that this check passed.
+        """
         self.runner.dialogue.status(
             "Loading the finalist, and filling its context if it uses a GPU"
         )
@@ -102,7 +116,7 @@ class Confirmer:
                 setup=setup,
                 outcome="retained",
                 reason=trial.failure,
-                shortfall_bytes=_SHORTFALL_OF_A_CRASH,
+                shortfall_bytes=_ASSUMED_SHORTFALL_BYTES,
             )
         verdict = Verdict(
             setup=setup,
@@ -112,40 +126,47 @@ class Confirmer:
             pilot_seconds=pilot_seconds(trial),
         )
         if trial.stress and trial.stress.free_bytes < self.placer.reserve_bytes:
-            reason = f"a full context leaves only {size_text(trial.stress.free_bytes)} on the GPU"
+            reason = (
+                f"a full context leaves only {size_text(trial.stress.free_bytes)} free on the GPU"
+            )
             shortfall = self.placer.reserve_bytes - trial.stress.free_bytes
-            return _ruled(verdict, "retained", reason, shortfall_bytes=shortfall)
+            return _with_outcome(verdict, "retained", reason, shortfall_bytes=shortfall)
         return verdict
 
-    def _on_speed(self, verdict: Verdict) -> Verdict:
+    def _check_speed(self, verdict: Verdict) -> Verdict:
+        """Time the setup against the baseline, against the defaults, and under sustained load."""
         before, setup = self.baseline.setup, verdict.setup
         experiment = self.experiment(pace_of(self.baseline))
         comparison = experiment.run(before, setup)
-        verdict = _ruled(
+        verdict = _with_outcome(
             verdict, comparison.outcome, REASONS[comparison.outcome], comparison=comparison
         )
         if comparison.outcome != "improved" and comparison.slower_classes:
-            return _ruled(verdict, "retained", f"it slows {', '.join(comparison.slower_classes)}")
+            return _with_outcome(
+                verdict, "retained", f"it slows {', '.join(comparison.slower_classes)}"
+            )
         if comparison.outcome != "improved":
             return verdict
-        if idle := comparison.idle_cards:
-            return _ruled(verdict, "retained", no_effect_reason(idle))
+        if ineffective := comparison.idle_cards:
+            return _with_outcome(verdict, "retained", no_effect_reason(ineffective))
         trade_offs = self._trade_offs(comparison, "your setup")
         if self._defaults_differ(setup) and (defaults := self._against_defaults(setup)):
             verdict = verdict.model_copy(update={"against_defaults": defaults})
             if defaults.outcome != "improved":
-                return _ruled(verdict, "retained", "it did not beat the engine's defaults")
+                return _with_outcome(verdict, "retained", "it did not beat the engine's defaults")
             trade_offs += self._trade_offs(defaults, "the defaults")
         if seconds := self.policy.sustained_seconds:
-            self.runner.dialogue.status("Timing both on a warm machine", 2 * seconds)
+            self.runner.dialogue.status("Timing both setups under sustained load", 2 * seconds)
             gain = experiment.sustained_gain(before, setup, seconds)
             verdict = verdict.model_copy(update={"sustained_gain": gain})
             if gain <= 1:
-                return _ruled(verdict, "retained", "the gain did not last on a warm machine")
+                return _with_outcome(
+                    verdict, "retained", "the gain did not last under sustained load"
+                )
         return verdict.model_copy(update={"trade_offs": trade_offs})
 
     def _against_defaults(self, setup: Setup) -> Comparison | None:
-        """None if the defaults cannot run this model."""
+        """Compare the setup with the engine's defaults, or return None if those do not run."""
         try:
             return self.experiment(self.search_result.pace).run(
                 self.inputs.defaults_of(setup), setup, minimum=1.0
@@ -156,11 +177,13 @@ class Confirmer:
             raise
 
     def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
+        """Describe each class of requests that is slower, as measured or as predicted."""
         gains = {name: each["request_seconds"].gain for name, each in comparison.classes.items()}
-        found = [
+        trade_offs = [
             f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against}"
             for name in comparison.slower_classes
         ]
+        # Noise can hide a loss from rejected drafts, so it is also computed from the counters.
         cost = self.search_result.pass_cost
         if cost and cost.curve.seconds:
             for name in comparison.classes.keys() - set(comparison.slower_classes):
@@ -168,38 +191,52 @@ class Confirmer:
                     [r for b in comparison.blocks for r in b[side].replies[name]] for side in (0, 1)
                 )
                 plain = figures(old, old)
-                was, now = (
+                old_seconds, new_seconds = (
                     cost.figures(plain, tally_of_counters(replies, setup)).seconds
                     for replies, setup in ((old, comparison.before), (new, comparison.after))
                 )
-                if was / now * self.search_result.race_gain < CLASS_LOSS:
-                    found.append(
-                        f"{name} requests take {now / was - 1:.0%} longer than with {against} "
-                        "(predicted from the engine's draft counters)"
+                if old_seconds / new_seconds * self.search_result.race_gain < CLASS_LOSS:
+                    trade_offs.append(
+                        f"{name} requests take {new_seconds / old_seconds - 1:.0%} longer than "
+                        f"with {against} (predicted from the engine's draft counters)"
                     )
-        return tuple(found)
+        return tuple(trade_offs)
 
     def best_of(self, finalists: Sequence[Setup]) -> list[Verdict]:
-        """Every verdict given, the deciding one last. An "improved" there has no open trade-off."""
+        """Confirm the finalists in order, and return every verdict, with the deciding one last.
+
+        A finalist that fails for a reason that can be fixed is adjusted and tried again. If an
+        "improved" verdict has trade-offs, the user has accepted them.
+        """
         queue, verdicts = list(finalists), list[Verdict]()
-        while queue and len(verdicts) < _ATTEMPTS:
-            if (setup := queue.pop(0)) == self.baseline.setup or any(
-                v.setup == setup for v in verdicts
-            ):
+        while queue and len(verdicts) < _MAX_FINALISTS:
+            setup = queue.pop(0)
+            if setup == self.baseline.setup or any(v.setup == setup for v in verdicts):
                 continue
             verdict = self.verdict(setup)
-            if verdict.outcome == "improved" and verdict.trade_offs and not self._takes(verdict):
-                verdict = _ruled(verdict, "retained", "vetoed: " + "; ".join(verdict.trade_offs))
+            if (
+                verdict.outcome == "improved"
+                and verdict.trade_offs
+                and not self._user_accepts_trade_offs(verdict)
+            ):
+                verdict = _with_outcome(
+                    verdict, "retained", "vetoed: " + "; ".join(verdict.trade_offs)
+                )
             elif verdict.shortfall_bytes:
                 queue.insert(0, self.placer.fitted(setup, verdict.shortfall_bytes))
             elif verdict.outcome == "quality_regression":
-                queue.insert(0, self.placer.fitted(self._safer(setup)))
-            elif idle := _idle_cards_of_a_winner(verdict):
-                queue.insert(0, setup.changed({key: self.baseline.setup.get(key) for key in idle}))
+                queue.insert(0, self.placer.fitted(self._without_riskiest_change(setup)))
+            elif ineffective := _ineffective_cards(verdict):
+                queue.insert(
+                    0, setup.changed({key: self.baseline.setup.get(key) for key in ineffective})
+                )
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [self.inputs.defaults_of(setup)]
-            elif verdict.comparison and not _stopped_by_veto(verdict.outcome, verdict.comparison):
-                # Another finalist after a fair "no" would be a second chance at a false "yes".
+            elif verdict.comparison and not _is_fast_but_vetoed(
+                verdict.outcome, verdict.comparison
+            ):
+                # The timing gave a clear answer, so stop. Testing further finalists after a "no"
+                # would add to the chance of a false positive.
                 queue = []
             verdicts.append(verdict)
             if verdict.outcome != "improved":
@@ -207,14 +244,14 @@ class Confirmer:
                 self.runner.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
         return verdicts
 
-    def _takes(self, verdict: Verdict) -> bool:
+    def _user_accepts_trade_offs(self, verdict: Verdict) -> bool:
         self.runner.dialogue.show(verdict)
         return self.runner.dialogue.ask(
-            f"It is faster overall, but {'; '.join(verdict.trade_offs)}. Take it?"
+            f"It is faster overall, but {'; '.join(verdict.trade_offs)}. Accept that trade-off?"
         )
 
-    def _safer(self, setup: Setup) -> Setup:
-        """Without the change that is likeliest to have moved the answers."""
+    def _without_riskiest_change(self, setup: Setup) -> Setup:
+        """Undo the change that is most likely to have altered the answers."""
         undo = self.baseline.setup.changes_from(setup)
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
@@ -225,32 +262,32 @@ def no_effect_reason(idle_cards: Sequence[str]) -> str:
     return f"the engine's counters show that {', '.join(idle_cards)} had no effect"
 
 
-def _idle_cards_of_a_winner(verdict: Verdict) -> tuple[str, ...]:
-    found = verdict.comparison
-    return found.idle_cards if found and found.outcome == "improved" else ()
+def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
+    """Return the cards that had no effect in a setup that was faster all the same."""
+    comparison = verdict.comparison
+    return comparison.idle_cards if comparison and comparison.outcome == "improved" else ()
 
 
-def _stopped_by_veto(outcome: str, found: Comparison) -> bool:
-    promising = found.speedup.estimate >= MINIMUM_GAIN
-    return promising and outcome != "improved" and bool(found.slower_classes)
+def _is_fast_but_vetoed(outcome: str, comparison: Comparison) -> bool:
+    """Return whether the setup looked fast enough overall, but slowed a class of requests."""
+    promising = comparison.speedup.estimate >= MINIMUM_GAIN
+    return promising and outcome != "improved" and bool(comparison.slower_classes)
 
 
-def _ruled(verdict: Verdict, outcome: str, reason: str, **more: object) -> Verdict:
-    return verdict.model_copy(update={"outcome": outcome, "reason": reason, **more})
+def _with_outcome(verdict: Verdict, outcome: str, reason: str, **fields: object) -> Verdict:
+    return verdict.model_copy(update={"outcome": outcome, "reason": reason, **fields})
 
 
 REASONS = {
     "improved": "the gain was confirmed on fresh prompts",
-    "retained": "fresh runs showed no gain of 5%",
+    "retained": "fresh runs did not show a gain of at least 5%",
     "inconclusive": "the runs varied too much to be sure of the gain",
 }
 
 
 def confirmer_for(inputs: TuneInputs, runner: TrialRunner, setup: Setup) -> Confirmer:
-    """For one change that no search has timed."""
+    """Build a confirmer for a setup that no search has timed, by running both pilot trials."""
     before, after = (runner.trials([each], PILOT)[0] for each in (inputs.start, setup))
-    policy, search_result = (
-        policy_for(inputs.options.effort, "unknown"),
-        SearchResult([setup], pace_of(after)),
-    )
+    policy = policy_for(inputs.options.effort, "unknown")
+    search_result = SearchResult([setup], pace_of(after))
     return Confirmer(inputs, runner, policy, before, search_result, placer_for(inputs, runner))

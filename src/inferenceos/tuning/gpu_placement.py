@@ -1,4 +1,4 @@
-"""Turns the placement cards' offers into a few whole setups that the engine says will fit."""
+"""Chooses what goes on the GPU, and proposes a few setups that are estimated to fit there."""
 
 import contextlib
 import itertools
@@ -30,16 +30,21 @@ from inferenceos.setup import Changes, Setup, Value
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import applied, offered_changes
 
-_LADDERS = ("cpu_experts", "cpu_ffn", "gpu_layers")
-SOLVED_TOO = ("micro_batch", "kv_type", "load_mode")
-_CANDIDATES = 3
-_CORRECTIONS = 3
+# Each of these cards moves weights between the GPU and the CPU, one layer at a time.
+_OFFLOAD_CARDS = ("cpu_experts", "cpu_ffn", "gpu_layers")
+# These cards affect how much fits on the GPU, so they are chosen together with the placement.
+CHOSEN_WITH_PLACEMENT = ("micro_batch", "kv_type", "load_mode")
+_MAX_CANDIDATES = 3
+_MAX_CORRECTIONS = 3
+# Each setting counts as 0.5% more time, so that the simpler setup wins a tie.
+_PENALTY_PER_SETTING = 1.005
 
 
 class Placements(NamedTuple):
     setups: list[tuple[Setup, float]]
-    """The best first, each with its predicted gain over the measured load."""
+    """The setups, best first, each with its predicted gain over the measured setup."""
     passed_over: dict[str, str]
+    """The reason for not trying each card, by card id."""
 
 
 @dataclass
@@ -48,7 +53,7 @@ class GpuPlacer:
     skipped: frozenset[str]
     reserve_bytes: int
     estimate: Callable[[Setup], Estimate | None]
-    """The engine's own, which loads no weights."""
+    """Asks the engine to estimate a setup's GPU memory, without loading the weights."""
     _estimates: dict[Setup, Estimate | None] = field(default_factory=dict)
 
     def candidates(
@@ -57,6 +62,7 @@ class GpuPlacer:
         shape: Shape,
         objective: Objective,
     ) -> Placements:
+        """Return the few placements that the cost model predicts to be fastest."""
         offered: dict[str, list[Value | None]] = {}
         changes, passed_over = offered_changes(situation, self.skipped, ChosenBy.PLACEMENT)
         for card, offer, _ in changes:
@@ -64,91 +70,100 @@ class GpuPlacer:
         if "gpu_layers" not in offered:
             return Placements([], passed_over)
         speeds, gains = SpeedModel(self.memory, situation, shape), {}
-        for base in self._bases(situation, offered):
-            room = self._room(base, situation.free_device_bytes) - self._compute_bytes(
-                base, situation
-            )
-            for card_id in filter(offered.__contains__, _LADDERS):
-                if setup := self._first_within(room, base, card_id):
+        for base in self._all_on_gpu_variants(situation, offered):
+            usable_bytes = self._usable_bytes(base, situation.free_device_bytes)
+            room_bytes = usable_bytes - self._compute_bytes(base, situation)
+            for card_id in filter(offered.__contains__, _OFFLOAD_CARDS):
+                if setup := self._largest_that_fits(room_bytes, base, card_id):
                     gain = objective.seconds(shape) / objective.seconds(speeds.predict(setup))
                     gains[setup] = gain
-        # The simpler setup wins a tie, and each candidate differs from those before in a way that
-        # the arithmetic may have got wrong.
+        # Keep only the best setup of each kind. The cost model is most likely to be wrong about the
+        # differences between kinds, so those are the ones worth measuring.
         best: dict[object, Setup] = {}
-        for setup in sorted(gains, key=lambda each: 1.005 ** len(each.settings) / gains[each]):
-            kind = (self._ladder_of(setup), setup.get("kv_type"), setup.get("cache_on_gpu"))
+        for setup in sorted(
+            gains, key=lambda each: _PENALTY_PER_SETTING ** len(each.settings) / gains[each]
+        ):
+            kind = (self._offload_card_of(setup), setup.get("kv_type"), setup.get("cache_on_gpu"))
             best.setdefault(kind, setup)
         passed_over |= dict.fromkeys(offered, "another placement is predicted to be faster")
-        ranked = [(setup, gains[setup]) for setup in list(best.values())[:_CANDIDATES]]
+        ranked = [(setup, gains[setup]) for setup in list(best.values())[:_MAX_CANDIDATES]]
         return Placements(ranked, passed_over)
 
-    def _bases(
+    def _all_on_gpu_variants(
         self, situation: Situation, offered: dict[str, list[Value | None]]
     ) -> Iterator[Setup]:
-        """Every mix of the settings that trade memory for speed, with nothing yet off the GPU."""
-        now, whole = (
-            situation.setup,
-            dict.fromkeys((*PLACING_CARDS, "cache_on_gpu", "tensor_split")),
-        )
+        """Yield each mix of the settings that trade memory for speed, with all layers offloaded."""
+        current = situation.setup
+        cleared = dict.fromkeys((*PLACING_CARDS, "cache_on_gpu", "tensor_split"))
         choices: list[list[Changes]] = [
             [{}, {key: offered[key][0]}] for key in ("cpu_output", "cache_on_gpu") if key in offered
         ]
-        for card_id in SOLVED_TOO:
+        for card_id in CHOSEN_WITH_PLACEMENT:
             card = card_named(card_id)
             if card_id not in self.skipped and card.applies(situation):
-                found = [
+                offers = [
                     each
                     for each in card.offers(situation)
                     if card_id == "kv_type" or each.reading > 1
                 ]
-                choices.append([{}, *({**each.together, card_id: each.value} for each in found)])
-        if "slots" not in self.skipped and not now.get("slots"):
+                choices.append([{}, *({**each.together, card_id: each.value} for each in offers)])
+        if "slots" not in self.skipped and not current.get("slots"):
             choices.append([{}, {"slots": situation.demand.concurrency}])
         for mix in itertools.product(*choices):
             changes = {
-                **whole,
+                **cleared,
                 "gpu_layers": ALL_LAYERS,
                 **{k: v for each in mix for k, v in each.items()},
             }
             with contextlib.suppress(Unsupported):
                 yield applied(situation, changes)
 
-    def _ladder(self, setup: Setup, card_id: str) -> list[Setup]:
+    def _offload_steps(self, setup: Setup, card_id: str) -> list[Setup]:
+        """List the setup at each value of the card, from the most on the GPU to the least."""
         layers = len(self.memory.layout.layers)
         counts = range(layers, 0, -1) if card_id == "gpu_layers" else range(1, layers + 1)
-        top = setup.changed({card_id: ALL_LAYERS if card_id == "gpu_layers" else None})
-        return [top, *(setup.changed({card_id: count}) for count in counts)]
+        all_on_gpu = setup.changed({card_id: ALL_LAYERS if card_id == "gpu_layers" else None})
+        return [all_on_gpu, *(setup.changed({card_id: count}) for count in counts)]
 
-    def _ladder_of(self, setup: Setup) -> str:
+    def _offload_card_of(self, setup: Setup) -> str:
+        """Return the id of the card with which to move more or less of this setup to the GPU."""
         if self.memory.layout.first_gpu_layer(setup):
             return "gpu_layers"
         return "cpu_experts" if self.memory.model.number("expert_count") > 1 else "cpu_ffn"
 
-    def _first_within(self, room_bytes: int, setup: Setup, card_id: str) -> Setup | None:
-        """Each rung of the ladder puts less on the GPU than the one before."""
-        ladder = self._ladder(setup, card_id)
-        at = bisect_left(ladder, True, key=lambda rung: self.memory.held(rung) <= room_bytes)
-        return ladder[at] if at < len(ladder) else None
+    def _largest_that_fits(self, room_bytes: int, setup: Setup, card_id: str) -> Setup | None:
+        """Return the step with the most on the GPU that fits in `room_bytes`, if any does."""
+        steps = self._offload_steps(setup, card_id)
+        index = bisect_left(steps, True, key=lambda step: self.memory.held(step) <= room_bytes)
+        return steps[index] if index < len(steps) else None
 
-    def _room(self, setup: Setup, free_bytes: Sequence[int]) -> int:
+    def _usable_bytes(self, setup: Setup, free_bytes: Sequence[int]) -> int:
+        """Total the free memory of the GPUs, less the reserve and scratch memory on each."""
         margin = self.reserve_bytes + growth_bytes(self.memory.model, setup)
         return sum(free - margin for free in free_bytes)
 
     def _compute_bytes(self, setup: Setup, situation: Situation) -> int:
-        """What the measured load held besides weights and cache; it grows with the micro-batch."""
+        """Estimate the GPU memory that the setup needs besides its weights and KV cache.
+
+        This is the measured load's draft and compute buffers. Compute buffers grow with the ubatch
+        size, so they are adjusted by the engine's estimates, or else scaled.
+        """
         loaded = situation.loaded
         compute = loaded.size_of("compute", on_host=False)
-        others = sum(b.size_bytes for b in loaded.buffers if b.draft and not b.on_host)
-        size = micro_batch_of(setup)
-        probe = situation.setup.changed({"micro_batch": size, "batch": max(size, DEFAULT_BATCH)})
+        draft_bytes = sum(b.size_bytes for b in loaded.buffers if b.draft and not b.on_host)
+        micro_batch = micro_batch_of(setup)
+        resized = situation.setup.changed(
+            {"micro_batch": micro_batch, "batch": max(micro_batch, DEFAULT_BATCH)}
+        )
         if (
-            size != loaded.micro_batch
-            and (seen := self._estimated(probe))
-            and (was := self._estimated(situation.setup))
+            micro_batch != loaded.micro_batch
+            and (resized_estimate := self._estimated(resized))
+            and (current_estimate := self._estimated(situation.setup))
         ):
-            cache = self.memory.held(probe) - self.memory.held(situation.setup)
-            return others + compute + sum(seen.needed_bytes) - sum(was.needed_bytes) - cache
-        return others + compute * size // (loaded.micro_batch or DEFAULT_MICRO_BATCH)
+            cache_growth = self.memory.held(resized) - self.memory.held(situation.setup)
+            growth = sum(resized_estimate.needed_bytes) - sum(current_estimate.needed_bytes)
+            return draft_bytes + compute + growth - cache_growth
+        return draft_bytes + compute * micro_batch // (loaded.micro_batch or DEFAULT_MICRO_BATCH)
 
     def _estimated(self, setup: Setup) -> Estimate | None:
         if setup not in self._estimates:
@@ -156,30 +171,31 @@ class GpuPlacer:
         return self._estimates[setup]
 
     def fitted(self, setup: Setup, shortfall_bytes: int = 0, grow: bool = False) -> Setup:
-        """The setup, with no more on the GPU than the engine's estimate leaves room for.
+        """Move weights to the CPU until the setup fits, according to the engine's estimate.
 
-        The estimate counts a draft model and a projector. A shortfall is what a real run lacked.
+        The estimate includes any draft model and projector. `shortfall_bytes` is the GPU memory
+        that a real run lacked. With `grow`, weights may also move to the GPU if there is room.
         """
-        card_id = self._ladder_of(setup)
+        card_id = self._offload_card_of(setup)
         if not is_placed(setup) or card_id in self.skipped:
             return setup
-        most = None if grow else self.memory.held(setup) - shortfall_bytes
-        for _ in range(_CORRECTIONS):
+        max_bytes = None if grow else self.memory.held(setup) - shortfall_bytes
+        for _ in range(_MAX_CORRECTIONS):
             estimate = self._estimated(setup)
-            room = self.memory.held(setup)
+            room_bytes = self.memory.held(setup)
             if estimate:
                 spare = min(free - needed for free, needed in zip(*estimate, strict=True))
-                room += self._room(setup, [spare] * len(estimate.free_bytes))
-            room = room if most is None else min(room, most)
-            if not grow and room >= self.memory.held(setup):
+                room_bytes += self._usable_bytes(setup, [spare] * len(estimate.free_bytes))
+            room_bytes = room_bytes if max_bytes is None else min(room_bytes, max_bytes)
+            if not grow and room_bytes >= self.memory.held(setup):
                 break
-            rung = self._first_within(room, setup, card_id)
-            if rung and estimate and len(estimate.free_bytes) > 1:
-                rung = rung.changed({"tensor_split": self.memory.split(rung, estimate.free_bytes)})
-            if rung in (None, setup):
+            step = self._largest_that_fits(room_bytes, setup, card_id)
+            if step and estimate and len(estimate.free_bytes) > 1:
+                step = step.changed({"tensor_split": self.memory.split(step, estimate.free_bytes)})
+            if step in (None, setup):
                 break
-            # From here on it may only shrink, so that two estimates cannot send it to and fro.
-            setup, most = rung, self.memory.held(rung)
+            # After the first step the setup may only shrink, so that it cannot oscillate.
+            setup, max_bytes = step, self.memory.held(step)
         return setup
 
 

@@ -1,4 +1,4 @@
-"""What a search and its confirmation work from."""
+"""The inputs of a search and of its confirmation."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from inferenceos.models import Model
 from inferenceos.options import TuneOptions
 from inferenceos.setup import ENGINE, Setup
 
-_CPU_SLACK = 1.5  # A CPU usually takes this much longer over a token than its bandwidth allows.
+# Decode on a CPU usually takes this many times as long as memory bandwidth alone would imply.
+_CPU_DECODE_OVERHEAD = 1.5
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class TuneInputs:
     drafts: Sequence[Model]
     workload: Workload
     start: Setup
-    """The setup to beat."""
+    """The setup that the tune starts from, and must beat."""
     users_own: Setup
     """The setup that the user has without InferenceOS."""
     options: TuneOptions
@@ -38,16 +39,19 @@ class TuneInputs:
 
     @property
     def identity(self) -> str:
-        """It changes with the weights, the machine, or a file that the flags name."""
+        """A digest that changes with the weights, the machine, or any file named in the flags."""
         files = (Path(word).stat() for word in self.start.flags if os.path.isfile(word))  # noqa: PTH113
-        marks = [(file.st_size, file.st_mtime_ns) for file in files]
-        return text_digest(self.model_digest, self.machine.traits(), *marks)
+        file_stamps = [(file.st_size, file.st_mtime_ns) for file in files]
+        return text_digest(self.model_digest, self.machine.traits(), *file_stamps)
 
     def build_of(self, setup: Setup) -> Build:
         return build_for(setup, self.builds)
 
     def defaults_of(self, setup: Setup) -> Setup:
-        """The engine's defaults, but for skipped cards and the user's slots, which hold context."""
+        """Return the defaults of the setup's engine, keeping skipped cards and the user's slots.
+
+        The slots are kept because their number decides how much context the engine holds.
+        """
         kept = (self.options.skipped_cards | {"slots"}) - {ENGINE}
         return setup.defaults().changed(
             {key: self.start.get(key) for key in kept if self.start.get(key) == setup.get(key)}
@@ -60,7 +64,12 @@ class TuneInputs:
         longest_prompt: float,
         token_seconds: float | None = None,
     ) -> Situation:
+        """Collect the facts from which the cards decide what to offer for a loaded setup."""
         options = self.options
+        cpu_alone_gain = 1.0
+        if token_seconds and loaded.device_bytes:
+            cpu_bytes_per_token = _CPU_DECODE_OVERHEAD * self.model.bytes_per_token
+            cpu_alone_gain = token_seconds * self.bandwidth / cpu_bytes_per_token
         return Situation(
             machine=self.machine,
             model=self.model,
@@ -78,9 +87,5 @@ class TuneInputs:
             free_memory_bytes=host.available_memory_bytes(),
             builds=tuple(self.builds),
             drafts=tuple(self.drafts),
-            cpu_alone_gain=token_seconds
-            * self.bandwidth
-            / (_CPU_SLACK * self.model.bytes_per_token)
-            if token_seconds and loaded.device_bytes
-            else 1.0,
+            cpu_alone_gain=cpu_alone_gain,
         )

@@ -1,4 +1,4 @@
-"""The changes that the cards offer in one situation, less those that cannot be made."""
+"""Lists the changes that the cards offer in a situation, and that can be applied there."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -27,31 +27,31 @@ class OfferedChange(NamedTuple):
 class Offered(NamedTuple):
     changes: list[OfferedChange]
     passed_over: dict[str, str]
-    """Why each of the other cards has nothing to try, by card id."""
+    """The reason why each remaining card has nothing to try, by card id."""
 
 
 def offered_changes(situation: Situation, skipped: Collection[str], chosen_by: ChosenBy) -> Offered:
-    found = Offered([], {})
+    offered = Offered([], {})
     for card in all_cards().values():
         if card.chosen_by != chosen_by:
             continue
         if card.id in skipped:
-            found.passed_over[card.id] = "--skip"
+            offered.passed_over[card.id] = "--skip"
         elif flag := _users_flag_for(card, situation):
-            found.passed_over[card.id] = f"your own {flag} sets it"
+            offered.passed_over[card.id] = f"your own {flag} sets it"
         elif not card.applies(situation):
-            found.passed_over[card.id] = f"needs {card.requires}"
+            offered.passed_over[card.id] = f"needs {card.requires}"
         else:
             changes, obstacle = _possible_offers(card, situation, skipped)
-            found.changes.extend(changes)
-            found.passed_over.update({} if changes else {card.id: obstacle})
-    return found
+            offered.changes.extend(changes)
+            offered.passed_over.update({} if changes else {card.id: obstacle})
+    return offered
 
 
 def _possible_offers(
     card: Card, situation: Situation, skipped: Collection[str]
 ) -> tuple[list[OfferedChange], str]:
-    """Return the offers that can be applied, and why the last of the others cannot."""
+    """Return the offers that can be applied, and a reason to show if there are none."""
     changes, obstacle = [], "it already has its best-known value"
     for offer in card.offers(situation):
         try:
@@ -67,7 +67,10 @@ def _possible_offers(
 
 
 def applied(situation: Situation, changes: Changes) -> Setup:
-    """Raises Unsupported if the build lacks one of the changes, or two cards conflict."""
+    """Return the situation's setup with the changes applied.
+
+    Raise Unsupported if the build lacks one of the changes, or if two cards conflict.
+    """
     wanted = situation.setup.changed(changes)
     build = build_for(wanted, situation.builds)
     setup, lacking = supported_part(wanted, build)
@@ -83,7 +86,10 @@ def applied(situation: Situation, changes: Changes) -> Setup:
 
 
 def _users_flag_for(card: Card, situation: Situation) -> str | None:
-    """A flag of the user's that the card owns but could not read stays as they wrote it."""
+    """Return a flag of the user's that belongs to the card, but that it could not parse.
+
+    Such a flag is passed on as written, so the card must not set it again.
+    """
     spelling = card.spellings.get(situation.build.kind)
     return next((f for f in situation.setup.flags if spelling and f in spelling.flags), None)
 

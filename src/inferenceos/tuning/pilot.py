@@ -1,4 +1,4 @@
-"""The first look: one short request, to find a setup that loads and to get off one that crawls."""
+"""Uses one short request to find a setup that loads, and to replace one that is very slow."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,35 +17,45 @@ from inferenceos.tuning.search_log import SearchLog
 
 _REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=True)
 PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
-# One short request can settle only a large difference. Smaller ones are left to the race.
-_LARGE_PROMISE, _LARGE_GAIN = 2.0, 1.4
-# On a GPU the pilot's prompt is mostly the fixed cost of a pass, which could have held far more.
-_GPU_PASS_SLACK, _REAL_GPU_PACE = 4, 5
-_LEAN = {"micro_batch": 128, "slots": 1, "host_cache": 0}
+# One short request can show only a large difference. Smaller ones are left to the race.
+_MIN_PREDICTED_GAIN, _LARGE_GAIN = 2.0, 1.4
+# On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
+# prefill several times as fast. A device that decodes very slowly gets no such correction.
+_GPU_PREFILL_FACTOR, _MIN_GPU_TOKENS_PER_SECOND = 4, 5
+_LOW_MEMORY_SETTINGS = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
 
 def pilot_seconds(trial: Trial) -> float:
-    """At its full length, since not every engine can be made to write on past its end."""
+    """Return the pilot request's time, extrapolated to its full number of tokens.
+
+    Not every engine can be made to ignore the end-of-sequence token.
+    """
     (reply,) = trial.replies["pilot"]
     return reply.seconds + (_REQUEST.max_tokens - reply.tokens) * (reply.token_seconds or 0)
 
 
 def pace_of(trial: Trial) -> Pace:
+    """Return the trial's prefill and decode speeds, in tokens per second."""
     replies = [reply for each in trial.replies.values() for reply in each]
-    reading = sum(reply.first_token_seconds for reply in replies)
-    writing = sum(reply.seconds for reply in replies) - reading
-    read = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
-    generating = max(1, sum(reply.tokens - 1 for reply in replies)) / max(writing, 1e-6)
-    if trial.loaded.device_bytes and generating > _REAL_GPU_PACE and "pilot" in trial.replies:
-        read *= _GPU_PASS_SLACK
+    prefill_seconds = sum(reply.first_token_seconds for reply in replies)
+    decode_seconds = sum(reply.seconds for reply in replies) - prefill_seconds
+    prefill_tokens = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
+    generating = max(1, sum(reply.tokens - 1 for reply in replies)) / max(decode_seconds, 1e-6)
+    if (
+        trial.loaded.device_bytes
+        and generating > _MIN_GPU_TOKENS_PER_SECOND
+        and "pilot" in trial.replies
+    ):
+        prefill_tokens *= _GPU_PREFILL_FACTOR
     return Pace(
-        reading=read / reading,
+        reading=prefill_tokens / prefill_seconds,
         generating=generating,
         characters_per_token=trial.characters_per_token or 4.0,
     )
 
 
 def first_that_loads(inputs: TuneInputs, search_log: SearchLog) -> Trial:
+    """Return the pilot trial of the starting setup, or of the first fallback that runs."""
     failures: list[str] = []
     for setup in dict.fromkeys(_fallbacks(inputs)):
         trial = search_log.trial(setup, PILOT, "Loading the current setup")
@@ -55,47 +65,51 @@ def first_that_loads(inputs: TuneInputs, search_log: SearchLog) -> Trial:
                 search_log.note(
                     f"The current setup does not run. {failures[0]} The baseline is: {changes}."
                 )
-            _remark_on(trial, search_log)
+            _note_load_warnings(trial, search_log)
             return trial
         failures.append(trial.failure)
     raise EngineFailure(f"No setup that was tried can run {inputs.model.label}. {failures[0]}")
 
 
 def _fallbacks(inputs: TuneInputs) -> Iterator[Setup]:
+    """Yield the starting setup, and then ever more conservative setups."""
     yield inputs.start
     yield inputs.defaults_of(inputs.start)
     defaults = inputs.start.defaults()
     yield defaults
-    for values in ({}, _LEAN, {"device": "none"}):
+    for values in ({}, _LOW_MEMORY_SETTINGS, {"device": "none"}):
         for build in inputs.builds:
             yield supported_part(defaults.changed(values), build)[0]
 
 
-def _remark_on(trial: Trial, search_log: SearchLog) -> None:
+def _note_load_warnings(trial: Trial, search_log: SearchLog) -> None:
     for path in trial.loaded.config_files:
         search_log.note(f"The engine also takes settings from {path}, in every trial.")
     check = trial.cache_check
     if check.verdict == "mismatch":
         search_log.note(
-            f"The engine allocated {check.reported_bytes:,} bytes of cache, and `model-info` "
+            f"The engine allocated {check.reported_bytes:,} bytes of KV cache, and `model-info` "
             f"predicts {check.predicted_bytes:,}. The engine's figure is the one used."
         )
 
 
 def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial) -> Trial:
-    """The pilot trial of the best setup that is plainly faster, or the baseline's own."""
+    """Try the changes that are predicted to gain a lot, and the engine's defaults.
+
+    Return the pilot trial of the best setup, which is `baseline` if no change was kept.
+    """
     best, tried = baseline, {baseline.setup}
-    while search_log.affords(best.seconds):
+    while search_log.has_time_for(best.seconds):
         (reply,) = best.replies["pilot"]
         situation = inputs.situation(
             best.setup, best.loaded, reply.prompt_tokens, reply.token_seconds
         )
         promising = {
-            option.setup: option.offer.why
-            for option in offered_changes(
+            change.setup: change.offer.why
+            for change in offered_changes(
                 situation, inputs.options.skipped_cards, ChosenBy.RACE
             ).changes
-            if min(option.offer.reading, option.offer.generating) >= _LARGE_PROMISE
+            if min(change.offer.reading, change.offer.generating) >= _MIN_PREDICTED_GAIN
         }
         promising.setdefault(inputs.defaults_of(best.setup), "the engine's defaults")
         if (setup := next((each for each in promising if each not in tried), None)) is None:
@@ -113,10 +127,11 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 search_log.note(
                     f"{inputs.build_of(setup).name} does not run this model. {trial.failure}"
                 )
-        elif gain > 1 / _LARGE_GAIN and _cards_for(inputs, setup) > _cards_for(inputs, best.setup):
-            outcome = (
-                StepOutcome.KEPT
-            )  # It has more to tune, and confirmation still has the last word.
+        elif gain > 1 / _LARGE_GAIN and _tunable_card_count(inputs, setup) > _tunable_card_count(
+            inputs, best.setup
+        ):
+            # This engine has more settings to tune. Confirmation still checks the final result.
+            outcome = StepOutcome.KEPT
         elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE
         else:
@@ -134,10 +149,13 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
     return best
 
 
-def _cards_for(inputs: TuneInputs, setup: Setup) -> int:
+def _tunable_card_count(inputs: TuneInputs, setup: Setup) -> int:
     return sum(inputs.build_of(setup).kind in card.spellings for card in all_cards().values())
 
 
 def load_limit(known: Trial) -> float:
-    """Copying weights can take many times as long as mapping them."""
+    """Return the seconds that a candidate may take to load, given a trial that did load.
+
+    The limit is generous, since copying weights can take many times as long as mapping them.
+    """
     return 20 + 10 * known.seconds

@@ -1,21 +1,23 @@
-"""How much time a tune may spend. No effort level touches a safety or quality rule."""
+"""Sets how much time a tune may spend. No effort level changes a safety or quality rule."""
 
 from typing import NamedTuple
 
 from inferenceos.options import HARD_CAP_SECONDS, Effort
 from inferenceos.store.tune_result import Policy, State
 
-# One short request varies by up to a quarter on a shared machine, so less is no evidence.
+# On a shared machine one short request varies by up to 25%, so a smaller drop proves nothing.
 _DEGRADED, _SEVERELY_DEGRADED = 0.75, 0.5
+# A setup that has become slow gets a longer search, in which smaller gains are worth trying.
 _URGENCY: dict[State, float] = {"normal": 1, "unknown": 1, "degraded": 1.5, "severely degraded": 2}
 
 
 class _Level(NamedTuple):
     seconds: float
+    """The usual time limit of the search."""
     trials: int
-    """A model that is slow to load gets the time for this many, up to `most_seconds`."""
-    most_seconds: float
-    worthwhile: float
+    """The limit is raised to allow this many trials of a slow model, up to `max_seconds`."""
+    max_seconds: float
+    min_predicted_gain: float
     pass_seconds: float
     speculation_trials: int
 
@@ -28,6 +30,7 @@ _LEVELS: dict[Effort, _Level] = {
 
 
 def performance_state(share_of_baseline: float | None) -> State:
+    """Classify a setup's speed, given as a fraction of its stored baseline speed."""
     if share_of_baseline is None:
         return "unknown"
     if share_of_baseline < _SEVERELY_DEGRADED:
@@ -39,13 +42,13 @@ def policy_for(
     effort: Effort, state: State, time: float | None = None, trial_seconds: float = 0.0
 ) -> Policy:
     level, urgency = _LEVELS[effort], _URGENCY[state]
-    usual = min(max(level.seconds, level.trials * trial_seconds), level.most_seconds)
-    limit = min(time or usual * urgency, HARD_CAP_SECONDS)
+    usual_seconds = min(max(level.seconds, level.trials * trial_seconds), level.max_seconds)
+    limit = min(time or usual_seconds * urgency, HARD_CAP_SECONDS)
     return Policy(
         effort=effort,
         state=state,
         limit_seconds=limit,
-        worthwhile_gain=1 + level.worthwhile / urgency,
+        worthwhile_gain=1 + level.min_predicted_gain / urgency,
         pass_seconds=min(level.pass_seconds, limit / 6),
         confirming_pass_seconds=level.pass_seconds,
         speculation_trials=level.speculation_trials,

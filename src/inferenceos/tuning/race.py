@@ -1,4 +1,7 @@
-"""Tries the offered changes one at a time, best first, on short requests."""
+"""Tries one change at a time against the leader, which is the fastest setup so far.
+
+The most promising changes go first, and the answers are kept short.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,25 +20,26 @@ from inferenceos.prediction.cost import CostModel, Shape
 from inferenceos.setup import Changes, Setup, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.store.tune_result import Policy
-from inferenceos.tuning.gpu_placement import SOLVED_TOO, GpuPlacer
+from inferenceos.tuning.gpu_placement import CHOSEN_WITH_PLACEMENT, GpuPlacer
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import applied, offered_changes, without_speculation
 from inferenceos.tuning.pilot import load_limit
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 
-_LEAST_GAIN = 1.025  # Below this a change is a tie, and the simpler setup stays.
-_PLAIN_GAIN = 1.3  # Above this one trial is evidence enough for the search.
-_NEARLY = 0.99
-_TIE = 1 / _LEAST_GAIN
-_SURPRISE = 2.0
-_MODEL_ERROR = 1.1
-# A request is abandoned at this multiple of the leader's time, plus room for a hiccup.
-_LOSER_FACTOR, _HICCUP_SECONDS = 1.8, 0.5
+_MIN_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
+_CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
+_ALMOST_AS_FAST = 0.99
+_TIE = 1 / _MIN_GAIN
+_RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times its own.
+_COST_MODEL_MARGIN = 1.1  # The cost model may underestimate a placement by this factor.
+_ASSUMED_GAIN = 1.1  # This ranks a candidate that has no prediction.
+# A request is abandoned at this multiple of the leader's time, plus a margin for brief stalls.
+_TIMEOUT_FACTOR, _TIMEOUT_MARGIN_SECONDS = 1.8, 0.5
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Candidate:
     setup: Setup
     why: str
     predicted: float | None = None
@@ -57,175 +61,205 @@ class Race:
     costs: CostModel
     placer: GpuPlacer
     situation_of: Callable[[Trial], Situation]
-    outlook: Callable[[Trial], Shape]
-    """A trial's speeds at full length, with the speculation that would suit it best."""
+    projected_speeds: Callable[[Trial], Shape]
+    """Projects a trial's speeds to full-length answers, with its best simulated speculation."""
     reserve_seconds: float
+    """The time that the race must leave for the speculation trials."""
     hints: SearchHints
-    leaders: list[Trial] = field(default_factory=list)
+    leader_trials: list[Trial] = field(default_factory=list)
     """Trials of the best setup so far."""
     gain: float = 1.0
+    """The leader's gain over the setup that the race started from."""
     trade_offs: dict[Setup, float] = field(default_factory=dict)
-    """Setups that were faster overall but slowed a class, with their whole gain."""
+    """The setups that were faster overall but slowed a class, each with its total gain."""
     _tried: set[str] = field(default_factory=set)
-    _placed: bool = False
+    _placement_kept: bool = False
     _near_misses: list[Changes] = field(default_factory=list)
+    """The changes that were not kept, but were at least almost as fast as the leader."""
 
     @property
     def best(self) -> Setup:
-        return self.leaders[0].setup
+        return self.leader_trials[0].setup
 
-    def run(self, first: Trial, sent: Plan) -> Setup:
-        """`first` is a trial of the setup to beat, which was sent the requests of `sent`."""
-        self.leaders = [first]
+    def run(self, first: Trial, first_plan: Plan) -> Setup:
+        """Return the fastest setup found. `first` is the setup to beat, timed on `first_plan`."""
+        self.leader_trials = [first]
         placements, passed_over = self.placer.candidates(
             self.situation_of(first),
             figures_by_class(first, first),
             self.costs.objective,
         )
         self.search_log.skip_all(passed_over)
-        # `first` may have sent other requests, but it says whether there is anything to race.
-        if not (placements or self._next()) or not self._affords(2, first.seconds / 3):
-            self.search_log.ran_out = bool(placements)
+        # `first` may have used other requests, but is enough to tell if there is anything to try.
+        if not (placements or self._next_candidate()) or not self._has_time_for(
+            2, first.seconds / 3
+        ):
+            self.search_log.ran_out_of_time = bool(placements)
             self._log_what_was_not_tried()
             return first.setup
-        leader = part_for(self.plan, first, sent, self.inputs.workload.is_users_own)
+        leader = part_for(self.plan, first, first_plan, self.inputs.workload.is_users_own)
         if self.plan.batch_sizes or not leader:
-            leader = self.search_log.trial(first.setup, self.plan, "Timing the setup to beat")
-        self.leaders = [leader]
-        if failure := self.leaders[0].failure:
+            leader = self.search_log.trial(
+                first.setup, self.plan, "Timing the baseline for the search"
+            )
+        self.leader_trials = [leader]
+        if failure := self.leader_trials[0].failure:
             raise EngineFailure(failure)
-        needed = max(_LEAST_GAIN, self.policy.worthwhile_gain**0.5)
-        self._place(placements, needed)
-        kept: list[Changes] = []
-        while self._affords(1) and (entry := self._next()):
+        required_gain = max(_MIN_GAIN, self.policy.worthwhile_gain**0.5)
+        self._try_placements(placements, required_gain)
+        undo_changes: list[Changes] = []
+        while self._has_time_for(1) and (candidate := self._next_candidate()):
             before = self.best
-            # Once something must change, the defaults win a tie: confirmation would demand it.
-            simpler = entry.setup == self.inputs.defaults_of(before) and before != self.inputs.start
-            if self._challenge(entry, _TIE if simpler else needed):
-                kept.append(before.changes_from(self.best))
+            # If the setup changes at all, confirmation requires it to beat the defaults. So the
+            # defaults win a tie with a changed setup.
+            simpler = (
+                candidate.setup == self.inputs.defaults_of(before) and before != self.inputs.start
+            )
+            if self._try_candidate(candidate, _TIE if simpler else required_gain):
+                undo_changes.append(before.changes_from(self.best))
         self._log_what_was_not_tried()
-        # A later change may have taken over an earlier one's work.
-        for undo in kept[:-1]:
-            if self._affords(1) and all(value is None for value in undo.values()):
-                self._challenge(
-                    _Entry(self.best.changed(undo), "does it pull its weight?", 1.0), _NEARLY
+        # A later change may have made an earlier one unnecessary, so try without each of them.
+        for undo in undo_changes[:-1]:
+            if self._has_time_for(1) and all(value is None for value in undo.values()):
+                self._try_candidate(
+                    _Candidate(
+                        self.best.changed(undo),
+                        "checking whether it is as fast without this setting",
+                        1.0,
+                    ),
+                    _ALMOST_AS_FAST,
                 )
         return self.best
 
-    def _place(self, placements: list[tuple[Setup, float]], needed: float) -> None:
-        """A runner-up gets a load only if it could beat what the leader has delivered."""
+    def _try_placements(self, placements: list[tuple[Setup, float]], required_gain: float) -> None:
+        """Try each GPU placement that is predicted to beat the leader's measured gain."""
         for setup, predicted in placements:
-            worthwhile = predicted * _MODEL_ERROR / self.gain >= self.policy.worthwhile_gain
-            if (worthwhile or self.policy.tries_everything) and self._affords(1):
+            worthwhile = predicted * _COST_MODEL_MARGIN / self.gain >= self.policy.worthwhile_gain
+            if (worthwhile or self.policy.tries_everything) and self._has_time_for(1):
                 setup = self.placer.fitted(setup, grow=True)
-                entry = _Entry(setup, "the cost model's placement", predicted / self.gain)
-                self._placed |= self._challenge(entry, needed)
+                candidate = _Candidate(setup, "the cost model's placement", predicted / self.gain)
+                self._placement_kept |= self._try_candidate(candidate, required_gain)
 
-    def _affords(self, trials: int, each: float | None = None) -> bool:
-        seconds = trials * (each or self.leaders[-1].seconds)
-        return self.search_log.affords(seconds + self.reserve_seconds)
+    def _has_time_for(self, trials: int, trial_seconds: float | None = None) -> bool:
+        seconds = trials * (trial_seconds or self.leader_trials[-1].seconds)
+        return self.search_log.has_time_for(seconds + self.reserve_seconds)
 
-    def _next(self) -> _Entry | None:
-        def promise(entry: _Entry) -> tuple[bool, bool, float]:
-            changes = entry.setup.changes_from(self.best)
+    def _next_candidate(self) -> _Candidate | None:
+        """Pick a reviewed profile first, then a fix for a finding, then the highest gain."""
+
+        def priority(candidate: _Candidate) -> tuple[bool, bool, float]:
+            changes = candidate.setup.changes_from(self.best)
             earlier = self.search_log.earlier_gain(changes)
-            gain = geometric_mean([entry.predicted or 1.1, *([earlier] * 2 if earlier else [])])
-            return entry.reviewed, any(card_id in self.hints.cards for card_id in changes), gain
+            # A gain that earlier tunes measured has twice the weight of the prediction.
+            gain = geometric_mean(
+                [candidate.predicted or _ASSUMED_GAIN, *([earlier] * 2 if earlier else [])]
+            )
+            return candidate.reviewed, any(card_id in self.hints.cards for card_id in changes), gain
 
-        return max(self._entries()[0], key=promise, default=None)
+        return max(self._candidates()[0], key=priority, default=None)
 
-    def _entries(self) -> tuple[list[_Entry], dict[str, str]]:
-        """List what is still worth trying, and why each of the other cards is not."""
-        situation = self.situation_of(self.leaders[0])
-        entries = [*self._whole_setups(situation), *self._combinations(situation)]
+    def _candidates(self) -> tuple[list[_Candidate], dict[str, str]]:
+        """Return the candidates still worth trying, and the reason for skipping other cards."""
+        situation = self.situation_of(self.leader_trials[0])
+        candidates = [*self._whole_setups(situation), *self._combinations(situation)]
         skipped = self.inputs.options.skipped_cards
         changes, passed_over = offered_changes(situation, skipped, ChosenBy.RACE)
         for card, offer, setup in changes:
             if setup.engine == self.inputs.start.engine != self.best.engine:
-                continue  # The search has already found a faster build than that one.
+                continue  # The search has already found a faster build than the starting one.
             predicted = self.costs.gain(card, offer)
-            is_placed = card.id in SOLVED_TOO and self._placed
-            is_hinted = card.id in self.hints.cards and predicted >= _LEAST_GAIN
+            is_placed = card.id in CHOSEN_WITH_PLACEMENT and self._placement_kept
+            is_hinted = card.id in self.hints.cards and predicted >= _MIN_GAIN
             if self.policy.tries_everything or (
                 (is_hinted or predicted >= self.policy.worthwhile_gain) and not is_placed
             ):
-                entries.append(_Entry(setup, offer.why, predicted))
+                candidates.append(_Candidate(setup, offer.why, predicted))
             elif is_placed:
-                passed_over.setdefault(card.id, "solved together with the placement")
+                passed_over.setdefault(card.id, "chosen together with the GPU placement")
             else:
-                most = max(predicted - 1, 0)
-                passed_over.setdefault(card.id, f"predicted to gain {most:.0%} at most")
+                best_gain = max(predicted - 1, 0)
+                passed_over.setdefault(card.id, f"predicted to gain {best_gain:.0%} at most")
+        # Steps with no prediction, such as the pilot's, are repeated only if they were too close.
         settled = {
             changes_text(step.changes)
             for step in self.search_log.steps
             if step.predicted is None and step.outcome != StepOutcome.TOO_CLOSE
         }
         done = {"", *self._tried, *settled}
-        untried = [e for e in entries if changes_text(e.setup.changes_from(self.best)) not in done]
+        untried = [
+            each
+            for each in candidates
+            if changes_text(each.setup.changes_from(self.best)) not in done
+        ]
         return untried, passed_over
 
-    def _whole_setups(self, situation: Situation) -> Iterator[_Entry]:
-        """The defaults, and the user's own flags, are candidates like any other."""
+    def _whole_setups(self, situation: Situation) -> Iterator[_Candidate]:
+        """Yield the complete setups to try: a reviewed profile, the defaults and the user's own."""
         if self.gain == 1 and (reviewed := self.hints.reviewed):
-            yield _Entry(without_speculation(reviewed), "a reviewed profile", reviewed=True)
+            yield _Candidate(without_speculation(reviewed), "a reviewed profile", reviewed=True)
         if self.gain == 1:
-            yield _Entry(self.inputs.defaults_of(self.best), "the engine's defaults")
+            yield _Candidate(self.inputs.defaults_of(self.best), "the engine's defaults")
         if self.inputs.users_own.settings and self.inputs.users_own != self.inputs.start:
-            yield _Entry(without_speculation(self.inputs.users_own), "your own flags")
+            yield _Candidate(without_speculation(self.inputs.users_own), "your own flags")
 
-    def _combinations(self, situation: Situation) -> Iterator[_Entry]:
-        """Pairs that the cards declare, of changes that fell just short alone."""
+    def _combinations(self, situation: Situation) -> Iterator[_Candidate]:
+        """Yield pairs of near misses whose cards declare that they work together."""
         for one, other in itertools.permutations(self._near_misses, 2):
             partners = {partner for card_id in one for partner in card_named(card_id).combines_with}
             if partners & other.keys() and not one.keys() & other.keys():
                 try:
-                    yield _Entry(
+                    yield _Candidate(
                         applied(situation, {**one, **other}), "these may work together", 1.03
                     )
                 except Unsupported:
                     continue
 
-    def _challenge(self, entry: _Entry, needed: float) -> bool:
-        self._tried.add(changes_text(entry.setup.changes_from(self.best)))
-        entry = replace(entry, setup=self.placer.fitted(entry.setup))
-        if not (changes := entry.setup.changes_from(self.best)):
+    def _try_candidate(self, candidate: _Candidate, required_gain: float) -> bool:
+        """Time the candidate and log the result. Return whether it became the leader."""
+        self._tried.add(changes_text(candidate.setup.changes_from(self.best)))
+        candidate = replace(candidate, setup=self.placer.fitted(candidate.setup))
+        if not (changes := candidate.setup.changes_from(self.best)):
             return False
-        title, plan = f"Trying {changes_text(changes)}", self._plan_against(self.leaders[0])
-        trials = [self.search_log.trial(entry.setup, plan, title)]
-        gain, outcome, detail = self._judge(trials, needed)
-        if gain and gain * _SURPRISE < (entry.predicted or 0) and self._affords(1):
-            # So far below the arithmetic, the machine may have stumbled. It gets one more turn.
-            trials = [self.search_log.trial(entry.setup, plan, title)]
-            gain, outcome, detail = self._judge(trials, needed)
-        if gain and needed <= gain < _PLAIN_GAIN and self._affords(2):
-            # A small lead is often noise, so both run again, the other way round.
-            trials.append(self.search_log.trial(entry.setup, plan, title))
-            again = self.search_log.trial(self.best, self.plan, title)
-            self.leaders += [] if again.failure else [again]
-            gain, outcome, detail = self._judge(trials, needed)
+        title, plan = (
+            f"Trying {changes_text(changes)}",
+            self._plan_with_timeouts(self.leader_trials[0]),
+        )
+        trials = [self.search_log.trial(candidate.setup, plan, title)]
+        gain, outcome, detail = self._judge(trials, required_gain)
+        if gain and gain * _RETRY_FACTOR < (candidate.predicted or 0) and self._has_time_for(1):
+            # A result this far below the prediction may be noise, so the trial is repeated once.
+            trials = [self.search_log.trial(candidate.setup, plan, title)]
+            gain, outcome, detail = self._judge(trials, required_gain)
+        if gain and required_gain <= gain < _CLEAR_GAIN and self._has_time_for(2):
+            # A small lead is often noise, so both setups are timed again, in the opposite order.
+            trials.append(self.search_log.trial(candidate.setup, plan, title))
+            leader_again = self.search_log.trial(self.best, self.plan, title)
+            self.leader_trials += [] if leader_again.failure else [leader_again]
+            gain, outcome, detail = self._judge(trials, required_gain)
         self.search_log.record(
             Step(
                 changes=changes,
-                why=entry.why,
+                why=candidate.why,
                 outcome=outcome,
                 verdict=detail,
-                predicted=entry.predicted,
+                predicted=candidate.predicted,
                 measured=gain,
             )
         )
         if gain and outcome == StepOutcome.SLOWS_A_CLASS:
-            self.trade_offs[entry.setup] = self.gain * gain
+            self.trade_offs[candidate.setup] = self.gain * gain
         if outcome != StepOutcome.KEPT:
-            self._near_misses += [changes] if (gain or 0) >= _NEARLY else []
+            self._near_misses += [changes] if (gain or 0) >= _ALMOST_AS_FAST else []
             return False
-        self._tried.add(changes_text(self.best.changes_from(entry.setup)))  # Its undoing.
-        self.leaders, self.gain = trials, self.gain * (gain or 1.0)
-        self.costs = replace(self.costs, shape=self.outlook(trials[0]))
-        self._reopen(changes)
+        # Mark the reverse change as tried, since it has just lost.
+        self._tried.add(changes_text(self.best.changes_from(candidate.setup)))
+        self.leader_trials, self.gain = trials, self.gain * (gain or 1.0)
+        self.costs = replace(self.costs, shape=self.projected_speeds(trials[0]))
+        self._allow_retries(changes)
         return True
 
-    def _reopen(self, changes: Changes) -> None:
-        """Cards whose inputs just changed may be tried again."""
+    def _allow_retries(self, changes: Changes) -> None:
+        """Allow rejected changes another trial if they depend on a card that just changed."""
         for step in self.search_log.steps:
             depends_on = {
                 each for card_id in step.changes for each in card_named(card_id).recheck_after
@@ -237,50 +271,55 @@ class Race:
             ):
                 self._tried.discard(changes_text(step.changes))
 
-    def _judge(self, trials: list[Trial], needed: float) -> _Judgement:
+    def _judge(self, trials: list[Trial], required_gain: float) -> _Judgement:
+        """Compare a candidate's trials with the leader's."""
         if failure := next((trial.failure for trial in trials if trial.failure), None):
             return _Judgement(None, StepOutcome.FAILED, failure)
-        require_same_requests(*self.leaders, *trials)
-        old, new = ([self.outlook(trial) for trial in side] for side in (self.leaders, trials))
-        # Disturbances only ever slow a trial, so each side is judged by its best.
+        require_same_requests(*self.leader_trials, *trials)
+        old, new = (
+            [self.projected_speeds(trial) for trial in side]
+            for side in (self.leader_trials, trials)
+        )
+        # Noise can only slow a trial, so each setup is judged by its fastest trial.
         weights, goal = self.costs.objective.weights, self.costs.objective.goal
         before, after = (
             min(cost(trial, shape, weights, goal) for trial, shape in zip(*side, strict=True))
-            for side in ((self.leaders, old), (trials, new))
+            for side in ((self.leader_trials, old), (trials, new))
         )
         gain = before / after
-        worst, name = min(
+        worst_gain, name = min(
             (
                 min(each[name].seconds for each in old) / min(each[name].seconds for each in new),
                 name,
             )
             for name in old[0]
         )
-        if gain < needed:
+        if gain < required_gain:
             return _Judgement(
                 gain, StepOutcome.SLOWER if gain < CLASS_LOSS else StepOutcome.NO_GAIN
             )
-        if had_no_effect(self.leaders[0], trials[0]):
+        if had_no_effect(self.leader_trials[0], trials[0]):
             return _Judgement(gain, StepOutcome.NO_EFFECT)
-        if worst < CLASS_LOSS:
+        if worst_gain < CLASS_LOSS:
             return _Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
         return _Judgement(gain, StepOutcome.KEPT)
 
-    def _plan_against(self, leader: Trial) -> Plan:
+    def _plan_with_timeouts(self, leader: Trial) -> Plan:
+        """Return the race's plan, with limits that abandon a candidate far behind the leader."""
         limits = {}
         for name, replies in leader.replies.items():
             tokens = max(turn.max_tokens for task in self.plan.rounds[name][0] for turn in task)
             slowest = max(
                 r.first_token_seconds + tokens * (r.token_seconds or r.seconds) for r in replies
             )
-            limits[name] = _LOSER_FACTOR * slowest + _HICCUP_SECONDS
+            limits[name] = _TIMEOUT_FACTOR * slowest + _TIMEOUT_MARGIN_SECONDS
         return replace(self.plan, limits=limits, load_limit=load_limit(leader))
 
     def _log_what_was_not_tried(self) -> None:
-        untried, passed_over = self._entries()
-        for entry in untried:
-            self.search_log.ran_out = True
-            for card_id in entry.setup.changes_from(self.best):
+        untried, passed_over = self._candidates()
+        for candidate in untried:
+            self.search_log.ran_out_of_time = True
+            for card_id in candidate.setup.changes_from(self.best):
                 self.search_log.skipped.pop(card_id, None)
                 self.search_log.skip(card_id, "no time was left")
         self.search_log.skip_all(passed_over)

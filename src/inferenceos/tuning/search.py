@@ -1,4 +1,8 @@
-"""Observe, predict, race, and choose speculation: from a baseline to a few finalists."""
+"""Searches from a baseline to a few finalists.
+
+The search times the workload, simulates speculative decoding, races the other changes, and then
+tries the best speculation settings on the race's winner.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -32,45 +36,53 @@ from inferenceos.tuning.search_log import SearchLog
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster, pass_cost
 from inferenceos.tuning.speculation_trials import RankedSetup, SpeculationTrials, plan_seconds
 
-_MOST_ROUNDS = 3
-_RACE_TOKENS, _RACE_SECONDS = 24, 0.35
-_RACE_CURVE = (1, 4, 8, 16, 32, 64)
-# Confirmation needs 5%; a finalist that the search puts well under that is not worth its time.
+_MAX_ROUNDS = 3
+_MIN_RACE_TOKENS, _MIN_RACE_SECONDS = 24, 0.35
+_RACE_BATCH_SIZES = (1, 4, 8, 16, 32, 64)
+# Confirmation requires a gain of 5%, so a setup that measured well under that is not confirmed.
 _WORTH_CONFIRMING = 1.035
-_WORTH_A_TRADE = 1.15
+# A setup that slows a class is offered only if it beats the best other setup by this factor.
+_WORTH_A_TRADE_OFF = 1.15
 
 
 @dataclass(frozen=True)
 class SearchResult:
     finalists: list[Setup]
-    """The best first; the others stand by in case it is vetoed."""
+    """The setups to confirm, best first. The later ones are fallbacks if it is vetoed."""
     pace: Pace
-    """Of the best setup that was timed with no speculation."""
+    """The speeds of the best setup that was timed without speculation."""
     pass_cost: PassCost | None = None
     bandwidth_share: float | None = None
     race_gain: float = 1.0
-    """From the changes other than speculation."""
+    """The gain from all changes other than speculation."""
 
 
 def sized(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
+    """Return the workload, shortened so that one request of each class fits the time given."""
     # The engine's default slots share one context among all the requests in flight.
     context = inputs.start.context // inputs.options.concurrency
     return inputs.workload.sized(pace, context, pass_seconds / inputs.options.concurrency)
 
 
 def policy_after(inputs: TuneInputs, pilot: Trial, state: State) -> Policy:
-    """The pilot shows how long a trial of the real requests will take."""
-    effort, time, pace = inputs.options.effort, inputs.options.time_limit_seconds, pace_of(pilot)
-    requests = sized(inputs, pace, policy_for(effort, state, time).pass_seconds).pass_seconds(pace)
-    return policy_for(effort, state, time, pilot.seconds + requests / 2)
+    """Return the policy, with a time limit that allows for the speed of the pilot trial."""
+    effort, time_limit, pace = (
+        inputs.options.effort,
+        inputs.options.time_limit_seconds,
+        pace_of(pilot),
+    )
+    request_seconds = sized(
+        inputs, pace, policy_for(effort, state, time_limit).pass_seconds
+    ).pass_seconds(pace)
+    return policy_for(effort, state, time_limit, pilot.seconds + request_seconds / 2)
 
 
 def search_plan(inputs: TuneInputs, workload: Workload, pace: Pace, seconds: float) -> Plan:
-    """Each class gets an equal share of the time, so the quick ones are seen on more prompts."""
+    """Plan the search's requests. Each class gets equal time, so quick ones get more prompts."""
     concurrency = inputs.options.concurrency
-    share = seconds / len(workload.classes) / concurrency
+    seconds_per_class = seconds / len(workload.classes) / concurrency
     rounds = {
-        each.name: min(_MOST_ROUNDS, round(share / pace.seconds(*each.token_counts())))
+        each.name: min(_MAX_ROUNDS, round(seconds_per_class / pace.seconds(*each.token_counts())))
         for each in workload.classes
     }
     return plan_for(workload, "search", concurrency, rounds)
@@ -84,69 +96,77 @@ def search(
     placer: GpuPlacer,
     hints: SearchHints,
 ) -> SearchResult:
+    """Search for setups that are faster than the one whose pilot trial is `baseline`."""
     pilot = fix_large_faults(inputs, search_log, baseline)
     pace = pace_of(pilot)
     workload = sized(inputs, pace, policy.pass_seconds)
-    if not search_log.affords(pilot.seconds + workload.pass_seconds(pace)):
-        search_log.ran_out = True
+    if not search_log.has_time_for(pilot.seconds + workload.pass_seconds(pace)):
+        search_log.ran_out_of_time = True
         return SearchResult([pilot.setup] if pilot is not baseline else [], pace)
-    observing = _observation_plan(inputs, policy, workload, pilot)
+    observation_plan = _observation_plan(inputs, policy, workload, pilot)
     plain_start = without_speculation(pilot.setup)
-    observed = _must_run(search_log, plain_start, observing, "Observing real requests")
+    observed = _trial_or_raise(
+        search_log, plain_start, observation_plan, "Timing the workload's requests"
+    )
     objective = Objective(workload.weights, inputs.options.goal)
     situation = situation_of(inputs, observed, observed)
     forecaster = SpeculationForecaster(inputs, search_log, policy, objective, observed, situation)
     forecaster.simulate()
 
-    check = search_plan(inputs, workload, pace, policy.pass_seconds)
+    full_plan = search_plan(inputs, workload, pace, policy.pass_seconds)
     costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
+    speculation_seconds = 2 * plan_seconds(full_plan, observed) if forecaster.has_candidates else 0
     race = Race(
         inputs,
         search_log,
         policy,
-        _race_plan(check, observed, with_curve=forecaster.pays),
-        replace(costs, shape=forecaster.outlook(observed)),
+        _race_plan(full_plan, observed, with_curve=forecaster.predicts_gain),
+        replace(costs, shape=forecaster.projected_speeds(observed)),
         placer,
         lambda trial: situation_of(inputs, trial, observed),
-        forecaster.outlook,
-        reserve_seconds=forecaster.has_trials * 2 * plan_seconds(check, observed),
+        forecaster.projected_speeds,
+        reserve_seconds=speculation_seconds,
         hints=hints.with_findings_of(observed, inputs),
     )
-    best, plain = race.run(observed, observing), race.leaders[0]
+    best, plain_trial = race.run(observed, observation_plan), race.leader_trials[0]
     choices = [RankedSetup(best, 1.0)]
-    if forecaster.has_trials or pilot.setup != observed.setup:
-        plain = observed
-        rival = part_for(check, observed, observing, workload.is_users_own)
-        if best != observed.setup or not rival:
-            plan = replace(check, batch_sizes=CURVE_SIZES)
-            timed = _must_run(search_log, best, plan, "Timing the leader")
-            plain = observed if best == observed.setup else timed
-            rival = part_for(check, timed, plan, workload.is_users_own)
-        assert rival
-        choices = SpeculationTrials(forecaster, plain, rival, check, placer).choices(pilot.setup)
+    if forecaster.has_candidates or pilot.setup != observed.setup:
+        # Speculation is compared with a trial of the race's winner on full-length answers.
+        plain_trial = observed
+        reference = part_for(full_plan, observed, observation_plan, workload.is_users_own)
+        if best != observed.setup or not reference:
+            plan = replace(full_plan, batch_sizes=CURVE_SIZES)
+            timed = _trial_or_raise(search_log, best, plan, "Timing the fastest setup so far")
+            plain_trial = observed if best == observed.setup else timed
+            reference = part_for(full_plan, timed, plan, workload.is_users_own)
+        assert reference
+        speculation = SpeculationTrials(forecaster, plain_trial, reference, full_plan, placer)
+        choices = speculation.choices(pilot.setup)
     gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
-    finalists = [setup for setup, more in choices if gain * more >= _WORTH_CONFIRMING]
-    traded = _trade_off(race, choices[0], search_log)
-    measured = plain if plain.batch_seconds else observed
+    finalists = [
+        setup for setup, speculation_gain in choices if gain * speculation_gain >= _WORTH_CONFIRMING
+    ]
+    trade_off_setups = _trade_off_finalists(race, choices[0], search_log)
+    curve_trial = plain_trial if plain_trial.batch_seconds else observed
     return SearchResult(
-        traded + finalists,
-        pace_of(plain),
-        pass_cost(measured, situation),
+        trade_off_setups + finalists,
+        pace_of(plain_trial),
+        pass_cost(curve_trial, situation),
         costs.bandwidth_share,
         gain,
     )
 
 
 def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pilot: Trial) -> Plan:
-    """Simulation needs more text than timing does."""
+    """Plan the first trial of the workload. It is longer if speculation will be simulated."""
     situation = inputs.situation(pilot.setup, pilot.loaded, 0)
-    simulates = offered_changes(
+    speculation_offers = offered_changes(
         situation, inputs.options.skipped_cards, ChosenBy.SIMULATION
     ).changes
     plan = search_plan(
-        inputs, workload, pace_of(pilot), policy.pass_seconds * (2 if simulates else 0.5)
+        inputs, workload, pace_of(pilot), policy.pass_seconds * (2 if speculation_offers else 0.5)
     )
-    sizes = CURVE_SIZES if simulates else (1, max(CURVE_SIZES))
+    sizes = CURVE_SIZES if speculation_offers else (1, max(CURVE_SIZES))
     return replace(
         plan,
         purpose="observe",
@@ -156,10 +176,10 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
     )
 
 
-def _trade_off(race: Race, winner: RankedSetup, search_log: SearchLog) -> list[Setup]:
-    """A setup that slows a class but is well ahead overall, if anyone is there to take it."""
+def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog) -> list[Setup]:
+    """Return a setup that slows a class but is much faster overall, if the user can be asked."""
     setup = max(race.trade_offs, key=race.trade_offs.__getitem__, default=None)
-    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE * race.gain * winner.gain:
+    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE_OFF * race.gain * winner.gain:
         return []
     can_ask = search_log.runner.dialogue.can_ask
     search_log.note(
@@ -170,12 +190,11 @@ def _trade_off(race: Race, winner: RankedSetup, search_log: SearchLog) -> list[S
 
 
 def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
+    """Return the situation of `trial`, with the prompt sizes and batch costs of `observed`."""
     shape = figures_by_class(observed, observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
-    curve, micro_batch = (
-        Curve(observed.batch_seconds),
-        observed.loaded.micro_batch or DEFAULT_MICRO_BATCH,
-    )
+    curve = Curve(observed.batch_seconds)
+    micro_batch = observed.loaded.micro_batch or DEFAULT_MICRO_BATCH
     return replace(
         inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
         batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),
@@ -190,16 +209,21 @@ def cost_model(
     return CostModel(objective, shape, inputs.model.bytes_per_token, bandwidth)
 
 
-def _race_plan(check: Plan, observed: Trial, with_curve: bool) -> Plan:
-    """Without speculation every token costs the same, so a few stand for the whole answer."""
-    seconds = max(_RACE_SECONDS, (observed.load_seconds or 0) / len(check.rounds))
-    tokens = max(_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)
+def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
+    """Shorten the plan's answers for the race.
+
+    Without speculation every token takes the same time, so a few predict the whole answer.
+    """
+    seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / len(full_plan.rounds))
+    tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)
     return replace(
-        check.shortened(tokens), purpose="race", batch_sizes=_RACE_CURVE if with_curve else ()
+        full_plan.shortened(tokens),
+        purpose="race",
+        batch_sizes=_RACE_BATCH_SIZES if with_curve else (),
     )
 
 
-def _must_run(search_log: SearchLog, setup: Setup, plan: Plan, title: str) -> Trial:
+def _trial_or_raise(search_log: SearchLog, setup: Setup, plan: Plan, title: str) -> Trial:
     trial = search_log.trial(setup, plan, title)
     if trial.failure:
         raise EngineFailure(f"A setup that had loaded failed on the workload. {trial.failure}")

@@ -1,4 +1,4 @@
-"""What a search tries first: a reviewed profile, and the cards that treat a finding."""
+"""Hints at what a search should try first: a reviewed profile, and cards that fix a finding."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class SearchHints(NamedTuple):
     """The setup of a reviewed profile that fits this machine and model."""
 
     def with_findings_of(self, trial: Trial, inputs: TuneInputs) -> "SearchHints":
-        """Add the cards that treat whatever the diagnosis rules find in the trial."""
+        """Add the cards that could fix what the diagnosis rules find in the trial."""
         speeds = speeds_of([reply for each in trial.replies.values() for reply in each])
         observed = {"loaded": trial.loaded, "speeds": speeds}
         findings = bottlenecks(
@@ -26,7 +26,10 @@ class SearchHints(NamedTuple):
 
 
 def with_users_choices(reviewed: Setup, inputs: TuneInputs) -> Setup | None:
-    """A profile's setup with the user's own context, flags, GPU, slots and skipped cards."""
+    """Give a profile's setup the user's context, flags, GPU, slots and skipped cards.
+
+    Return None if the user has flags, and the profile is for another engine build.
+    """
     start = inputs.start
     if start.flags and reviewed.engine != start.engine:
         return None
@@ -37,14 +40,17 @@ def with_users_choices(reviewed: Setup, inputs: TuneInputs) -> Setup | None:
 
 
 def evidence_before_loading(inputs: TuneInputs, setup: Setup) -> Evidence:
+    """Collect the evidence for a diagnosis that is known without loading the model."""
     build = inputs.build_of(setup)
     missing = missing_features(build, inputs.machine)
-    able = (each.program for each in inputs.builds if not missing_features(each, inputs.machine))
+    complete_builds = (
+        each.program for each in inputs.builds if not missing_features(each, inputs.machine)
+    )
     return Evidence(
         machine=inputs.machine,
         model=ModelFacts.of(inputs.model),
         settings=dict(setup.settings),
         missing_cpu_features=tuple(missing),
-        better_engine=next(able, None) if missing else None,
+        better_engine=next(complete_builds, None) if missing else None,
         bandwidth=inputs.bandwidth,
     )

@@ -1,4 +1,4 @@
-"""A search's clock, and its account of what was tried and what was not."""
+"""Tracks a search's time limit, and records what was tried and what was skipped."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -20,12 +20,12 @@ class SearchLog:
         self.skipped: dict[str, str] = {}
         self.notes: list[str] = []
         self.trials = self.resumed = 0
-        self.ran_out = False
+        self.ran_out_of_time = False
         """Whether something worth trying was left for lack of time."""
         self._run = run
         self._started = clock.now()
-        self._finished: dict[tuple[Setup, str], list[Trial]] = defaultdict(list)
-        self._earlier = run.earlier_steps()
+        self._reusable: dict[tuple[Setup, str], list[Trial]] = defaultdict(list)
+        self._earlier_steps = run.earlier_steps()
 
     @property
     def elapsed(self) -> float:
@@ -35,21 +35,22 @@ class SearchLog:
     def seconds_left(self) -> float | None:
         return None if self.limit_seconds is None else self.limit_seconds - self.elapsed
 
-    def affords(self, seconds: float) -> bool:
+    def has_time_for(self, seconds: float) -> bool:
         return self.seconds_left is None or seconds <= self.seconds_left
 
     def reuse(self, trials: Iterable[Trial]) -> None:
-        """Each of these is used once, in place of a load."""
+        """Keep trials from an interrupted tune. Each can replace one new trial."""
         for trial in trials:
             if not trial.spoiled:
-                self._finished[trial.setup, trial.plan].append(trial)
+                self._reusable[trial.setup, trial.plan].append(trial)
 
     def trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
+        """Run a trial, or reuse a stored one of the same setup and plan."""
         self.trials += 1
-        # Transcripts are never stored, so they must be made again.
-        if not plan.transcribe and (finished := self._finished[setup, plan.digest]):
+        # Transcripts are never stored, so a plan that needs them must run again.
+        if not plan.transcribe and (reusable := self._reusable[setup, plan.digest]):
             self.resumed += 1
-            return finished.pop(0)
+            return reusable.pop(0)
         self.runner.dialogue.status(title, self.seconds_left)
         return self.runner.trial(setup, plan)
 
@@ -60,6 +61,7 @@ class SearchLog:
             self.skipped.pop(card_id, None)
 
     def skip(self, card_id: str, reason: str) -> None:
+        """Record why a card was not tried, unless it was tried or already has a reason."""
         if not any(card_id in step.changes for step in self.steps):
             self.skipped.setdefault(card_id, reason)
 
@@ -72,6 +74,7 @@ class SearchLog:
         self.runner.dialogue.say(text)
 
     def earlier_gain(self, changes: Changes) -> float | None:
-        """What the same change gave in earlier tunes of this model family on this machine."""
-        gains = [step.measured or 0.5 for step in self._earlier if step.changes == changes]
+        """Return the change's mean gain in earlier tunes of this model family on this machine."""
+        # A step that failed has no measurement, and counts as half the speed.
+        gains = [step.measured or 0.5 for step in self._earlier_steps if step.changes == changes]
         return geometric_mean(gains) if gains else None

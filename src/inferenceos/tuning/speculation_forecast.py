@@ -1,4 +1,4 @@
-"""Simulates every speculation setting on the baseline's own answers."""
+"""Predicts the gain of each speculative decoding setting by replaying the baseline's answers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,16 +30,19 @@ from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import offered_changes
 from inferenceos.tuning.search_log import SearchLog
 
-_TOLERATED_LOSS = 0.98  # A class predicted to lose more would be shown slower, and veto.
-_PAIRED_LOOKUPS = 10
-_DRAFTERS_CANDIDATES = 10  # The engine's drafter weighs its best token against this many.
+# Confirmation would veto a setting under which any class loses more than this allows.
+_MIN_CLASS_GAIN = 0.98
+_NGRAM_SETTINGS_TO_PAIR = 10
+_DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many.
+# A draft model is suggested only if it is predicted to add this gain.
 _WORTH_A_DOWNLOAD = 1.1
 
 
 def pass_cost(trial: Trial, situation: Situation) -> PassCost:
+    """Return the model of what it costs to verify a batch of draft tokens on this setup."""
     model = situation.model
-    share = min(0.5, model.output_bytes / model.bytes_per_token)
-    return PassCost(Curve(trial.batch_seconds), share, situation.computes_on_cpu)
+    output_share = min(0.5, model.output_bytes / model.bytes_per_token)
+    return PassCost(Curve(trial.batch_seconds), output_share, situation.computes_on_cpu)
 
 
 @dataclass
@@ -49,53 +52,61 @@ class SpeculationForecaster:
     policy: Policy
     objective: Objective
     observed: Trial
-    """The plain setup on the search prompts, with its transcripts and batch-cost curve."""
+    """A trial without speculation, with its transcripts and its time for each batch size."""
     situation: Situation
     replays: list[Speculation] = field(default_factory=list)
-    pays: bool = False
-    untold: list[Mapping[str, Value]] = field(default_factory=list)
-    """Settings that no replay can judge: heads that read the model's hidden state."""
+    predicts_gain: bool = False
+    """Whether any simulated setting is predicted to gain enough to be worth a trial."""
+    not_simulated: list[Mapping[str, Value]] = field(default_factory=list)
+    """Settings that only a trial can judge, such as heads that read the model's hidden state."""
 
     def __post_init__(self) -> None:
         self._simulator = Simulator(self.observed.transcripts)
 
     @property
-    def has_trials(self) -> bool:
-        return self.pays or bool(self.untold)
+    def has_candidates(self) -> bool:
+        return self.predicts_gain or bool(self.not_simulated)
 
     def simulate(self) -> None:
+        """Replay each offered setting, and decide whether any is worth a trial."""
         skipped = self.inputs.options.skipped_cards
-        found, passed_over = offered_changes(self.situation, skipped, ChosenBy.SIMULATION)
+        offered, passed_over = offered_changes(self.situation, skipped, ChosenBy.SIMULATION)
         self.search_log.skip_all(passed_over)
         if self.objective.goal in ("latency", "memory"):
-            for option in found:
+            for change in offered:
                 self.search_log.skip(
-                    option.card.id, f"it cannot help the goal, {self.objective.goal}"
+                    change.card.id, f"it cannot help the goal, {self.objective.goal}"
                 )
             return
         for draft in self.inputs.drafts:
-            if method_of(draft) == "draft-simple" and any(o.card.id == "draft" for o in found):
-                self._force(draft)
+            if method_of(draft) == "draft-simple" and any(
+                change.card.id == "draft" for change in offered
+            ):
+                self._run_draft_model(draft)
         self.search_log.runner.dialogue.status(
             "Simulating speculation", self.search_log.seconds_left
         )
-        for card, offer, _ in found:
+        for card, offer, _ in offered:
             assert offer.value is not None
             changes = {card.id: offer.value}
             if self._can_replay(changes):
                 self.replays.append(self._simulator.replay(changes))
             elif card.id != "draft" or Drafting.of(changes["draft"]).length is None:
-                self.untold.append(changes)
-        self.replays += self._pairs([each.changes for each in self.replays if each.draft])
+                self.not_simulated.append(changes)
+        self.replays += self._replay_with_ngrams(
+            [each.changes for each in self.replays if each.draft]
+        )
         best = self._admissible(self.observed)
-        # A replay is an estimate, not a hope like a card's, so less of it is needed.
-        self.pays = bool(best) and best[0].gain >= min(self.policy.worthwhile_gain, MINIMUM_GAIN)
-        for card_id in {option.card.id for option in found}:
-            most = max(
+        # A card predicts its best case, but a replay is realistic, so a smaller gain is enough.
+        self.predicts_gain = bool(best) and best[0].gain >= min(
+            self.policy.worthwhile_gain, MINIMUM_GAIN
+        )
+        for card_id in {change.card.id for change in offered}:
+            best_gain = max(
                 (each.gain for each in best if card_id in each.speculation.changes), default=1
             )
             self.search_log.skip(
-                card_id, f"simulated: {most:.2f} times at best without slowing a class"
+                card_id, f"simulated: at best {best_gain:.2f} times as fast without slowing a class"
             )
         self._suggest_a_draft(best[0].gain if best else 1.0)
 
@@ -104,29 +115,33 @@ class SpeculationForecaster:
             return False
         return changes.keys() <= {"ngram", "draft"}
 
-    def _pairs(self, drafts: Sequence[Mapping[str, Value]]) -> list[Speculation]:
+    def _replay_with_ngrams(self, drafts: Sequence[Mapping[str, Value]]) -> list[Speculation]:
+        """Replay each draft setting together with each of the best n-gram settings."""
         if not drafts or not combines_methods(self.situation.build):
             return []
         ranked = self._ranked([each for each in self.replays if not each.draft], self.observed)
-        best = [each.speculation.changes for each in ranked[:_PAIRED_LOOKUPS]]
-        return [self._simulator.replay({**lookup, **draft}) for lookup in best for draft in drafts]
+        best = [each.speculation.changes for each in ranked[:_NGRAM_SETTINGS_TO_PAIR]]
+        return [self._simulator.replay({**ngram, **draft}) for ngram in best for draft in drafts]
 
-    def _force(self, draft: Model) -> None:
-        """One load of the draft alone gives its guess at every place in the baseline's answers."""
-        if not self.search_log.affords(self.observed.seconds / 2):
+    def _run_draft_model(self, draft: Model) -> None:
+        """Load the draft model alone, and record its guess at each token of the answers."""
+        if not self.search_log.has_time_for(self.observed.seconds / 2):
             self.search_log.skip("draft", "no time was left")
             return
         runner = self.search_log.runner
         runner.dialogue.status(
-            f"Following the baseline's answers with {draft.name}", self.search_log.seconds_left
+            f"Measuring how well {draft.name} predicts the baseline's answers",
+            self.search_log.seconds_left,
         )
         try:
             with runner.load(
                 self.observed.setup.defaults().model_copy(update={"flags": ()}), model=draft
             ) as server:
-                guesses, reading = [], []
+                guesses, prefill_token_seconds = [], []
                 for each in self.observed.transcripts:
-                    reading.append(server.read_seconds(each.prompt) / len(each.prompt))
+                    prefill_token_seconds.append(
+                        server.read_seconds(each.prompt) / len(each.prompt)
+                    )
                     guesses.append(
                         list(map(_guess, force(server, each.prompt, each.answer), each.answer))
                     )
@@ -134,9 +149,12 @@ class SpeculationForecaster:
         except EngineFailure as error:
             self.search_log.skip("draft", f"{draft.name} does not run: {error}")
             return
-        self._simulator.drafts[str(draft.path)] = DraftRun(guesses, curve, fmean(reading))
+        self._simulator.drafts[str(draft.path)] = DraftRun(
+            guesses, curve, fmean(prefill_token_seconds)
+        )
 
     def _suggest_a_draft(self, gain_without: float) -> None:
+        """Suggest a smaller model of the same family, if no draft model is at hand."""
         sibling = sibling_of(self.inputs.model)
         if self.inputs.drafts or "draft" in self.inputs.options.skipped_cards or not sibling:
             return
@@ -145,40 +163,45 @@ class SpeculationForecaster:
             sibling, self.inputs.model, curve, transcripts
         )
         drafts = [{"draft": str(Drafting(sibling.name, length, 0))} for length in (1, 2, 3, 7)]
-        imagined = [*map(self._simulator.replay, drafts), *self._pairs(drafts)]
-        gain = self._ranked(imagined, self.observed)[0].gain / gain_without
+        replays = [*map(self._simulator.replay, drafts), *self._replay_with_ngrams(drafts)]
+        gain = self._ranked(replays, self.observed)[0].gain / gain_without
         if gain >= _WORTH_A_DOWNLOAD:
             self.search_log.note(
-                f"A GGUF of {sibling.name} as --draft is predicted to give a further {gain:.2f} "
-                f"times, if it guesses {ASSUMED_AGREEMENT:.0%} of the tokens."
+                f"A GGUF of {sibling.name} as --draft is predicted to make this a further "
+                f"{gain:.2f} times as fast, if it guesses {ASSUMED_AGREEMENT:.0%} of the tokens."
             )
 
     def _ranked(self, replays: Sequence[Speculation], trial: Trial) -> list[Forecast]:
-        plain = figures_by_class(trial, self.observed)
-        return rank(replays, plain, pass_cost(trial, self.situation), self.objective)
+        speeds = figures_by_class(trial, self.observed)
+        return rank(replays, speeds, pass_cost(trial, self.situation), self.objective)
 
     def _admissible(self, trial: Trial) -> list[Forecast]:
+        """Rank the settings that are predicted to gain overall without slowing any class."""
         ranked = self._ranked(self.replays, trial) if trial.batch_seconds else []
-        return [each for each in ranked if each.worst >= _TOLERATED_LOSS and each.gain > 1]
+        return [each for each in ranked if each.worst >= _MIN_CLASS_GAIN and each.gain > 1]
 
-    def outlook(self, trial: Trial) -> Shape:
+    def projected_speeds(self, trial: Trial) -> Shape:
+        """Project the trial's speeds to full-length answers, with its best speculation if any."""
         best = self.forecasts(trial)
         return best[0].shape if best else figures_by_class(trial, self.observed)
 
-    def forecasts(self, plain: Trial) -> list[Forecast]:
-        """For the setup of `plain`, the best first."""
-        return self._admissible(plain) if self.pays else []
+    def forecasts(self, plain_trial: Trial) -> list[Forecast]:
+        """Return the forecasts for adding speculation to the trial's setup, best first."""
+        return self._admissible(plain_trial) if self.predicts_gain else []
 
-    def forecast_for(self, changes: Mapping[str, Value], plain: Trial) -> Forecast:
-        """On just the prompts that `plain` holds."""
-        left = {name: len(replies) for name, replies in plain.replies.items()}
-        places = []
-        for place, transcript in enumerate(self.observed.transcripts):
-            left[transcript.class_name] -= 1
-            places += [place] if left[transcript.class_name] >= 0 else []
-        return self._ranked([self._simulator.replay(changes, places)], plain)[0]
+    def forecast_for(self, changes: Mapping[str, Value], plain_trial: Trial) -> Forecast:
+        """Forecast one setting on only the prompts that `plain_trial` sent."""
+        remaining = {name: len(replies) for name, replies in plain_trial.replies.items()}
+        indices = []
+        for index, transcript in enumerate(self.observed.transcripts):
+            remaining[transcript.class_name] -= 1
+            indices += [index] if remaining[transcript.class_name] >= 0 else []
+        return self._ranked([self._simulator.replay(changes, indices)], plain_trial)[0]
 
 
-def _guess(likely: Mapping[int, float], token: int) -> Guess:
-    top = sorted(likely.values(), reverse=True)[:_DRAFTERS_CANDIDATES]
-    return Guess(likely.get(token) == top[0], top[0] / sum(top)) if top else Guess(False, 0.0)
+def _guess(probabilities: Mapping[int, float], token: int) -> Guess:
+    """Return whether the draft model's top choice is `token`, and its confidence in it."""
+    top = sorted(probabilities.values(), reverse=True)[:_DRAFT_TOP_K]
+    return (
+        Guess(probabilities.get(token) == top[0], top[0] / sum(top)) if top else Guess(False, 0.0)
+    )

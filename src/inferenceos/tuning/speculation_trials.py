@@ -1,4 +1,4 @@
-"""Checks the simulation's favourites on the real engine, which has the last word."""
+"""Times the best simulated speculation settings on the real engine."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -20,10 +20,12 @@ from inferenceos.tuning.offers import applied, without_speculation
 from inferenceos.tuning.pilot import load_limit
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster
 
-_CAUTIOUS = 0.992
-_PLAIN_LOSS = CLASS_LOSS**3  # A request or two of a class are noisy.
-_TIE = 1.02
-_SECOND_CHANCES = 2
+# A fallback setting must be predicted to keep every class at least this fast.
+_CAUTIOUS_CLASS_GAIN = 0.992
+# A trial has only a request or two of each class, so only a large loss is more than noise.
+_CLEAR_CLASS_LOSS = CLASS_LOSS**3
+_TIE = 1.02  # A setting must beat another by this factor to be preferred.
+_EXTRA_TRIALS = 2  # These are allowed beyond the policy's, in case the first settings disappoint.
 
 
 class RankedSetup(NamedTuple):
@@ -34,71 +36,86 @@ class RankedSetup(NamedTuple):
 @dataclass(frozen=True)
 class SpeculationTrials:
     forecaster: SpeculationForecaster
-    plain: Trial
-    """The best setup with no speculation, on the prompts of `plan` or more."""
-    rival: Trial
-    """The same setup on exactly the requests of `plan`."""
+    plain_trial: Trial
+    """A trial of the best setup without speculation, on at least the prompts of `plan`."""
+    reference: Trial
+    """A trial of the same setup on exactly the requests of `plan`."""
     plan: Plan
     placer: GpuPlacer
 
     def choices(self, current: Setup) -> list[RankedSetup]:
-        """The best, a more cautious one, and none; with gains over `current`'s speculation."""
-        policy, plain = self.forecaster.policy, self.plain.setup
-        forecasts = list(self._runnable())
+        """Return the best speculation, a more cautious fallback, and no speculation, in order.
+
+        The first two are left out if they do not apply. Each gain is relative to the speculation
+        settings of `current`.
+        """
+        policy, plain_setup = self.forecaster.policy, self.plain_trial.setup
+        forecasts = list(self._runnable_forecasts())
         gains: dict[Setup, float] = {}
-        for setup, forecast in _unlike(forecasts)[: policy.speculation_trials + _SECOND_CHANCES]:
-            # The next is worth a load only if it promises more than those before have delivered.
+        max_trials = policy.speculation_trials + _EXTRA_TRIALS
+        for setup, forecast in _best_per_method(forecasts)[:max_trials]:
+            # Try a setting only if its predicted gain beats the best gain measured so far.
             if policy.tries_everything or forecast.gain > _TIE * max(gains.values(), default=0):
-                gains[setup] = self._gain(setup, forecast)
-        lookup = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
-        for changes in self.forecaster.untold[: policy.speculation_trials]:
-            if untold := self._with({**lookup, **changes}):
-                gains[untold] = self._gain(untold)
-        present = {
+                gains[setup] = self._measure_gain(setup, forecast)
+        ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
+        for changes in self.forecaster.not_simulated[: policy.speculation_trials]:
+            if candidate := self._setup_with({**ngram, **changes}):
+                gains[candidate] = self._measure_gain(candidate)
+        current_speculation = {
             key: value
             for key, value in current.settings
             if without_speculation(current).get(key) is None
         }
-        own = self._with(present) or plain
-        if own not in gains:
-            gains[own] = 1.0 if own == plain else self._gain(own)
-        best_setup = max(gains, key=lambda setup: gains[setup] * (_TIE if setup == own else 1))
+        with_current = self._setup_with(current_speculation) or plain_setup
+        if with_current not in gains:
+            gains[with_current] = (
+                1.0 if with_current == plain_setup else self._measure_gain(with_current)
+            )
+        # The current speculation settings win a tie.
+        best_setup = max(
+            gains, key=lambda setup: gains[setup] * (_TIE if setup == with_current else 1)
+        )
         cautious = [
             (setup, each.gain)
             for setup, each in forecasts
-            if each.worst >= _CAUTIOUS and setup not in gains
+            if each.worst >= _CAUTIOUS_CLASS_GAIN and setup not in gains
         ]
         ranked = [(best_setup, gains[best_setup])] if gains[best_setup] > 1 else []
-        ranked += cautious[:1] if ranked and own == plain else []
-        now = gains[own] or _PLAIN_LOSS
-        # A draft model takes GPU memory from the weights.
+        ranked += cautious[:1] if ranked and with_current == plain_setup else []
+        # If the current settings failed their trial, count them as a clear loss.
+        current_gain = gains[with_current] or _CLEAR_CLASS_LOSS
+        # A draft model takes GPU memory, so the main model's placement may have to shrink.
         fitted = [
             (setup if setup == current else self.placer.fitted(setup), gain)
             for setup, gain in ranked
         ]
-        return [RankedSetup(setup, gain / now) for setup, gain in (*fitted, (plain, 1.0))]
+        return [
+            RankedSetup(setup, gain / current_gain) for setup, gain in (*fitted, (plain_setup, 1.0))
+        ]
 
-    def _with(self, changes: Mapping[str, Value]) -> Setup | None:
+    def _setup_with(self, changes: Mapping[str, Value]) -> Setup | None:
+        """Add the changes to the setup without speculation, or return None if unsupported."""
         with contextlib.suppress(Unsupported):
-            return applied(replace(self.forecaster.situation, setup=self.plain.setup), changes)
+            situation = replace(self.forecaster.situation, setup=self.plain_trial.setup)
+            return applied(situation, changes)
         return None
 
-    def _runnable(self) -> Iterator[tuple[Setup, Forecast]]:
-        for forecast in self.forecaster.forecasts(self.plain):
-            if setup := self._with(forecast.speculation.changes):
+    def _runnable_forecasts(self) -> Iterator[tuple[Setup, Forecast]]:
+        for forecast in self.forecaster.forecasts(self.plain_trial):
+            if setup := self._setup_with(forecast.speculation.changes):
                 yield setup, forecast
 
-    def _gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
-        """The gain to expect over no speculation; 0 if the setting is not to be used."""
+    def _measure_gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
+        """Return the setup's expected gain over no speculation, or 0 if it must not be used."""
         search_log, objective = self.forecaster.search_log, self.forecaster.objective
-        plain = self.rival
-        if not search_log.affords(plan_seconds(self.plan, plain)):
-            return forecast.gain if forecast else 0.0  # Confirmation will judge it.
-        changes = setup.changes_from(plain.setup)
-        limits = dict.fromkeys(plain.replies, 3 * plain.seconds)
-        plan = replace(self.plan, limits=limits, load_limit=load_limit(plain))
+        reference = self.reference
+        if not search_log.has_time_for(plan_seconds(self.plan, reference)):
+            return forecast.gain if forecast else 0.0  # Confirmation will measure it.
+        changes = setup.changes_from(reference.setup)
+        limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
+        plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
         trial = search_log.trial(self.placer.fitted(setup), plan, f"Trying {changes_text(changes)}")
-        why = "the simulation's choice" if forecast else "only a trial can judge it"
+        why = "the simulation predicts a gain" if forecast else "no simulation predicts its gain"
         if trial.failure:
             search_log.record(
                 Step(
@@ -110,18 +127,20 @@ class SpeculationTrials:
                 )
             )
             return 0.0
-        require_same_requests(plain, trial)
-        before, after = figures_by_class(plain, plain), figures_by_class(trial, plain)
+        require_same_requests(reference, trial)
+        before, after = figures_by_class(reference, reference), figures_by_class(trial, reference)
         gain = objective.seconds(before) / objective.seconds(after)
-        worst, name = worst_class(before, after)
-        here = (
-            self.forecaster.forecast_for(forecast.speculation.changes, plain) if forecast else None
-        )
+        worst_gain, name = worst_class(before, after)
+        predicted_gain = predicted_acceptance = None
+        if forecast:
+            same_prompts = self.forecaster.forecast_for(forecast.speculation.changes, reference)
+            predicted_gain = same_prompts.gain
+            predicted_acceptance = same_prompts.speculation.acceptance
         replies = [reply for each in trial.replies.values() for reply in each]
         drafted = sum(reply.drafted for reply in replies)
-        if worst < _PLAIN_LOSS:
+        if worst_gain < _CLEAR_CLASS_LOSS:
             outcome = StepOutcome.SLOWS_A_CLASS
-        elif had_no_effect(plain, trial):
+        elif had_no_effect(reference, trial):
             outcome = StepOutcome.NO_EFFECT
         else:
             outcome = StepOutcome.FASTER if gain > 1 else StepOutcome.NO_GAIN
@@ -131,24 +150,25 @@ class SpeculationTrials:
                 why=why,
                 outcome=outcome,
                 verdict=f"slows {name}" if outcome == StepOutcome.SLOWS_A_CLASS else "",
-                predicted=here.gain if here else None,
+                predicted=predicted_gain,
                 measured=gain,
-                predicted_acceptance=here.speculation.acceptance if here else None,
+                predicted_acceptance=predicted_acceptance,
                 measured_acceptance=sum(r.accepted for r in replies) / drafted if drafted else None,
             )
         )
-        # The simulation saw more prompts; the trial shows how far off it was on these.
-        expected = forecast.gain * gain / here.gain if forecast and here else gain
+        # The forecast covers more prompts than the trial, so scale it by its error on these.
+        expected = forecast.gain * gain / predicted_gain if forecast and predicted_gain else gain
         return expected if outcome in (StepOutcome.FASTER, StepOutcome.NO_GAIN) else 0.0
 
 
-def plan_seconds(plan: Plan, like: Trial) -> float:
-    replies = (each[: len(plan.turns(name))] for name, each in like.replies.items())
-    return (like.load_seconds or 0) + sum(reply.seconds for each in replies for reply in each)
+def plan_seconds(plan: Plan, trial: Trial) -> float:
+    """Estimate how long a trial of `plan` takes, from an earlier trial of the same prompts."""
+    replies = (each[: len(plan.turns(name))] for name, each in trial.replies.items())
+    return (trial.load_seconds or 0) + sum(reply.seconds for each in replies for reply in each)
 
 
-def _unlike(forecasts: list[tuple[Setup, Forecast]]) -> list[tuple[Setup, Forecast]]:
-    """The best of each mix of methods: a second load is wasted on a near twin."""
+def _best_per_method(forecasts: list[tuple[Setup, Forecast]]) -> list[tuple[Setup, Forecast]]:
+    """Keep the best forecast of each combination of methods, since the rest differ little."""
     best: dict[object, tuple[Setup, Forecast]] = {}
     for setup, each in forecasts:
         best.setdefault((each.speculation.methods, each.speculation.draft is None), (setup, each))

@@ -1,1 +1,1 @@
-"""One module or folder for each job that a user asks for. They join the packages below."""
+"""One module or folder for each command. They combine the lower-level packages."""

@@ -34,7 +34,7 @@ class BaselineResult(Report):
     model: str
     setup: Setup
     state: State
-    """Against the baseline that this one replaces."""
+    """The speed compared with the stored baseline that this one replaces."""
     classes: dict[str, Speeds]
     load_seconds: float | None
     peak_memory_bytes: int | None
@@ -52,7 +52,7 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
         plan = replace(
             plan, purpose="observe", batch_sizes=CURVE_SIZES, must_fit=longest_turns(workload)
         )
-        dialogue.status("Timing real requests", policy.pass_seconds)
+        dialogue.status("Timing the workload's requests", policy.pass_seconds)
         (trial,) = runner.trials([pilot.setup], plan)
         classes = {
             name: Speeds(

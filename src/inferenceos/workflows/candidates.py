@@ -1,4 +1,4 @@
-"""What a tune would try, from arithmetic alone. No model is loaded."""
+"""The `candidates` command: it predicts what a tune would try, without loading the model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,17 +18,18 @@ from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.workflows.hints import diagnosed_cards
 from inferenceos.workflows.job import Job, open_job
 
-_READING_OVER_GENERATING = 6  # Usual on a CPU; it only weighs the two against each other.
+# Prefill is usually this many times as fast as decode on a CPU. It is used only to weigh the two.
+_PREFILL_TO_DECODE_RATIO = 6
 _RISK_DISCOUNT = {Risk.NONE: 1.0, Risk.ROUNDING: 0.9, Risk.LOSSY: 0.5}
 
 
 class Candidate(Record):
     card: str
     changes: dict[str, Value | None]
-    """Empty where a tune chooses the value by simulation."""
+    """The changes to try. It is empty if a tune chooses them by simulation or GPU placement."""
     why: str
     predicted_gain: float
-    """If the change works as it can; never a measurement."""
+    """The gain if the change works as well as it can. It is never a measurement."""
     loads: int
     risk: str
     score: float
@@ -44,11 +45,13 @@ class Candidates(Record):
 
 def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Candidates:
     with open_job(settings, flags, dialogue, measures=False) as job:
-        seen = job.store.latest_trial(job.subject, "observe")
-        seen = seen if seen and seen.setup == without_speculation(job.start) else None
-        evidence, situation, shape = _best_knowledge(job, seen)
+        observed = job.store.latest_trial(job.subject, "observe")
+        observed = (
+            observed if observed and observed.setup == without_speculation(job.start) else None
+        )
+        evidence, situation, shape = _basis_for_prediction(job, observed)
         hints = SearchHints(diagnosed_cards(job))
-        hints = hints.with_findings_of(seen, job.inputs) if seen else hints
+        hints = hints.with_findings_of(observed, job.inputs) if observed else hints
         costs = cost_model(
             job.inputs, Objective(job.inputs.workload.weights, settings.goal), situation, shape
         )
@@ -78,24 +81,28 @@ def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> 
     return Candidates(evidence=evidence, candidates=tuple(ranked), skipped=skipped)
 
 
-def _best_knowledge(job: Job, seen: Trial | None) -> tuple[str, Situation, Shape]:
-    if seen:
-        situation = replace(situation_of(job.inputs, seen, seen), setup=job.start)
-        return "the last measured baseline", situation, figures_by_class(seen, seen)
+def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situation, Shape]:
+    """Return a description of the evidence, and the situation and speeds that it gives.
+
+    Without an observed trial, the speeds are estimated from the memory bandwidth.
+    """
+    if observed:
+        situation = replace(situation_of(job.inputs, observed, observed), setup=job.start)
+        return "the last measured baseline", situation, figures_by_class(observed, observed)
     token_seconds, shape = 1.2 * job.inputs.model.bytes_per_token / job.inputs.bandwidth, {}
     for each in job.inputs.workload.classes:
         read, written = each.token_counts()
-        reading = read * token_seconds / _READING_OVER_GENERATING
+        reading = read * token_seconds / _PREFILL_TO_DECODE_RATIO
         shape[each.name] = Figures(reading, token_seconds, read, written)
-    given = job.start.get
-    threads = int(given("threads") or sum(core.fast for core in job.inputs.machine.cores))
+    setting = job.start.get
+    threads = int(setting("threads") or sum(core.fast for core in job.inputs.machine.cores))
     loaded = Loaded(
         threads=threads,
-        prompt_threads=int(given("prompt_threads") or threads),
-        batch=int(given("batch") or DEFAULT_BATCH),
-        micro_batch=int(given("micro_batch") or DEFAULT_MICRO_BATCH),
-        flash_attention=given("flash_attention") is not False,
+        prompt_threads=int(setting("prompt_threads") or threads),
+        batch=int(setting("batch") or DEFAULT_BATCH),
+        micro_batch=int(setting("micro_batch") or DEFAULT_MICRO_BATCH),
+        flash_attention=setting("flash_attention") is not False,
     )
     situation = job.inputs.situation(job.start, loaded, max(each.read for each in shape.values()))
-    situation = replace(situation, batch_overhead_tokens=_READING_OVER_GENERATING)
-    return "the model's file and the machine; `baseline` measures better", situation, shape
+    situation = replace(situation, batch_overhead_tokens=_PREFILL_TO_DECODE_RATIO)
+    return "the model's file and the machine; run `baseline` for better estimates", situation, shape

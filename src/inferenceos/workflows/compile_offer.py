@@ -1,4 +1,4 @@
-"""Offers to compile an engine when those here leave the hardware unused."""
+"""Offers to compile an engine when the installed builds do not use all of the hardware."""
 
 from pathlib import Path
 
@@ -12,18 +12,18 @@ def with_compiled_engine(
     builds: list[Build], machine: Machine, cache: Path, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
     nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
-    # Those that a compiled one could stand in for.
-    peers = [build for build in builds if build.capabilities.can_be_compiled]
-    if peers and all(missing_features(build, machine) for build in peers):
-        unused = f"this CPU's {', '.join(missing_features(peers[0], machine)[:5])}"
-    elif peers and nvidia and not any(build.devices() for build in peers):
+    # Only these builds could be replaced by a compiled one.
+    replaceable = [build for build in builds if build.capabilities.can_be_compiled]
+    if replaceable and all(missing_features(build, machine) for build in replaceable):
+        unused = f"this CPU's {', '.join(missing_features(replaceable[0], machine)[:5])}"
+    elif replaceable and nvidia and not any(build.devices() for build in replaceable):
         unused = f"the {nvidia[0]}"
     else:
         if wanted:
             dialogue.say("An engine here already uses this machine fully; none is compiled.")
         return builds
     dialogue.say(
-        f"The engine {peers[0].name} does not use {unused}. One compiled for this machine is "
+        f"The engine {replaceable[0].name} does not use {unused}. One compiled for this machine is "
         "usually several times as fast, which no setting can match."
     )
     if wanted or dialogue.ask("Compile one now? It takes a few minutes."):

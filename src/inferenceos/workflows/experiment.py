@@ -35,7 +35,7 @@ class ExperimentResult(Report):
 def experiment(
     settings: Settings, flags: Sequence[str], dialogue: Dialogue, values: Mapping[str, object]
 ) -> ExperimentResult:
-    """Compares, and saves nothing."""
+    """Compare the current setup with a copy that has `values` set. No setup is saved."""
     started = clock.now()
     changes = {
         (card := card_named(name)).id: card.parse(str(text)) for name, text in values.items()
@@ -69,10 +69,10 @@ def experiment(
                 if quality is None:
                     raise
                 outcome, reason = "inconclusive", str(error)
-            harmed = quality is not None and not quality.passed
+            failed_gate = quality is not None and not quality.passed
             result = ExperimentResult(
-                outcome="quality_regression" if harmed else outcome,
-                reason=quality.summary if quality and harmed else reason,
+                outcome="quality_regression" if failed_gate else outcome,
+                reason=quality.summary if quality and failed_gate else reason,
                 speedup=comparison.speedup if comparison else None,
                 loads=runner.loads,
                 seconds=clock.now() - started,

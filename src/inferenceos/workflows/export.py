@@ -16,16 +16,17 @@ def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> D
         raise BadInput(f"--format is {form!r}. It is one of {', '.join(FORMATS)}.")
     cache = settings.cache_dir
     with open_store(settings.data_dir) as store:
-        model, found = find_tuned(settings.setup_request(), store, cache, dialogue)
-    if not (saved := found.source):
+        model, in_use = find_tuned(settings.setup_request(), store, cache, dialogue)
+    if not (saved := in_use.source):
         dialogue.say("That tune saved nothing, so this is the setup that it kept.")
     elif saved.subject.power_source != assumed_power_source():
         dialogue.say(
-            f"This setup was tuned on {saved.subject.power_source} power; there is no other."
+            f"This setup was tuned on {saved.subject.power_source} power. None is saved for the "
+            "current power source."
         )
-    builds = [open_build(found.setup.engine, cache)]
+    builds = [open_build(in_use.setup.engine, cache)]
     setup, builds = runnable_setup(
-        found.setup, saved, model, builds, settings.engine, cache, dialogue
+        in_use.setup, saved, model, builds, settings.engine, cache, dialogue
     )
     subject = Export(model, builds[0], setup, settings.port, cache)
     document = exported(subject, form and form.lower())

@@ -38,7 +38,7 @@ class Health(Record):
 
 
 def health(folder: Path) -> Health:
-    """It neither makes a store nor migrates one."""
+    """Check the store's integrity and parse its records, without creating or migrating it."""
     path, version, rows, problems = store_path(folder), None, {}, list[str]()
     if not path.exists():
         return Health(path=str(path))
@@ -58,7 +58,11 @@ def health(folder: Path) -> Health:
 
 @contextlib.contextmanager
 def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
-    """A killed write leaves a journal that SQLite must roll back, so a copy is checked then."""
+    """Open the database without writing to it.
+
+    A writer that was killed leaves a journal that SQLite must roll back. In that case a temporary
+    copy is opened instead.
+    """
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
         try:
             version_of(database)

@@ -9,7 +9,7 @@ from inferenceos.workflows.job import Job
 
 
 def diagnosed_cards(job: Job) -> frozenset[str]:
-    """The cards that treat the last diagnosis of the job's starting setup."""
+    """Return the cards that the last diagnosis of the job's starting setup recommended."""
     stored = job.store.latest_result("diagnose", job.subject)
     return parsed(Diagnosis, stored).cards_to_try if stored else frozenset()
 

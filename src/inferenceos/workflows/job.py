@@ -1,4 +1,4 @@
-"""Prepares a command that measures: it resolves the options, and takes its turn on the machine."""
+"""Prepares a command that measures: it resolves the options and takes the measuring lock."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -30,15 +30,17 @@ from inferenceos.workflows.turn import begin_measuring, measuring_turn
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a measuring command works with, once its options are resolved."""
+
     inputs: TuneInputs
     subject: Subject
-    """The same model, workload and start, as the store records them."""
+    """The model, workload and starting setup, in the form that the store records."""
     in_use: InUse | None
     store: Store
     settings: Settings
     dialogue: Dialogue
     runners: list[TrialRunner] = field(default_factory=list)
-    """One for each time that the job has measured."""
+    """One runner for each call of `measuring`."""
 
     @property
     def start(self) -> Setup:
@@ -52,7 +54,10 @@ class Job:
     def measuring(
         self, kind: str, pause: contextlib.AbstractContextManager[None] | None = None
     ) -> Iterator[tuple[TrialRunner, Run]]:
-        """Record a run of that kind in the store. `pause` stops a service meanwhile."""
+        """Begin a run of that kind in the store, and yield a trial runner and the run.
+
+        `pause` is held throughout, to keep a running service from disturbing the measurements.
+        """
         with pause or contextlib.nullcontext():
             noise_check = begin_measuring(self.settings.validity_rules, self.dialogue)
             run = self._begin_run(kind)
@@ -70,7 +75,11 @@ class Job:
             yield runner, run
 
     def _begin_run(self, kind: str) -> Run:
-        """`Store.begin` says what the three digests are for."""
+        """Begin a run in the store, under three digests.
+
+        Runs of one `study` can reuse each other's trials. A run that also has the same `request` is
+        a repeat. Runs of one `family` share what they measured about each change.
+        """
         inputs, options, subject = self.inputs, self.inputs.options, self.subject
         study = text_digest(
             inputs.identity,
@@ -110,7 +119,10 @@ def open_job(
     compile_engine: bool = False,
     measures: bool = True,
 ) -> Iterator[Job]:
-    """A job that does not measure neither waits for its turn nor loads the model."""
+    """Resolve the options into a job, and hold the measuring lock while it is open.
+
+    With `measures` false, it neither takes the lock nor loads the model.
+    """
     request, cache = settings.setup_request(flags), settings.cache_dir
     workload, draft = _checked_options(settings, dialogue)
     with contextlib.ExitStack() as stack:
@@ -123,12 +135,12 @@ def open_job(
             )
             given = replace(given, builds=builds)
         dialogue.status("Identifying the weights")
-        # The command that we wait for may save a setup, so ours is read only afterwards.
+        # The command that holds the lock may save a setup, so read the setup only after waiting.
         if measures:
             stack.enter_context(measuring_turn(settings.data_dir, dialogue))
         served = served_by_default(given, store, dialogue)
         if served and not request.workload:
-            with contextlib.suppress(BadInput):  # Its file may be gone.
+            with contextlib.suppress(BadInput):  # The workload's file may be gone.
                 workload = load_workload(served.tune.workload)
         timeouts = settings.timeouts if measures else None
         start = starting_point(
@@ -141,7 +153,7 @@ def open_job(
 def open_job_at(
     model: Model, setup: Setup, settings: Settings, dialogue: Dialogue
 ) -> Iterator[Job]:
-    """For a command that already knows its model and setup."""
+    """Open a job for a command that already knows its model and setup."""
     workload, draft = _checked_options(settings, dialogue)
     cache = settings.cache_dir
     with open_store(settings.data_dir) as store, measuring_turn(settings.data_dir, dialogue):

@@ -16,11 +16,11 @@ def model_info(settings: Settings, kv_type: str, dialogue: Dialogue) -> ModelInf
 
 
 def _model_that_start_would_serve(settings: Settings, dialogue: Dialogue) -> Model:
-    # These take longer to import than a named model takes to describe.
-    from inferenceos.resolve.given import usual_model
+    # These imports are slow, and are not needed when the user names the model.
+    from inferenceos.resolve.given import default_model
     from inferenceos.resolve.saved import latest_tune
     from inferenceos.store import open_store
 
     with open_store(settings.data_dir) as store:
         tune = latest_tune(store, settings.setup_request())
-    return usual_model(tune, settings.cache_dir, dialogue)
+    return default_model(tune, settings.cache_dir, dialogue)

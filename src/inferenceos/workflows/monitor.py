@@ -36,18 +36,19 @@ from inferenceos.workflows.payoff import Stopwatch
 from inferenceos.workflows.saving import saved_from
 from inferenceos.workflows.serve import serve
 
-_POLL_SECONDS, _LOOK_SECONDS = 1.0, 3.0
-_HORIZON_SECONDS = 3600  # A change must earn its interruption back within this.
-_QUIET_SECONDS = 600  # After a proposal, however it ended.
+_POLL_SECONDS, _USAGE_SAMPLE_SECONDS = 1.0, 3.0
+_PAYBACK_SECONDS = 3600  # A change must make up for its pause within this time.
+_COOLDOWN_SECONDS = 600  # No proposal follows another within this time.
+# These estimate the length of an experiment, in passes over the workload and in model loads.
 _EXPERIMENT_PASSES, _EXPERIMENT_LOADS = 8, 12
-_RECENT = 5
+_RECENT_ANSWERS = 5
 
 
 class Proposal(Record):
     id: str
     finding: Finding | None
     changes: dict[str, Value | None]
-    """Empty for a plain reload."""
+    """The changes to try. It is empty if the proposal is only to reload the engine."""
     generating: float
     expected: float
     predicted_gain: float
@@ -60,7 +61,7 @@ class MonitorResult(Report):
     url: str
     seconds: float
     requests: int
-    """Those that were timed."""
+    """The number of requests that were timed."""
     generating: float | None
     expected: float | None
     proposals: tuple[Proposal, ...]
@@ -79,6 +80,7 @@ def monitor(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Mon
 
 @contextlib.contextmanager
 def _service(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Iterator[Remote]:
+    """Yield the running service, or start one if there is none."""
     running = [remote for remote, _ in running_services(settings.data_dir, settings.timeouts)]
     if "port" in settings.model_fields_set:
         running = [each for each in running if each.url.endswith(f":{settings.port}")]
@@ -107,8 +109,8 @@ class _Monitor:
         self._runners: list[TrialRunner] = []
         self._comparison: Comparison | None = None
         self._recent: list[tuple[float, float | None]] = []
-        self._requests = self._seen = 0
-        self._quiet_until = 0.0
+        self._requests = self._last_sample_number = 0
+        self._cooldown_until = 0.0
 
     def run(self) -> None:
         until = time.monotonic() + (self._settings.duration or math.inf)
@@ -118,25 +120,25 @@ class _Monitor:
             status = self._status()
             if status.served.setup != watched:
                 watched, watch = status.served.setup, self._watch_for(status.served)
-            if status.engine != engine or time.monotonic() < self._quiet_until:
+            if status.engine != engine or time.monotonic() < self._cooldown_until:
                 engine = status.engine
                 watch.forget_slow_answers()
             for sample in status.samples:
                 watch.add(sample)
                 expected = watch.expected_seconds(sample.depth)
-                self._recent = [*self._recent, (sample.token_seconds, expected)][-_RECENT:]
-                self._requests, self._seen = self._requests + 1, sample.number
-            self._dialogue.status(self._line(status))
-            # Only on a fresh answer, so that a slowdown which is over starts nothing.
-            due = status.samples and time.monotonic() >= self._quiet_until
+                self._recent = [*self._recent, (sample.token_seconds, expected)][-_RECENT_ANSWERS:]
+                self._requests, self._last_sample_number = self._requests + 1, sample.number
+            self._dialogue.status(self._status_line(status))
+            # Respond only after a new answer, since an older slowdown may already be over.
+            due = status.samples and time.monotonic() >= self._cooldown_until
             if due and status.state == "serving" and (slowdown := watch.slowdown):
                 self._proposals.append(self._respond(status, slowdown))
-                self._quiet_until = time.monotonic() + _QUIET_SECONDS
+                self._cooldown_until = time.monotonic() + _COOLDOWN_SECONDS
             time.sleep(max(0.0, min(_POLL_SECONDS, until - time.monotonic())))
 
     def _status(self) -> Status:
         try:
-            status = self._remote.status(self._seen)
+            status = self._remote.status(self._last_sample_number)
         except EngineFailure as error:
             raise EngineFailure(f"The service at {self._remote.url} has stopped.") from error
         if status.state == "unrecoverable":
@@ -153,27 +155,31 @@ class _Monitor:
 
     @property
     def _speeds(self) -> tuple[float | None, float | None]:
-        now, usual = ([t for pair in self._recent if (t := pair[side])] for side in (0, 1))
-        return 1 / median(now) if now else None, 1 / median(usual) if usual else None
+        """The recent and the expected decode speed, in tokens per second."""
+        current, expected = ([t for pair in self._recent if (t := pair[side])] for side in (0, 1))
+        return 1 / median(current) if current else None, 1 / median(expected) if expected else None
 
-    def _line(self, status: Status) -> str:
-        now, usual = self._speeds
-        if status.state != "serving" or now is None:
+    def _status_line(self, status: Status) -> str:
+        current, expected = self._speeds
+        if status.state != "serving" or current is None:
             return f"{status.state.capitalize()}; no answer has been timed"
         against = (
-            f"{now / usual:.0%} of its baseline of {usual:.1f}" if usual else "no baseline yet"
+            f"{current / expected:.0%} of its baseline of {expected:.1f}"
+            if expected
+            else "no baseline yet"
         )
-        return f"{now:.1f} tokens/s, {against}"
+        return f"{current:.1f} tokens/s, {against}"
 
     def _respond(self, status: Status, slowdown: Slowdown) -> Proposal:
+        """Diagnose a slowdown, and propose a fix if it is worth pausing the service for."""
         assert status.engine
-        now, usual, setup = slowdown.generating, slowdown.expected, status.served.setup
-        self._dialogue.say(f"It has slowed to {now:.1f} tokens/s, from {usual:.1f}.")
+        current, expected, setup = slowdown.generating, slowdown.expected, status.served.setup
+        self._dialogue.say(f"It has slowed to {current:.1f} tokens/s, from {expected:.1f}.")
         finding = self._diagnose(status, slowdown)
         changes = dict(finding.changes or {}) if finding and not status.served.pinned else {}
         changes = setup.changed(changes).changes_from(setup)
-        policy = policy_for(self._settings.effort, performance_state(now / usual))
-        gain = min(usual / now, finding.cost or math.inf) if finding else usual / now
+        policy = policy_for(self._settings.effort, performance_state(current / expected))
+        gain = min(expected / current, finding.cost or math.inf) if finding else expected / current
         seconds = 2 * status.load_seconds
         if changes:
             seconds += _EXPERIMENT_LOADS * status.load_seconds
@@ -182,16 +188,16 @@ class _Monitor:
             id=text_digest(status.engine, setup, changes, time.time())[:12],
             finding=finding,
             changes=changes,
-            generating=now,
-            expected=usual,
+            generating=current,
+            expected=expected,
             predicted_gain=gain,
             pause_seconds=seconds,
             outcome="not worthwhile",
         )
-        saving = _HORIZON_SECONDS * slowdown.busy_share * (1 - 1 / gain)
+        seconds_saved = _PAYBACK_SECONDS * slowdown.busy_share * (1 - 1 / gain)
         if finding and not changes and finding.changes != {}:
             reason = finding.fix
-        elif gain < policy.worthwhile_gain or seconds > min(saving, policy.limit_seconds):
+        elif gain < policy.worthwhile_gain or seconds > min(seconds_saved, policy.limit_seconds):
             reason = f"A pause of {duration_text(seconds)} would cost more than it could gain."
         else:
             proposal, reason = self._propose(proposal, status), None
@@ -202,55 +208,59 @@ class _Monitor:
         return proposal
 
     def _diagnose(self, status: Status, slowdown: Slowdown) -> Finding | None:
-        """From the clients' own requests; it sends none."""
+        """Find the main cause from the clients' own requests, without sending any."""
         assert status.engine
         try:
             with watching(psutil.Process(status.engine.pid)) as usage:
-                clock.sleep(_LOOK_SECONDS)
-                used = usage()
+                clock.sleep(_USAGE_SAMPLE_SECONDS)
+                measured_usage = usage()
             machine = describe_machine(status.engine.pid)
         except (psutil.Error, ProcessLookupError):
             return None
-        seen = Evidence(
+        evidence = Evidence(
             machine=machine,
             model=ModelFacts.of(open_model(status.served.model_path)),
             settings=dict(status.served.setup.settings),
             loaded=status.loaded,
             speeds=Speeds(generating=slowdown.generating),
             earlier_generating=slowdown.expected,
-            usage=used,
+            usage=measured_usage,
         )
-        if finding := next(iter(bottlenecks(seen)), None):
+        if finding := next(iter(bottlenecks(evidence)), None):
             self._dialogue.say(f"{finding.title}: {'; '.join(finding.evidence)}.")
         return finding
 
     def _propose(self, proposal: Proposal, status: Status) -> Proposal:
         assert status.engine
-        setup, patience = status.served.setup, self._settings.approval_seconds
+        setup, approval_seconds = status.served.setup, self._settings.approval_seconds
         approval = Approval(
             proposal=proposal.id,
             setup=setup,
             candidate=setup.changed(proposal.changes),
             engine=status.engine,
-            lapses_at=time.time() + patience,
+            lapses_at=time.time() + approval_seconds,
         )
-        what = f"try {changes_text(proposal.changes)}" if proposal.changes else "reload the engine"
+        action = (
+            f"try {changes_text(proposal.changes)}" if proposal.changes else "reload the engine"
+        )
         question = (
-            f"Hold requests for about {duration_text(proposal.pause_seconds)} to {what}? It may "
+            f"Hold requests for about {duration_text(proposal.pause_seconds)} to {action}? It may "
             f"gain up to {proposal.predicted_gain:.1f} times (predicted)."
         )
-        if self._settings.approval == "reject" or not self._dialogue.ask(question, patience):
-            return _ended(proposal, "not approved", f"The proposal was to {what}.")
+        if self._settings.approval == "reject" or not self._dialogue.ask(
+            question, approval_seconds
+        ):
+            return _with_outcome(proposal, "not approved", f"The proposal was to {action}.")
         try:
             return self._carry_out(proposal, approval, status.served)
         except InferenceOSError as error:
-            return _ended(proposal, "reverted", str(error))
+            return _with_outcome(proposal, "reverted", str(error))
 
     def _carry_out(self, proposal: Proposal, approval: Approval, served: Served) -> Proposal:
         if not proposal.changes:
             with self._remote.paused(approval, proposal.pause_seconds):
                 self._remote.keep(approval)
-            return _ended(proposal, "reloaded", "The new engine answers.")
+            return _with_outcome(proposal, "reloaded", "The new engine answers.")
         with (
             job_for(served, self._settings, self._dialogue) as job,
             job.measuring("monitor", self._remote.paused(approval, proposal.pause_seconds)) as (
@@ -258,37 +268,36 @@ class _Monitor:
                 run,
             ),
         ):
-            verdict = confirmer_for(job.inputs, runner, approval.candidate).verdict(
-                approval.candidate
-            )
+            confirmer = confirmer_for(job.inputs, runner, approval.candidate)
+            verdict = confirmer.verdict(approval.candidate)
             self._runners.append(runner)
             if verdict.outcome != "improved" or verdict.trade_offs:
                 run.finish(verdict)
-                return _ended(
+                return _with_outcome(
                     proposal, "reverted", f"{'; '.join(verdict.trade_offs) or verdict.reason}."
                 )
             self._remote.keep(approval)
             # A tune may have saved a better setup since this service started.
             saves = not (job.in_use and job.in_use.saved) or job.in_use.setup == served.setup
             run.finish(verdict, saved_from(verdict, job, run) if saves else None)
-        undo = "When they pass, `inferenceos rollback` undoes it."
+        undo = "If those change, `inferenceos rollback` undoes it."
         assert verdict.comparison
         self._comparison = verdict.comparison
-        return _ended(
+        return _with_outcome(
             proposal,
             "kept",
             f"It is {verdict.comparison.speedup.estimate:.2f} times as fast, under today's "
-            f"conditions. {undo if saves else 'The saved setup is another, and is unchanged.'}",
+            f"conditions. {undo if saves else 'A different setup is saved, and stays saved.'}",
         )
 
     def result(self) -> MonitorResult:
-        now, usual = self._speeds
+        current, expected = self._speeds
         return MonitorResult(
             url=self._remote.url,
             seconds=self._stopwatch.seconds,
             requests=self._requests,
-            generating=now,
-            expected=usual,
+            generating=current,
+            expected=expected,
             proposals=tuple(self._proposals),
             payoff=self._stopwatch.payoff(
                 [self._comparison] if self._comparison else None, self._runners
@@ -296,5 +305,5 @@ class _Monitor:
         )
 
 
-def _ended(proposal: Proposal, outcome: str, reason: str) -> Proposal:
+def _with_outcome(proposal: Proposal, outcome: str, reason: str) -> Proposal:
     return proposal.model_copy(update={"outcome": outcome, "reason": reason})

@@ -1,4 +1,4 @@
-"""The unattended loop: diagnose, tune, keep or revert, and write a deployment."""
+"""The `optimize` command: it repeats a diagnosis and a tune, and writes a deployment file."""
 
 import importlib.metadata
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from inferenceos.workflows.job import Job, open_job
 from inferenceos.workflows.payoff import Stopwatch
 from inferenceos.workflows.tune import run_tune
 
-_MOST_ROUNDS, _LEAST_SECONDS = 4, 20
-_FROM_TUNE = ("outcome", "reason", "speedup", "setup")
+_MAX_ROUNDS, _MIN_ROUND_SECONDS = 4, 20
+_FIELDS_FROM_TUNE = ("outcome", "reason", "speedup", "setup")
 
 
 class OptimizeResult(Report):
@@ -47,39 +47,41 @@ def optimize(
     output: Path | None = None,
     force: bool = False,
 ) -> OptimizeResult:
-    """Nothing is asked. Without `yes` the deployment is written, and no setup is saved."""
-    made = datetime.now(UTC)
-    path = output or settings.data_dir / "deployments" / f"{made:%Y%m%dT%H%M%S.%fZ}.json"
+    """Run without asking questions. The deployment is always written, but only `yes` saves."""
+    started_at = datetime.now(UTC)
+    path = output or settings.data_dir / "deployments" / f"{started_at:%Y%m%dT%H%M%S.%fZ}.json"
     check_output(path, force)
     dialogue.can_ask, stopwatch = False, Stopwatch(dialogue)
-    budget = settings.time or _MOST_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
-    rounds, kept, reason = list[Round](), list[Comparison](), "the rounds ran out"
+    budget = settings.time or _MAX_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
+    rounds, confirmed, reason = list[Round](), list[Comparison](), "the rounds ran out"
     with open_job(settings, flags, dialogue, tuning=True) as job:
         saved = job.in_use.source if job.in_use else None
         device_bytes, more_to_try = saved.device_bytes if saved else 0, True
-        for _ in range(_MOST_ROUNDS):
-            if rounds and budget - stopwatch.seconds < _LEAST_SECONDS:
+        for _ in range(_MAX_ROUNDS):
+            if rounds and budget - stopwatch.seconds < _MIN_ROUND_SECONDS:
                 reason = "the time ran out"
                 break
             diagnosis = _diagnosis(job, flags)
             if not (more_to_try or diagnosis.cards_to_try):
                 reason = "nothing worthwhile is left"
                 break
-            limit = min(budget, max(budget - stopwatch.seconds, _LEAST_SECONDS))
+            limit = min(budget, max(budget - stopwatch.seconds, _MIN_ROUND_SECONDS))
             if settings.time:
                 options = job.inputs.options._replace(time_limit_seconds=limit)
                 job = replace(job, inputs=replace(job.inputs, options=options))
             kind = "tune" if yes else UNAPPROVED_TUNE
             result = run_tune(job, Stopwatch(dialogue), yes, fresh=bool(rounds), kind=kind)
             rounds.append(
-                Round(finding=diagnosis.primary, **{k: getattr(result, k) for k in _FROM_TUNE})
+                Round(
+                    finding=diagnosis.primary, **{k: getattr(result, k) for k in _FIELDS_FROM_TUNE}
+                )
             )
             job = job.starting_from(result.setup)
             if result.outcome == "improved":
                 winner = result.verdicts[-1]
-                kept += [winner.comparison] if winner.comparison else []
+                confirmed += [winner.comparison] if winner.comparison else []
                 device_bytes = winner.stress.needed_bytes if winner.stress else 0
-            # After each round, so that a failure in the next loses nothing.
+            # Write after each round, so that a failure in the next one loses nothing.
             deployment = _deployment(job, rounds, device_bytes)
             write_deployment(deployment, path, settings.data_dir, replace=force or len(rounds) > 1)
             dialogue.note_change(f"The deployment {path} was written.")
@@ -89,13 +91,13 @@ def optimize(
             more_to_try = result.ran_out_of_time
     outcome = OptimizeResult(
         deployment=str(path.absolute()),
-        outcome="improved" if kept else rounds[-1].outcome,
+        outcome="improved" if confirmed else rounds[-1].outcome,
         reason=reason,
-        saved=bool(yes and kept),
+        saved=bool(yes and confirmed),
         setup=job.start,
         rounds=tuple(rounds),
         seconds=stopwatch.seconds,
-        payoff=stopwatch.payoff(kept, job.runners),
+        payoff=stopwatch.payoff(confirmed, job.runners),
     )
     return write_report("optimize", outcome, settings.report_policy, dialogue)
 

@@ -1,4 +1,4 @@
-"""Whether a run was worth its time, from timings already taken. It informs, and never vetoes."""
+"""Reports whether a run was worth its time, from timings already taken. It vetoes nothing."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.store.tune_result import Payoff
 
-_MOST_OVERHEAD, _MOST_DISTORTION = 0.2, 0.25
+_MAX_OVERHEAD, _MAX_DISTORTION = 0.2, 0.25
 _METRICS = ("throughput", "latency", "memory")
 
 
@@ -22,16 +22,19 @@ def payoff(
     overhead: float,
     distortion: float,
 ) -> Payoff:
-    """Each side gives requests a second as throughput, seconds as latency, or bytes as memory."""
+    """Compare `before` and `after` on the first metric that both have.
+
+    Throughput is in requests per second, latency in seconds, and memory in bytes.
+    """
     metric = next((name for name in _METRICS if before.get(name) and after.get(name)), None)
     gain = metric and after[metric] / before[metric]
     gain = 1 / gain if gain and metric != "throughput" else gain or None
-    saving = 1 / before[metric] - 1 / after[metric] if metric == "throughput" else 0
+    seconds_saved = 1 / before[metric] - 1 / after[metric] if metric == "throughput" else 0
     return Payoff(
         verdict="insufficient evidence"
-        if gain is None or distortion > _MOST_DISTORTION
+        if gain is None or distortion > _MAX_DISTORTION
         else "overhead-dominant"
-        if overhead > _MOST_OVERHEAD
+        if overhead > _MAX_OVERHEAD
         else "beneficial"
         if gain >= MINIMUM_GAIN
         else "neutral",
@@ -39,7 +42,7 @@ def payoff(
         gain=gain,
         overhead=overhead,
         distortion=distortion,
-        break_even_requests=math.ceil(seconds / saving) if saving > 0 else None,
+        break_even_requests=math.ceil(seconds / seconds_saved) if seconds_saved > 0 else None,
     )
 
 
@@ -54,11 +57,15 @@ class Stopwatch:
         return clock.now() - self._started
 
     def payoff(self, kept: Sequence[Comparison] | None, runners: Sequence[TrialRunner]) -> Payoff:
-        """`kept` is each confirmed change in turn, or None where nothing had a baseline."""
+        """Return the payoff of the run so far.
+
+        `kept` holds the comparison of each confirmed change, in order. It is None if there was no
+        baseline to compare with.
+        """
         seconds = self.seconds - (self._dialogue.waited_seconds - self._waited)
         timed_seconds = sum(runner.timed_seconds for runner in runners)
         timed_cpu = sum(runner.timed_cpu_seconds for runner in runners)
-        ours = time.process_time() - self._cpu - timed_cpu
+        own_cpu_seconds = time.process_time() - self._cpu - timed_cpu
         before = {} if kept is None else {"throughput": 1.0}
         after = dict(before)
         if kept:
@@ -66,4 +73,4 @@ class Stopwatch:
             before["throughput"] = 1 / times[0].before.estimate
             after["throughput"] = before["throughput"] * math.prod(t.gain.estimate for t in times)
         distortion = timed_cpu / timed_seconds if timed_seconds else 0.0
-        return payoff(before, after, seconds, ours / seconds, distortion)
+        return payoff(before, after, seconds, own_cpu_seconds / seconds, distortion)

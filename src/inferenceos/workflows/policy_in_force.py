@@ -1,4 +1,4 @@
-"""What `optimization-policy` reports: the effort in force, and the rules that no effort changes."""
+"""The `optimization-policy` command: it reports the effort's limits and the fixed rules."""
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.experiment import CLASS_LOSS

@@ -1,4 +1,4 @@
-"""The machine, and what each engine sees of it."""
+"""Describes the machine, and the CPU features and GPUs that each engine build can use."""
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Device
@@ -38,10 +38,12 @@ def describe_engines(builds: list[Build], machine: Machine) -> Engines:
 
 
 def _describe(build: Build, machine: Machine) -> EngineInfo:
-    devices, real = build.devices(), [gpu for gpu in machine.gpus if not gpu.emulated]
+    devices, real_gpus = build.devices(), [gpu for gpu in machine.gpus if not gpu.emulated]
     # Drivers and engines add their own suffixes to a device's name.
     unseen = (
-        g.name for g in real if not any(g.name in d.name or d.name in g.name for d in devices)
+        gpu.name
+        for gpu in real_gpus
+        if not any(gpu.name in d.name or d.name in gpu.name for d in devices)
     )
     return EngineInfo(
         name=build.name,

@@ -1,4 +1,4 @@
-"""Undoes the last applied change, once the setup from before it has really run again."""
+"""Undoes the last saved change, after checking that the earlier setup still runs."""
 
 import time
 from datetime import UTC, datetime
@@ -26,18 +26,18 @@ class RollbackResult(Report):
     model: str
     undone: Setup
     setup: Setup
-    """The one from before the change."""
+    """The setup from before the change."""
     pace: Pace | None = None
     state: State = "unknown"
-    """Its speed now, against its stored baseline."""
+    """The restored setup's speed, compared with its stored baseline."""
     service: str | None = None
-    """The running service that was reloaded with it."""
+    """The URL of the running service that was reloaded with the restored setup."""
 
 
 def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> RollbackResult:
     with open_store(settings.data_dir) as store:
-        model, found = find_tuned(settings.setup_request(), store, settings.cache_dir, dialogue)
-        latest = found.source
+        model, in_use = find_tuned(settings.setup_request(), store, settings.cache_dir, dialogue)
+        latest = in_use.source
         change = latest and store.last_change(latest.subject)
     if not (latest and change):
         raise InferenceOSError(f"No applied change is left to undo for {model.label}.")
@@ -45,36 +45,42 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         dialogue.say(
             f"Only the setup for {latest.subject.power_source} power has a change to undo."
         )
-    now, prior = found.setup, change.saved.prior
-    # A tune never changes the user's flags, so a rollback keeps today's where it can.
-    if unknown := open_build(prior.engine, settings.cache_dir).unknown_flag(now.flags):
+    current, prior = in_use.setup, change.saved.prior
+    # A tune never changes the user's flags, so a rollback keeps the current ones if it can.
+    if unknown := open_build(prior.engine, settings.cache_dir).unknown_flag(current.flags):
         dialogue.say(f"The earlier engine has no {unknown}, so it gets its own earlier flags.")
     else:
-        prior = prior.with_flags(now.flags)
-    result = RollbackResult(rolled_back=False, model=str(model.path), undone=now, setup=prior)
+        prior = prior.with_flags(current.flags)
+    result = RollbackResult(rolled_back=False, model=str(model.path), undone=current, setup=prior)
     services = [
-        (r, on)
-        for r, on in running_services(settings.data_dir, settings.timeouts)
-        if on.served.model_path == str(model.path)
+        (service, service_status)
+        for service, service_status in running_services(settings.data_dir, settings.timeouts)
+        if service_status.served.model_path == str(model.path)
     ]
     remote, status = next(
-        ((r, on) for r, on in services if on.served.setup == now and not on.served.pinned),
+        (
+            (service, service_status)
+            for service, service_status in services
+            if service_status.served.setup == current and not service_status.served.pinned
+        ),
         (None, None),
     )
-    also = f", and reload the service at {remote.url}" if remote else ""
-    if not (yes or dialogue.ask(f"Go back to {changes_text(prior.changes_from(now))}{also}?")):
+    reload_clause = f", and reload the service at {remote.url}" if remote else ""
+    changes = changes_text(prior.changes_from(current))
+    if not (yes or dialogue.ask(f"Go back to {changes}{reload_clause}?")):
         return result
     approval = pause = None
     if remote and status and status.engine:
         approval = Approval(
             proposal="rollback",
-            setup=now,
+            setup=current,
             candidate=prior,
             engine=status.engine,
             lapses_at=time.time() + settings.approval_seconds,
         )
         pause = remote.paused(approval, 3 * status.load_seconds)
-    settings = settings.model_copy(update={"workload": None})  # Its file may be gone by now.
+    # The workload is not needed, and its file may be gone.
+    settings = settings.model_copy(update={"workload": None})
     with (
         open_job_at(model, prior, settings, dialogue) as job,
         job.measuring("rollback", pause) as (runner, run),
@@ -95,7 +101,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         saved = Saved(
             subject=subject,
             setup=prior,
-            prior=now,
+            prior=current,
             engine_digest=job.inputs.build_of(prior).digest,
             draft_digest=draft_digest(prior, settings.cache_dir),
             speedup=earlier.speedup if earlier else None,
@@ -111,7 +117,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         result = result.model_copy(update=measured)
         finish_run(run, result, saved, dialogue, undoes=change.id)
         result = write_report("rollback", result, settings.report_policy, dialogue)
-    for other, on in services:
-        if other.url != result.service and not on.served.pinned:
+    for other, service_status in services:
+        if other.url != result.service and not service_status.served.pinned:
             dialogue.say(f"The service at {other.url} keeps its own setup until it is restarted.")
     return result

@@ -20,7 +20,7 @@ def baseline_key(job: Job, setup: Setup) -> str:
 
 
 def state_of(job: Job, run: Run, pilot: Trial) -> State:
-    """Against this setup's stored baseline, which the first measurement sets."""
+    """Compare the pilot's speed with the setup's stored baseline. Store one if there is none."""
     key = baseline_key(job, pilot.setup)
     if (stored := run.recall(key)) is None:
         run.remember(key, str(pilot_seconds(pilot)))
@@ -30,6 +30,7 @@ def state_of(job: Job, run: Run, pilot: Trial) -> State:
 def finish_run(
     run: Run, result: Record, saved: Saved | None, dialogue: Dialogue, undoes: int | None = None
 ) -> None:
+    """Store the result and any setup, and report a saved setup even after an interruption."""
     try:
         run.finish(result, saved, undoes)
     finally:  # Ctrl+C can come just after the commit.
@@ -38,6 +39,7 @@ def finish_run(
 
 
 def saved_from(winner: Verdict, job: Job, run: Run) -> Saved:
+    """Build the record to save for the winner, and store its pilot time as its baseline."""
     assert winner.comparison
     run.remember(baseline_key(job, winner.setup), str(winner.pilot_seconds))
     return Saved(

@@ -1,4 +1,4 @@
-"""The main job: find a faster setup, prove it, ask, and save it."""
+"""The `tune` command: it finds a faster setup, confirms the gain, asks, and saves the setup."""
 
 import math
 from collections.abc import Sequence
@@ -45,9 +45,9 @@ def run_tune(
         try:
             attempt.search_and_confirm()
         except Spoiled as error:
-            attempt.ending = ("inconclusive", str(error))
+            attempt.early_outcome = ("inconclusive", str(error))
         finish_run(run, result := attempt.result(stopwatch), attempt.saved, job.dialogue)
-        # The report comes last, so that a kill never leaves one of a setup that was not saved.
+        # Write the report last, so that a killed tune never reports a save that did not happen.
         return write_report("tune", result, job.settings.report_policy, job.dialogue)
 
 
@@ -63,7 +63,7 @@ class _Tune:
         self.search_result: SearchResult | None = None
         self.verdicts: list[Verdict] = []
         self.saved: Saved | None = None
-        self.ending: tuple[Outcome, str] | None = None
+        self.early_outcome: tuple[Outcome, str] | None = None
         self.search_seconds = self.estimated_seconds = 0.0
 
     def search_and_confirm(self) -> None:
@@ -74,9 +74,9 @@ class _Tune:
         self.policy = policy_after(job.inputs, baseline, state)
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
-            search_log.note(f"Against its stored baseline, this setup's speed is {state}.")
+            search_log.note(f"This setup's speed is {state}, compared with its stored baseline.")
         placer = placer_for(job.inputs, search_log.runner)
-        self.search_result = self._without_searching(baseline) or search(
+        self.search_result = self._reuse_earlier_tune(baseline) or search(
             job.inputs, search_log, self.policy, baseline, placer, hints_for(job)
         )
         self.search_seconds = search_log.elapsed
@@ -89,7 +89,10 @@ class _Tune:
         self._ask_and_save(confirmer)
 
     def _ask_and_save(self, confirmer: Confirmer) -> None:
-        """Saves the winner once every change in it has been accepted."""
+        """Save the winner if the user accepts all of its changes.
+
+        If they accept only some, that combination must be confirmed before it is saved.
+        """
         confirmed = set()
         while winner := self._winner:
             self.job.dialogue.show(winner)
@@ -104,11 +107,15 @@ class _Tune:
             )
             confirmed.add(accepted)
             self.verdicts += confirmer.best_of([accepted])
+        # If the starting setup did not run, offer the fallback that did.
         if self.baseline != self.job.start and self._accepted_part(self.baseline) == self.baseline:
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
-    def _without_searching(self, baseline: Trial) -> SearchResult | None:
-        """A search whose every input is the same as last time would find the same."""
+    def _reuse_earlier_tune(self, baseline: Trial) -> SearchResult | None:
+        """Return the last tune's result if no input has changed, or None if a search is needed.
+
+        After an interrupted tune, the search runs again but reuses the finished trials.
+        """
         if self._fresh or self.policy.state != "normal":
             return None
         if interrupted := self.run.interrupted_trials():
@@ -122,7 +129,7 @@ class _Tune:
         if last is None or last.outcome == "inconclusive" or baseline.setup != self.job.start:
             return None
         if last.setup == baseline.setup:
-            self.ending = (
+            self.early_outcome = (
                 "retained",
                 "nothing has changed since the last tune; --fresh searches again",
             )
@@ -141,7 +148,7 @@ class _Tune:
         return next((each for each in self.verdicts[-1:] if each.outcome == "improved"), None)
 
     def _accepted_part(self, setup: Setup) -> Setup:
-        """Each change is asked about once, and a "no" stands."""
+        """Return the setup with only the changes that the user accepts. Ask about each once."""
         accepted: dict[str, Value | None] = {}
         for key, value in setup.changes_from(self.job.start).items():
             question = f"Apply {changes_text({key: value})} ({card_named(key).setting})?"
@@ -152,11 +159,11 @@ class _Tune:
         return supported_part(part, self.job.inputs.build_of(part))[0]
 
     def _outcome(self) -> tuple[Outcome, str]:
-        if self.ending:
-            return self.ending
+        if self.early_outcome:
+            return self.early_outcome
         if not self.verdicts and self.baseline != self.job.start:
             return "retained", "your setup does not run, and nothing beat the first one that does"
-        if not self.verdicts and self.search_log.ran_out:
+        if not self.verdicts and self.search_log.ran_out_of_time:
             return "retained", "time ran out before anything better was found; try a larger --time"
         if not self.verdicts:
             return "retained", "nothing better was found"
@@ -167,16 +174,19 @@ class _Tune:
 
     def result(self, stopwatch: Stopwatch) -> TuneResult:
         job, search_log = self.job, self.search_log
-        winner = None if self.ending else self._winner
+        winner = None if self.early_outcome else self._winner
         comparison = winner.comparison if winner else None
         new_engine = comparison is not None and comparison.before.engine != comparison.after.engine
-        on_one_engine = winner.against_defaults if winner and new_engine else comparison
+        settings_comparison = winner.against_defaults if winner and new_engine else comparison
         engine_gains = [
-            s.measured
-            for s in search_log.steps
-            if ENGINE in s.changes and s.outcome == StepOutcome.KEPT
+            step.measured
+            for step in search_log.steps
+            if ENGINE in step.changes and step.outcome == StepOutcome.KEPT
         ]
+        engine_gain = math.prod(filter(None, engine_gains)) if new_engine and engine_gains else None
         outcome, reason = self._outcome()
+        kept = [comparison] if comparison else []
+        has_evidence = bool(kept) or outcome != "inconclusive"
         return TuneResult(
             outcome=outcome,
             reason=reason,
@@ -190,10 +200,8 @@ class _Tune:
             state=self.policy.state,
             start=job.start,
             setup=winner.setup if winner else self.baseline,
-            engine_gain=math.prod(filter(None, engine_gains))
-            if new_engine and engine_gains
-            else None,
-            settings_speedup=on_one_engine.speedup if on_one_engine else None,
+            engine_gain=engine_gain,
+            settings_speedup=settings_comparison.speedup if settings_comparison else None,
             bandwidth_share=self.search_result.bandwidth_share if self.search_result else None,
             verdicts=tuple(self.verdicts),
             steps=tuple(search_log.steps),
@@ -207,9 +215,6 @@ class _Tune:
                 resumed_trials=search_log.resumed,
                 retries=search_log.runner.retries,
             ),
-            ran_out_of_time=search_log.ran_out,
-            payoff=stopwatch.payoff(
-                [comparison] if comparison else None if outcome == "inconclusive" else [],
-                [search_log.runner],
-            ),
+            ran_out_of_time=search_log.ran_out_of_time,
+            payoff=stopwatch.payoff(kept if has_evidence else None, [search_log.runner]),
         )

@@ -11,12 +11,13 @@ from inferenceos.machine.readings import read_idle
 from inferenceos.measure.validity import NoiseCheck
 from inferenceos.options import ValidityRules
 
+# The user is told if other programs use more than this share of the CPU.
 _BUSY_SHARE = 0.2
 
 
 @contextlib.contextmanager
 def measuring_turn(data_dir: Path, dialogue: Dialogue) -> Iterator[None]:
-    """Waits until no other command of ours is measuring. It may be entered again."""
+    """Hold the measuring lock, after waiting for any other command. The lock is reentrant."""
     data_dir.mkdir(parents=True, exist_ok=True)
     lock = FileLock(data_dir / "measuring.lock", is_singleton=True)
     try:
@@ -32,7 +33,7 @@ def measuring_turn(data_dir: Path, dialogue: Dialogue) -> Iterator[None]:
 
 
 def begin_measuring(rules: ValidityRules, dialogue: Dialogue) -> NoiseCheck:
-    """Read the idle machine, against which each later run is checked."""
+    """Sample the idle machine, and return a check that compares later runs with that sample."""
     idle = read_idle()
     if (idle.foreign_load or 0) > _BUSY_SHARE:
         dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")
