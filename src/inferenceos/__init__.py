@@ -22,7 +22,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Loads the library on first use, so that `--help` does not wait for it."""
+    """Import the library on first use, so that `--help` does not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from inferenceos import api, errors

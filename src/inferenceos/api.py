@@ -24,21 +24,21 @@ def tune(
     fresh: bool = False,
     **options: Any,
 ) -> TuneResult:
-    """Finds and confirms a faster setup, and saves it if `yes`."""
+    """Find and confirm a faster setup. It is saved only if `yes` is true."""
     return tuning.tune(_settings(options), flags, Dialogue(), yes, build_engine, fresh)
 
 
 def diagnose(
     *, flags: Sequence[str] = (), deep: bool = False, ops: bool = False, **options: Any
 ) -> Diagnosis:
-    """Says why a model, or the server at `url`, is slow."""
+    """Find out why a model, or the server at `url`, is slow."""
     return diagnosing.diagnose(_settings(options), flags, Dialogue(), deep, ops)
 
 
 def serve(
     *, flags: Sequence[str] = (), record: Path | str | None = None, **options: Any
 ) -> AbstractContextManager[Service]:
-    """Serves the saved setup for as long as the `with` block runs."""
+    """Serve the saved setup for as long as the `with` block runs."""
     return serving.serve(_settings(options), flags, Dialogue(), Path(record) if record else None)
 
 

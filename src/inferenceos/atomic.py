@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders atomically, so that a reader never sees a partial one."""
 
 import os
 import re
@@ -17,31 +17,31 @@ _NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yields a path to fill, which becomes `target` only if the block succeeds."""
+    """Yield a temporary path to fill, and move it to `target` only if the block succeeds."""
     from filelock import FileLock
 
-    workshop = target.parent / ".partial"
+    staging = target.parent / ".partial"
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.parent / ".lock"):
         # Under the lock, whatever is here was left by a process that was killed.
-        shutil.rmtree(workshop, ignore_errors=True)
-        workshop.mkdir()
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
         try:
-            yield workshop / target.name
+            yield staging / target.name
             if target.is_dir():
-                target.rename(workshop / f"replaced-{os.getpid()}")
-            (workshop / target.name).replace(target)
+                target.rename(staging / f"replaced-{os.getpid()}")
+            (staging / target.name).replace(target)
         finally:
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_text(target: Path, text: str, replace: bool = True) -> None:
-    """Without `replace`, raise FileExistsError if the name is taken."""
+    """Write a file atomically. Unless `replace` is true, raise FileExistsError if it exists."""
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".inferenceos-{os.urandom(8).hex()}.tmp")
     old = target.stat() if replace and target.exists() else None
     try:
-        # A private file's new text must not be readable even for a moment.
+        # The old file may be private, so others must not be able to read its replacement.
         temporary.touch(0o600 if old else 0o666, exist_ok=False)
         with temporary.open("wb") as file:
             file.write(text.encode(errors="surrogateescape"))
@@ -50,7 +50,7 @@ def write_text(target: Path, text: str, replace: bool = True) -> None:
         if old:
             _copy_permissions(old, temporary)
         if not replace:
-            target.touch(exist_ok=False)  # This checks and takes the name in one step.
+            target.touch(exist_ok=False)  # This checks and reserves the name in one step.
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -66,21 +66,26 @@ def _copy_permissions(old: os.stat_result, path: Path) -> None:
 
 
 def check_output(target: Path, force: bool = False) -> None:
-    """Refuse a file that `write_output` would refuse, before any long work is done."""
+    """Raise the error that `write_output` would raise, before any long work is done."""
     if _is_stream(target):
         return
     if target.exists():
         if not _is_text_file(target):
-            raise BadInput(f"{target} is not a text file, so it is never replaced. Name another.")
+            raise BadInput(
+                f"{target} is not a text file, so it is never replaced. Name another file."
+            )
         if not force:
-            raise _taken(target)
+            raise _already_exists(target)
     folder = next(each for each in Path(os.path.realpath(target)).parents if each.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise BadInput(f"{folder} is not a folder that you may write to. Name another place.")
 
 
 def write_output(target: Path, text: str, force: bool = False) -> None:
-    """Write a file that the user named. Even `force` must not cost them a model or a store."""
+    """Write a file that the user named.
+
+    Even `force` replaces only a text file, so that a mistake cannot destroy a model or a store.
+    """
     check_output(target, force)
     if _is_stream(target):
         target.write_bytes(text.encode(errors="surrogateescape"))
@@ -88,7 +93,7 @@ def write_output(target: Path, text: str, force: bool = False) -> None:
     try:
         write_text(Path(os.path.realpath(target)), text, replace=force)
     except FileExistsError:
-        raise _taken(target) from None
+        raise _already_exists(target) from None
 
 
 def write_under_free_name(target: Path, text: str) -> Path:
@@ -115,5 +120,5 @@ def _is_text_file(path: Path) -> bool:
         return not _NOT_TEXT.search(file.read(1 << 16))
 
 
-def _taken(target: Path) -> BadInput:
-    return BadInput(f"{target} exists. Name another file, or replace all of it with --force.")
+def _already_exists(target: Path) -> BadInput:
+    return BadInput(f"{target} exists. Name another file, or overwrite this one with --force.")

@@ -1,4 +1,4 @@
-"""How the library speaks to whoever runs it, without printing anything itself."""
+"""The interface through which the library reports progress and asks questions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +8,15 @@ from pydantic import BaseModel
 from inferenceos import clock
 
 Advance = Callable[[float, float | None], None]
-"""Reports how much is done, and out of how much if that is known."""
+"""A callback that takes the amount done, and the total if that is known."""
 
 
 class Dialogue:
-    """Says nothing and agrees to nothing. The command line overrides every method."""
+    """The default dialogue prints nothing and answers no. The command line subclasses it."""
 
     can_ask = False
     waited_seconds = 0.0
-    """On the user, or on another command."""
+    """The time spent waiting for the user or for another command."""
 
     changes: tuple[str, ...] = ()
     """What this command has changed so far, for the message after an interruption."""
@@ -33,20 +33,20 @@ class Dialogue:
             self.waited_seconds += clock.now() - started
 
     def say(self, text: str) -> None:
-        """Tells the user something worth keeping on the screen."""
+        """Show a message that stays on the screen."""
 
     def status(self, text: str, seconds_left: float | None = None) -> None:
-        """Replaces the line that says what is happening now."""
+        """Replace the status line, which says what is happening now."""
 
     def show(self, record: BaseModel) -> None:
-        """Presents the evidence for the questions that follow."""
+        """Show the evidence that the user needs for the next questions."""
 
     @contextmanager
     def progress(self, title: str) -> Iterator[Advance]:
         yield lambda _done, _total: None
 
     def ask(self, question: str, seconds: float | None = None) -> bool:
-        """No answer in that time is a no."""
+        """Ask a yes-or-no question. Return False if there is no answer within `seconds`."""
         return False
 
     def choose(self, question: str, options: Sequence[str]) -> int | None:

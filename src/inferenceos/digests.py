@@ -1,4 +1,4 @@
-"""SHA-256 of large files, each hashed once for as long as it stays untouched."""
+"""SHA-256 digests. A file's digest is cached until the file changes."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,18 +12,18 @@ def text_digest(*parts: object) -> str:
 
 
 def files_digest(paths: Iterable[Path], cache: Path) -> str:
-    """One file's own digest, or a digest of several files' digests."""
+    """Return the digest of a single file, or a digest of the digests of several."""
     digests = [_file_digest(path, cache / "digests") for path in paths]
     return digests[0] if len(digests) == 1 else text_digest(*digests)
 
 
 def _file_digest(path: Path, folder: Path) -> str:
     stat = path.stat()
-    # The change time catches a rewrite whose modification time was put back.
-    note = folder / text_digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    if note.exists():
-        return note.read_text()
+    # The ctime reveals a rewrite even if the mtime was restored afterwards.
+    cached = folder / text_digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if cached.exists():
+        return cached.read_text()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    write_text(note, digest)
+    write_text(cached, digest)
     return digest

@@ -14,11 +14,11 @@ class BadInput(InferenceOSError):
 
 
 class Unsupported(BadInput):
-    """An engine build lacks a setting."""
+    """An engine build does not support a setting."""
 
 
 class EngineFailure(InferenceOSError):
-    """An engine did not load, crashed, hung, or did not do as it was told."""
+    """An engine failed to load, crashed, hung, or did not apply a setting."""
 
 
 class TooSlow(EngineFailure):
@@ -26,7 +26,7 @@ class TooSlow(EngineFailure):
 
 
 class Refused(EngineFailure):
-    """An engine is running, but turned one request down."""
+    """An engine is running, but rejected a request."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

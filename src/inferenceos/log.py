@@ -1,4 +1,4 @@
-"""The log file, which holds what the commands said."""
+"""The log file, which records the messages that commands show."""
 
 import contextlib
 import logging
@@ -13,6 +13,8 @@ from inferenceos.units import MIB
 
 
 class _Handler(RotatingFileHandler):
+    """Writes to the log file, and falls back to stderr if the file cannot be written."""
+
     failed = False
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -23,9 +25,9 @@ class _Handler(RotatingFileHandler):
         return super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        notice = f"{self.baseFilename} cannot be written; logging here instead.\n" * (
-            not self.failed
-        )
+        notice = ""
+        if not self.failed:
+            notice = f"{self.baseFilename} cannot be written; logging here instead.\n"
         self.failed = True
         with contextlib.suppress(OSError):
             shown = getattr(record, "shown", False)
@@ -34,7 +36,7 @@ class _Handler(RotatingFileHandler):
 
 class _Formatter(logging.Formatter):
     def formatException(self, exc_info: Any) -> str:
-        """An exception's message can quote a request or a key, so only its type and place stay."""
+        """Log only the type and the stack, since the message can quote a request or a key."""
         kind, _, trace = exc_info
         frames = traceback.extract_tb(trace)
         places = (f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
@@ -44,7 +46,8 @@ class _Formatter(logging.Formatter):
 def start_log(settings: Settings) -> None:
     path, size = settings.data_dir / "logs" / "inferenceos.log", int(settings.log_mib * MIB)
     handler = _Handler(path, "a", size, settings.log_backups, "utf-8", delay=True)
-    # As Python would write it, so that no text from a file can forge a line or drive a terminal.
+    # `%a` escapes control characters, so that a message cannot forge a log line or send escape
+    # sequences to a terminal.
     handler.setFormatter(_Formatter("%(asctime)s %(process)d %(message)a"))
     logger = logging.getLogger("inferenceos")
     logger.handlers, logger.propagate = [handler], False

@@ -1,6 +1,7 @@
 """Small groups of the user's options. Each part of the program gets only the groups that it needs.
 
-`Settings` makes them, and only the command line, the Python interface and the workflows see it.
+`Settings` builds the groups. Only the command line, the Python interface and the workflows see
+`Settings` itself.
 """
 
 from pathlib import Path
@@ -16,9 +17,9 @@ HARD_CAP_SECONDS = 3600
 class Timeouts(NamedTuple):
     load_seconds: float
     stall_seconds: float
-    """The longest silence during a request."""
+    """The longest time that an engine may send nothing during a request."""
     cancel: Event | None = None
-    """Setting this event abandons a load."""
+    """Setting this event cancels a load."""
 
 
 class Sources(NamedTuple):
@@ -30,7 +31,7 @@ class Sources(NamedTuple):
 
 
 class SetupRequest(NamedTuple):
-    """What the user said about the setup. None, or an empty tuple, means that they did not say."""
+    """The setup that the user asked for. None or an empty tuple means "not specified"."""
 
     model: str | None = None
     context: int | None = None
@@ -53,7 +54,7 @@ class TuneOptions(NamedTuple):
 
 
 class ValidityRules(NamedTuple):
-    """When a measurement counts as spoiled. docs/measuring.md explains each rule."""
+    """The thresholds for discarding a disturbed measurement. docs/measuring.md explains each."""
 
     low_clock_ratio: float
     clock_drop: float
@@ -75,7 +76,7 @@ class ReportPolicy(NamedTuple):
 
 
 class ProfileRequest(NamedTuple):
-    """What the user said that bears on choosing a reviewed profile."""
+    """The user's options that affect the choice of a reviewed profile."""
 
     context: int | None
     gpu: int

@@ -11,4 +11,4 @@ class Report(Record):
     """The result of a command that measures."""
 
     report: str | None = None
-    """The file that holds a copy."""
+    """The path of the report file, if one was written."""

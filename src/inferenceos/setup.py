@@ -1,4 +1,4 @@
-"""The one description of how a model is run."""
+"""`Setup` describes how a model is run: the engine build, the context and the settings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -9,7 +9,7 @@ from inferenceos.record import Record
 
 Value = bool | int | str
 Changes = Mapping[str, Value | None]
-"""New values by card id. None hands a setting back to the engine's default."""
+"""New values by card id. None resets a setting to the engine's default."""
 
 ENGINE = "engine"
 
@@ -21,11 +21,11 @@ class Setup(Record):
     """Tokens of context for each request."""
     settings: tuple[tuple[str, Value], ...] = ()
     flags: tuple[str, ...] = ()
-    """The user's own flags that no card owns, passed on unchanged."""
+    """The user's own flags that belong to no card. They are passed to the engine unchanged."""
 
     @field_validator("settings", mode="before")
     @classmethod
-    def _in_order(cls, settings: Mapping[str, Value]) -> list[tuple[str, Value]]:
+    def _sorted_by_card(cls, settings: Mapping[str, Value]) -> list[tuple[str, Value]]:
         return sorted(dict(settings).items())
 
     @field_serializer("settings")
@@ -49,22 +49,23 @@ class Setup(Record):
         return self.model_copy(update={"flags": tuple(flags)})
 
     def defaults(self) -> Self:
-        """Which GPU to use is the user's decision, not a setting to try."""
+        """Reset every setting to the engine's default, except the user's choice of GPU."""
         return self.model_copy(
             update={"settings": tuple(s for s in self.settings if s[0] == "gpu")}
         )
 
     def changes_from(self, other: "Setup") -> dict[str, Value | None]:
+        """Return the changes that turn `other` into this setup."""
         ids = {**self.values, **other.values}
         return {key: self.get(key) for key in ids if self.get(key) != other.get(key)}
 
 
 def changes_text(changes: Changes) -> str:
-    """As `experiment --set` takes them."""
+    """Format the changes in the syntax that `experiment --set` takes."""
 
-    def spelled(value: Value | None) -> str:
+    def value_text(value: Value | None) -> str:
         if isinstance(value, bool):
             return "on" if value else "off"
         return "default" if value is None else str(value)
 
-    return ", ".join(f"{key}={spelled(value)}" for key, value in changes.items())
+    return ", ".join(f"{key}={value_text(value)}" for key, value in changes.items())

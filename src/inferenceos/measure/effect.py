@@ -1,4 +1,4 @@
-"""Finds changes that the engine's own counters show to have done nothing."""
+"""Finds the changes that had no effect, according to the engine's own counters."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,10 @@ from inferenceos.measure.trial import Trial
 
 
 def idle_cards(before: Sequence[Trial], after: Sequence[Trial]) -> tuple[str, ...]:
-    """The changed cards that did no work on these requests, so that any gain is not theirs.
+    """Return the changed cards that did no work on these requests, and so caused no gain.
 
-    Beside a change that does work, a return to the engine's default claims no gain, and may stay.
+    A reset to the engine's default is not listed if some other change did work, since the gain is
+    then credited to that other change.
     """
     old, new = before[0].setup, after[0].setup
     counters = _counters(before), _counters(after)
@@ -21,7 +22,7 @@ def idle_cards(before: Sequence[Trial], after: Sequence[Trial]) -> tuple[str, ..
 
 
 def had_no_effect(before: Trial, after: Trial) -> bool:
-    """Whether every change was idle."""
+    """Return whether the setups differ and none of the changes did any work."""
     return len(idle_cards([before], [after])) == len(after.setup.changes_from(before.setup)) > 0
 
 

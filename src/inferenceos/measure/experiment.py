@@ -1,4 +1,4 @@
-"""Alternating fresh trials of two setups, ending in a verdict on their speed."""
+"""Compares two setups in alternating trials, until there is a verdict on their speed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -29,9 +29,11 @@ from inferenceos.record import Record
 from inferenceos.setup import Setup
 from inferenceos.units import GIB
 
+# A request class counts as slower if its estimated speed-up is below this.
 CLASS_LOSS = 0.95
-# A class is "shown slower" when we are 95% sure that it lost more than the clock can resolve.
+# A class is proven slower when we are 95% sure that it lost over 1%, the timing's resolution.
 _SLOWER_RISK, _RESOLUTION = 0.05, 0.99
+# Both setups are loaded at once only if this much memory stays free.
 _SPARE_BYTES = 2 * GIB
 _ENOUGH_BLOCK_SECONDS = 3.0
 
@@ -44,12 +46,14 @@ _METRICS: dict[str, Callable[[Figures], float]] = {
 
 
 class Block(NamedTuple):
+    """One trial of each setup, on the same requests."""
+
     before: Trial
     after: Trial
 
 
 class Contrast(Record):
-    """95% intervals over the blocks. A gain above 1 is better, whichever way the metric runs."""
+    """One metric's 95% intervals over the blocks. A gain above 1 is always an improvement."""
 
     before: Interval
     after: Interval
@@ -61,13 +65,13 @@ class Comparison(Record):
     after: Setup
     outcome: Outcome
     speedup: Interval
-    """On the goal, with the one-sided 99% bound that the verdict rests on."""
+    """The gain on the tuning goal. Its lower bound is the one-sided 99% bound for the verdict."""
     ratios: tuple[float, ...]
     metrics: dict[str, Contrast]
     classes: dict[str, dict[str, Contrast]]
     slower_classes: tuple[str, ...]
     idle_cards: tuple[str, ...] = ()
-    """Changes that the engine's counters show to have done nothing."""
+    """The changed cards that had no effect, according to the engine's counters."""
     blocks: tuple[Block, ...] = Field((), exclude=True)
 
 
@@ -83,7 +87,7 @@ class Experiment:
 
     @property
     def _rounds(self) -> int:
-        """Where requests are quick beside a load, each block holds several."""
+        """The rounds of requests in a block: several, if requests are quicker than a load."""
         wanted = max(_ENOUGH_BLOCK_SECONDS, self.load_seconds) / self.pass_seconds
         return max(1, min(8, math.floor(wanted + 0.5)))
 
@@ -101,25 +105,32 @@ class Experiment:
                 (next_look - len(blocks)) * seconds,
             )
             blocks.append(self._block(before, after, blocks))
-            # With nobody to take a trade-off, more blocks cannot save a setup that slows a class.
-            final = not self.runner.dialogue.can_ask
-            if comparison := conclude(blocks, self.workload.weights, self.goal, minimum, final):
+            # If nobody can be asked to accept a trade-off, a setup that slows a class will be
+            # rejected, so more blocks would be wasted.
+            veto_is_final = not self.runner.dialogue.can_ask
+            if comparison := conclude(
+                blocks, self.workload.weights, self.goal, minimum, veto_is_final
+            ):
                 return comparison
 
-    def _block(self, before: Setup, after: Setup, done: Sequence[Block]) -> Block:
-        plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, len(done))
-        step = -1 if len(done) % 2 else 1
-        setups = [before, after][::step]
-        if done and self._fit_together(done[0]):
+    def _block(self, before: Setup, after: Setup, earlier: Sequence[Block]) -> Block:
+        plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, len(earlier))
+        # The setups swap places in every block, so that drift favours neither.
+        direction = -1 if len(earlier) % 2 else 1
+        setups = [before, after][::direction]
+        if earlier and self._fit_together(earlier[0]):
             trials = self.runner.trials(setups, plan)
         else:
             trials = [self.runner.trials([setup], plan)[0] for setup in setups]
-        block = Block(*trials[::step])
+        block = Block(*trials[::direction])
         _check_same_prompts(block)
         return block
 
     def _fit_together(self, block: Block) -> bool:
-        """With memory to spare, or the engine would fit the second into what the first left."""
+        """Return whether both setups can be loaded at once with memory to spare.
+
+        Without spare memory, the engine would shrink the second setup to fit beside the first.
+        """
         on_host = sum(trial.peak_memory_bytes or math.inf for trial in block)
         on_devices = sum(trial.loaded.device_bytes for trial in block)
         if on_host + _SPARE_BYTES > host.available_memory_bytes():
@@ -132,11 +143,11 @@ class Experiment:
         return on_devices + _SPARE_BYTES <= min(free, default=0)
 
     def sustained_gain(self, before: Setup, after: Setup, warm_seconds: float) -> float:
-        """The gain on a machine that each setup has first kept busy for that long."""
+        """Measure the gain after each setup has kept the machine busy for `warm_seconds`."""
         timed = plan_for(self.workload, "confirm", self.concurrency, rounds=2)
         plan = Plan("sustained", timed.rounds, timed.primers, warm_seconds=warm_seconds)
         block = Block(*(self.runner.trials([setup], plan)[0] for setup in (before, after)))
-        return _ratio(block, self.workload.weights, self.goal)
+        return _block_gain(block, self.workload.weights, self.goal)
 
 
 def conclude(
@@ -146,31 +157,37 @@ def conclude(
     minimum: float = MINIMUM_GAIN,
     veto_is_final: bool = False,
 ) -> Comparison | None:
-    """None while the blocks leave the question open."""
-    ratios = [_ratio(block, weights, goal) for block in blocks]
+    """Return the comparison, or None if more blocks are needed for a verdict."""
+    ratios = [_block_gain(block, weights, goal) for block in blocks]
     if len(blocks) not in LOOKS:
         return None
-    sides = [[figures_by_class(trial, block.before) for trial in block] for block in blocks]
-    by_class = {
-        name: [old[name].seconds / new[name].seconds for old, new in sides] for name in weights
+    figure_pairs = [[figures_by_class(trial, block.before) for trial in block] for block in blocks]
+    class_ratios = {
+        name: [old[name].seconds / new[name].seconds for old, new in figure_pairs]
+        for name in weights
     }
-    gains = {name: interval(each, _SLOWER_RISK) for name, each in by_class.items()}
-    shown = [name for name, gain in gains.items() if gain.high < _RESOLUTION]
-    suspected = [name for name, gain in gains.items() if gain.estimate < CLASS_LOSS]
+    class_gains = {name: interval(each, _SLOWER_RISK) for name, each in class_ratios.items()}
+    proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
+    maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < CLASS_LOSS]
     decision = decide(ratios, minimum)
-    if decision is None and shown and veto_is_final:
+    if decision is None and proven_slower and veto_is_final:
         decision = "retained", interval(ratios, LOOKS[len(blocks)])
     if decision is None:
         return None
-    if decision[0] == "improved" and suspected and not shown and len(blocks) < max(LOOKS):
+    class_in_doubt = maybe_slower and not proven_slower
+    if decision[0] == "improved" and class_in_doubt and len(blocks) < max(LOOKS):
         return None
-    metrics = _contrasts(sides, weights)
+    metrics = _contrasts(figure_pairs, weights)
     peaks = [[trial.memory_bytes or 0 for trial in block] for block in blocks]
     if all(map(all, peaks)):
         metrics["peak_memory_bytes"] = _contrast(peaks, more_is_better=False)
     if all(trial.watts for block in blocks for trial in block):
         joules = [
-            [cost(t, figures_by_class(t, b.before), weights, "energy") for t in b] for b in blocks
+            [
+                cost(trial, figures_by_class(trial, block.before), weights, "energy")
+                for trial in block
+            ]
+            for block in blocks
         ]
         metrics["joules"] = _contrast(joules, more_is_better=False)
     return Comparison(
@@ -180,33 +197,37 @@ def conclude(
         speedup=decision[1],
         ratios=tuple(ratios),
         metrics=metrics,
-        classes={name: _contrasts(sides, {name: 1}) for name in weights},
-        slower_classes=tuple(dict.fromkeys(shown + suspected)),
+        classes={name: _contrasts(figure_pairs, {name: 1}) for name in weights},
+        slower_classes=tuple(dict.fromkeys(proven_slower + maybe_slower)),
         idle_cards=idle_cards(*zip(*blocks, strict=True)),
         blocks=tuple(blocks),
     )
 
 
-def _ratio(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
+def _block_gain(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
     require_same_requests(*block)
     old, new = (cost(each, figures_by_class(each, block.before), weights, goal) for each in block)
     return old / new
 
 
 def _contrasts(
-    sides: Sequence[Sequence[Mapping[str, Figures]]], weights: Mapping[str, float]
+    figure_pairs: Sequence[Sequence[Mapping[str, Figures]]], weights: Mapping[str, float]
 ) -> dict[str, Contrast]:
     contrasts = {}
-    for metric, read in _METRICS.items():
-        # One-token answers have no generation speed.
-        names = [n for n in weights if all(read(side[n]) > 0 for pair in sides for side in pair)]
+    for metric, value_of in _METRICS.items():
+        # One-token answers have no decode speed.
+        names = [
+            n
+            for n in weights
+            if all(value_of(side[n]) > 0 for pair in figure_pairs for side in pair)
+        ]
         if names:
             pairs = [
                 [
-                    weighted_mean({name: read(side[name]) for name in names}, weights)
+                    weighted_mean({name: value_of(side[name]) for name in names}, weights)
                     for side in pair
                 ]
-                for pair in sides
+                for pair in figure_pairs
             ]
             contrasts[metric] = _contrast(pairs, more_is_better=metric.endswith("per_second"))
     return contrasts
@@ -221,11 +242,14 @@ def _contrast(pairs: Sequence[Sequence[float]], more_is_better: bool) -> Contras
 
 
 def _check_same_prompts(block: Block) -> None:
-    """An engine that cuts a prompt short would look fast. Builds' templates differ a little."""
+    """Fail if the new setup truncated a prompt, which would make it look faster.
+
+    The margin allows for small differences between the builds' chat templates.
+    """
     for name, replies in block.before.replies.items():
         for old, new in zip(replies, block.after.replies[name], strict=True):
             if new.prompt_tokens < 0.9 * old.prompt_tokens - 32:
                 raise EngineFailure(
-                    f"The new setup read {new.prompt_tokens} of a prompt's {old.prompt_tokens} "
-                    "tokens."
+                    f"The new setup truncated a prompt from {old.prompt_tokens} tokens to "
+                    f"{new.prompt_tokens}."
                 )

@@ -1,4 +1,4 @@
-"""Measured figures in words, for the terminal and for pages alike."""
+"""Formats measured figures as text, for the terminal and for report pages."""
 
 from collections.abc import Callable
 

@@ -5,10 +5,11 @@ from inferenceos.measure.trial import Trial
 
 
 def part_for(wanted: Plan, trial: Trial, sent: Plan, classes_share_text: bool) -> Trial | None:
-    """The part of a trial that can stand in for a trial of `wanted`, or None if it cannot.
+    """Return the part of a trial that can replace a trial of the plan `wanted`, or None.
 
-    A request's time depends on what the prompt cache holds, so the trial must have sent the same
-    requests in the same order, with nothing in between that could have changed the cache.
+    `sent` is the plan that the trial ran. A request's time depends on what the prompt cache holds,
+    so the trial must have sent the same requests in the same order, with nothing in between that
+    could have changed the cache.
     """
     if list(wanted.rounds) != list(sent.rounds):
         return None

@@ -6,11 +6,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def concurrently(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Run `work` on all the items concurrently, and return the results in order."""
     if len(items) == 1:
         return [work(items[0])]
     pool = ThreadPoolExecutor(len(items))
     try:
         return list(pool.map(work, items))
     finally:
-        pool.shutdown(wait=False)  # After Ctrl+C, the requests end when their engine does.
+        # Do not wait after Ctrl+C: the requests end when their engine stops.
+        pool.shutdown(wait=False)

@@ -1,4 +1,4 @@
-"""What a trial is to send."""
+"""A plan lists the requests that a trial sends."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,25 +8,25 @@ from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
 from inferenceos.measure.workloads.workload import Purpose, Task, Workload
 
-_MOST_SENT = 80  # Ten blocks of eight.
+_MAX_TASKS_SENT = 80  # Confirmation runs at most ten blocks of eight rounds.
 
 
 @dataclass(frozen=True)
 class Plan:
     purpose: str
     rounds: Mapping[str, list[list[Task]]]
-    """By class. The tasks of one round are sent at the same time."""
+    """The rounds of each class. The tasks of one round are sent concurrently."""
     primers: Mapping[str, Chat] = field(default_factory=dict)
-    """By class, a request that is sent first and not timed."""
+    """For each class, an untimed request that is sent first to fill the prompt cache."""
     batch_sizes: tuple[int, ...] = ()
     transcribe: bool = False
     limits: Mapping[str, float] = field(default_factory=dict)
-    """Seconds, by class, after which a request shows the setup to be a clear loser."""
+    """For each class, a request timeout in seconds. A setup that exceeds it is clearly slower."""
     load_limit: float | None = None
     warm_seconds: float = 0.0
     """How long to keep the engine busy before anything is timed."""
     must_fit: Mapping[str, Chat] = field(default_factory=dict)
-    """By class, a request that is not sent, but must fit in the context."""
+    """For each class, a request that is not sent, but must fit in the context."""
     stress: bool = False
     """Whether to end by filling the context in every slot, if the setup uses a GPU."""
 
@@ -37,11 +37,11 @@ class Plan:
         )
 
     def turns(self, class_name: str) -> list[Chat]:
-        """One class's requests, in the order of their replies."""
+        """Return one class's requests, in the order of their replies."""
         return [turn for tasks in self.rounds[class_name] for task in tasks for turn in task]
 
     def shortened(self, tokens: int) -> "Plan":
-        """The first round of each class, with answers cut to that length."""
+        """Return a plan of each class's first round, with answers of at most `tokens`."""
 
         def cut(task: Task) -> Task:
             return tuple(
@@ -54,13 +54,13 @@ class Plan:
 
 
 def longest_turns(workload: Workload) -> dict[str, Chat]:
-    """Among all that a tune may send, so that a prompt too long is found before the search."""
+    """Return each class's longest request, so that an overlong one is found before the search."""
     return {
         each.name: max(
             (
                 each.task(purpose, index)[-1]
                 for purpose, count in each.distinct.items()
-                for index in range(min(count, _MOST_SENT))
+                for index in range(min(count, _MAX_TASKS_SENT))
             ),
             key=lambda turn: len(str(turn.messages)),
         )
@@ -75,19 +75,19 @@ def plan_for(
     rounds: Mapping[str, int] | int = 1,
     block: int = 0,
 ) -> Plan:
-    """Each block takes up the prompts where the one before left off."""
+    """Plan the requests of one block. Each block starts at the next unused prompt."""
     planned = {}
-    for each in workload.classes:
-        wanted = rounds if isinstance(rounds, int) else rounds[each.name]
-        count = max(1, min(wanted, each.distinct[purpose] // concurrency))
+    for request_class in workload.classes:
+        wanted = rounds if isinstance(rounds, int) else rounds[request_class.name]
+        count = max(1, min(wanted, request_class.distinct[purpose] // concurrency))
         first = block * count * concurrency
-        tasks = [each.task(purpose, first + index) for index in range(count * concurrency)]
+        tasks = [request_class.task(purpose, first + index) for index in range(count * concurrency)]
         if len({repr(task[0].messages) for task in tasks}) < len(tasks):
             raise BadInput(
                 f"--concurrency {concurrency} needs at least {3 * concurrency} distinct prompts in "
-                f"each class of the workload, and {each.name!r} has fewer."
+                f"each class of the workload, and {request_class.name!r} has fewer."
             )
-        planned[each.name] = [
-            tasks[at : at + concurrency] for at in range(0, len(tasks), concurrency)
+        planned[request_class.name] = [
+            tasks[start : start + concurrency] for start in range(0, len(tasks), concurrency)
         ]
     return Plan(purpose, planned, {c.name: c.primer for c in workload.classes if c.primer})

@@ -18,7 +18,7 @@ from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
 from inferenceos.machine.usage import family, peak_memory_bytes
-from inferenceos.measure.parallel import at_once
+from inferenceos.measure.parallel import concurrently
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.stress import free_on_gpus, stress
 from inferenceos.measure.trial import Transcript, Trial, check_cache
@@ -29,13 +29,14 @@ from inferenceos.models import Model
 from inferenceos.options import Timeouts
 from inferenceos.setup import Setup
 
-_SETTLE_SECONDS, _SETTLE_TRIES = 0.025, 16
-_CURVE_DEPTH = 128
-_REPEATED_BATCH = 8  # Batches up to this size are cheap, and matter most, so they are timed thrice.
+_IDLE_POLL_SECONDS, _IDLE_POLLS = 0.025, 16
+_CURVE_START_DEPTH = 128  # Tokens in the KV cache before the first batch is timed.
+# Batches up to this size are cheap and matter most, so each is timed three times.
+_REPEATED_BATCH = 8
 
 
 class Journal(Protocol):
-    """Where finished work goes at once, so that an interruption loses none."""
+    """Stores each result as soon as it exists, so that an interruption loses none."""
 
     def add_trial(self, trial: Trial) -> None: ...
 
@@ -59,15 +60,17 @@ class TrialRunner:
     retries: int = 0
     timed_seconds: float = 0.0
     timed_cpu_seconds: float = 0.0
-    """Our own, while requests were being timed."""
+    """The CPU time that this process used while requests were being timed."""
 
     @contextlib.contextmanager
     def load(
         self, setup: Setup, limit_seconds: float | None = None, model: Model | None = None
     ) -> Iterator[Server]:
-        build, longest = build_for(setup, self.builds), self.timeouts.load_seconds
+        build, max_seconds = build_for(setup, self.builds), self.timeouts.load_seconds
         launch = launch_for(setup, build, model or self.model, self.context)
-        timeouts = self.timeouts._replace(load_seconds=min(limit_seconds or longest, longest))
+        timeouts = self.timeouts._replace(
+            load_seconds=min(limit_seconds or max_seconds, max_seconds)
+        )
         self.loads += 1
         with build.serve(launch, timeouts) as server:
             check_effect(setup, launch.model, server.loaded, trusted=self.start)
@@ -80,7 +83,7 @@ class TrialRunner:
         return estimate
 
     def trial(self, setup: Setup, plan: Plan) -> Trial:
-        """A crash or a hang is a recorded failure, not an error."""
+        """Run one trial. A crash or a hang is recorded in the trial, and is not raised."""
         started = clock.now()
         try:
             return self.trials([setup], plan)[0]
@@ -97,7 +100,7 @@ class TrialRunner:
             return failed
 
     def trials(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        """Loads the setups side by side and lets them take turns. A spoiled run is repeated."""
+        """Load the setups together and alternate their requests. Repeat a spoiled run."""
         attempts = self.noise_check.rules.max_retries + 1
         for attempt in range(attempts):
             self.retries += bool(attempt)
@@ -110,7 +113,11 @@ class TrialRunner:
         raise Spoiled(f"{attempts} runs in a row were spoiled: {objection}.")
 
     def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        started, free, meters = clock.now(), free_on_gpus(), [PowerMeter() for _ in setups]
+        started, free_before_load, meters = (
+            clock.now(),
+            free_on_gpus(),
+            [PowerMeter() for _ in setups],
+        )
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
             for server in servers:
@@ -119,15 +126,17 @@ class TrialRunner:
             with sampling(
                 [each for server in servers for each in family(server.process)]
             ) as readings:
-                began, cpu = clock.now(), time.process_time()
+                timing_started, cpu_started = clock.now(), time.process_time()
                 replies = self._take_turns(servers, meters, plan)
-                self.timed_seconds += clock.now() - began
-                self.timed_cpu_seconds += time.process_time() - cpu
+                self.timed_seconds += clock.now() - timing_started
+                self.timed_cpu_seconds += time.process_time() - cpu_started
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
             spoiled = self.noise_check.objection(readings)
             sample = document("sample", 4000)
             stressed = (
-                stress(servers[0], free) if plan.stress and servers[0].loaded.device_bytes else None
+                stress(servers[0], free_before_load)
+                if plan.stress and servers[0].loaded.device_bytes
+                else None
             )
             return [
                 Trial(
@@ -139,16 +148,18 @@ class TrialRunner:
                     cache_check=check_cache(self.model, server.loaded),
                     load_seconds=server.load_seconds,
                     seconds=(clock.now() - started) / len(setups),
-                    replies={name: tuple(each) for name, each in got.items()},
+                    replies={name: tuple(each) for name, each in own_replies.items()},
                     batch_seconds=curve,
                     peak_memory_bytes=peak_memory_bytes(server.process),
                     readings=tuple(readings),
                     watts=meter.watts,
                     stress=stressed,
                     characters_per_token=len(sample) / len(server.tokenize(sample)),
-                    transcripts=tuple(_transcripts(server, plan, got)) if plan.transcribe else (),
+                    transcripts=tuple(_transcripts(server, plan, own_replies))
+                    if plan.transcribe
+                    else (),
                 )
-                for setup, server, got, curve, meter in zip(
+                for setup, server, own_replies, curve, meter in zip(
                     setups, servers, replies, curves, meters, strict=True
                 )
             ]
@@ -162,12 +173,12 @@ class TrialRunner:
             for server in servers if name in plan.primers else ():
                 server.chat(plan.primers[name])
             for tasks in rounds:
-                for server, got, meter in order:
+                for server, own_replies, meter in order:
                     with meter.watching():
                         sent = self._send(server, tasks, plan.limits.get(name))
-                    got.setdefault(name, []).extend(sent)
+                    own_replies.setdefault(name, []).extend(sent)
                     if len(servers) > 1:
-                        _settle(server.process)
+                        _wait_until_idle(server.process)
                 order.reverse()
         return replies
 
@@ -179,7 +190,7 @@ class TrialRunner:
         groups, started = _groups_that_fit(server, tasks, self.context), clock.now()
         for number, group in enumerate(groups):
             waited = clock.now() - started if number else 0.0
-            for first, *later in at_once(converse, group):
+            for first, *later in concurrently(converse, group):
                 replies += [_delayed(first, waited), *later]
         if any(is_impossible(reply, self.model, server.loaded) for reply in replies):
             raise EngineFailure("The engine reported a physically impossible speed.")
@@ -187,32 +198,39 @@ class TrialRunner:
 
     def _check_fit(self, server: Server, plan: Plan) -> None:
         for name, turn in plan.must_fit.items():
-            if (longest := len(server.prompt_tokens(turn))) >= self.context:
+            if (length := len(server.prompt_tokens(turn))) >= self.context:
                 raise BadInput(
-                    f"A prompt of the class {name!r} has {longest} tokens, and the context is "
-                    f"{self.context}. Pass the --context that you use, or take that prompt out."
+                    f"A prompt of the class {name!r} has {length} tokens, and the context is "
+                    f"{self.context}. Pass the --context that you use, or remove that prompt."
                 )
 
 
 def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
-    """The cost of one pass by its size. Tokens are only appended, which every cache allows."""
+    """Measure the seconds for one forward pass at each batch size.
+
+    Tokens are only appended, because some kinds of KV cache cannot be rolled back.
+    """
     if not sizes:
         return {}
-    room = (server.loaded.context or 4096) - 2
+    max_tokens = (server.loaded.context or 4096) - 2
     text = server.tokenize(document("curve", 6000))
-    tokens, timed = text[: min(_CURVE_DEPTH, room // 4)], dict[int, list[float]]()
+    tokens, timings = text[: min(_CURVE_START_DEPTH, max_tokens // 4)], dict[int, list[float]]()
     server.read_seconds(tokens)
     order = [size for size in sizes for _ in range(3 if size <= _REPEATED_BATCH else 1)]
     random.Random(0).shuffle(order)
     for size in order:
-        if len(tokens) + size < min(room, len(text)):
+        if len(tokens) + size < min(max_tokens, len(text)):
             tokens = text[: len(tokens) + size]
-            timed.setdefault(size, []).append(server.read_seconds(tokens))
-    return {size: median(times) for size, times in sorted(timed.items())}
+            timings.setdefault(size, []).append(server.read_seconds(tokens))
+    return {size: median(times) for size, times in sorted(timings.items())}
 
 
 def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> list[list[Task]]:
-    """Slots that share one KV cache all fail when it fills, so the gateway makes requests wait."""
+    """Split the tasks into groups that fit in the KV cache together.
+
+    Slots that share one KV cache all fail when it fills. The gateway therefore queues requests that
+    do not fit, and a trial does the same.
+    """
     if len(tasks) == 1 or not server.loaded.unified_cache:
         return [list(tasks)]
     groups, room = list[list[Task]](), 0
@@ -227,13 +245,14 @@ def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> lis
 
 
 def _delayed(reply: Reply, seconds: float) -> Reply:
+    """Add the time that a request spent queued to its timings."""
     times = ("first_token_seconds", "seconds")
     return reply.model_copy(update={name: getattr(reply, name) + seconds for name in times})
 
 
 def _warm_up(server: Server, plan: Plan) -> None:
     until = clock.now() + plan.warm_seconds
-    # Long enough to run the batched kernels once, so that their set-up is not timed.
+    # This prompt is long enough to run the prefill kernels, so that their set-up is not timed.
     server.chat(ask(document("warm-up", 160), 3), plan.load_limit)
     while (now := clock.now()) < until:
         server.chat(ask(document(f"heat {now}", 400), 64))
@@ -248,11 +267,11 @@ def _transcripts(
             yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
 
 
-def _settle(process: psutil.Process) -> None:
-    """An engine's threads spin for a while after a request, and would slow the other's turn."""
+def _wait_until_idle(process: psutil.Process) -> None:
+    """Wait for an engine's threads to stop spinning, since they would slow the other engine."""
     with contextlib.suppress(psutil.Error):
-        for _ in range(_SETTLE_TRIES):
+        for _ in range(_IDLE_POLLS):
             before = process.cpu_times()
-            clock.sleep(_SETTLE_SECONDS)
+            clock.sleep(_IDLE_POLL_SECONDS)
             if process.cpu_times() == before:
                 return

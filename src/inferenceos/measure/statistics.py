@@ -1,4 +1,4 @@
-"""Paired comparison on a log scale, with a stopping rule that survives repeated looks."""
+"""Paired comparison on a log scale, with a stopping rule that allows for repeated testing."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,11 @@ from inferenceos.record import Record
 Outcome = Literal["improved", "retained", "inconclusive"]
 
 MINIMUM_GAIN = 1.05
-# The data are looked at only after these numbers of blocks, each an even number so that both
-# orders have had equal turns. The chances of a false "improved" add up to 1%.
+# A "look" is a test for a verdict. This maps the number of blocks at each look to its chance of a
+# false "improved", and those chances add up to 1%. The numbers are even, so that each setup has run
+# first equally often.
 LOOKS = {4: 0.004, 6: 0.002, 8: 0.002, 10: 0.002}
-# Giving up early can lose a gain, but never invent one, so it needs less certainty.
+# Stopping early can miss a gain but never report a false one, so it needs less certainty.
 _GIVE_UP_RISK = 0.1
 
 
@@ -25,7 +26,7 @@ class Interval(Record):
 
 
 def interval(values: Sequence[float], risk: float = 0.025) -> Interval:
-    """The geometric mean, with Student's bounds. `risk` is the chance beyond each bound."""
+    """Return the geometric mean and its t interval. `risk` is the probability beyond each bound."""
     logs = [math.log(value) for value in values]
     margin = student_quantile(len(logs) - 1, risk) * stdev(logs) / math.sqrt(len(logs))
     mean = fmean(logs)
@@ -36,7 +37,7 @@ def interval(values: Sequence[float], risk: float = 0.025) -> Interval:
 
 @cache
 def student_quantile(degrees: int, risk: float) -> float:
-    """The value that Student's t exceeds with that probability, found by bisection."""
+    """Return the value that Student's t exceeds with probability `risk`, found by bisection."""
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         angle = (low + high) / 2
@@ -46,7 +47,7 @@ def student_quantile(degrees: int, risk: float) -> float:
 
 
 def _student_probability_within(degrees: int, angle: float) -> float:
-    """P(|t| < sqrt(degrees) tan(angle)), which for whole degrees is a finite sum of cosines."""
+    """Return P(|t| < sqrt(degrees) tan(angle)), a finite sum of cosines for whole degrees."""
     is_odd, cosine = degrees % 2, math.cos(angle)
     total, term = 0.0, cosine if is_odd else 1.0
     for power in range(is_odd, degrees - 1, 2):
@@ -59,14 +60,14 @@ def _student_probability_within(degrees: int, angle: float) -> float:
 def decide(
     ratios: Sequence[float], minimum: float = MINIMUM_GAIN
 ) -> tuple[Outcome, Interval] | None:
-    """The verdict on one speed-up for each block so far; None means run another block."""
+    """Return the verdict, given each block's speed-up so far, or None to run another block."""
     if len(ratios) not in LOOKS:
         return None
     gain = interval(ratios, LOOKS[len(ratios)])
     if gain.low > 1 and gain.estimate >= minimum:
         return "improved", gain
-    least = 1 if len(ratios) == min(LOOKS) else minimum
-    if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < least:
+    gain_to_continue = 1 if len(ratios) == min(LOOKS) else minimum
+    if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < gain_to_continue:
         return "retained", gain
     if len(ratios) == max(LOOKS):
         return "inconclusive" if gain.estimate >= MINIMUM_GAIN else "retained", gain
@@ -74,5 +75,5 @@ def decide(
 
 
 def weighted_mean(values: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    """Geometric, so that no class counts for more because its requests are longer."""
+    """Return the weighted geometric mean, so that a class with longer requests counts no more."""
     return math.exp(fmean([math.log(v) for v in values.values()], [weights[k] for k in values]))

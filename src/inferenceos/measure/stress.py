@@ -1,27 +1,28 @@
-"""The worst that clients can ask of a setup's GPU memory."""
+"""Measures a setup's GPU memory under the heaviest load that clients can cause."""
 
 from collections.abc import Sequence
 
 from inferenceos.engines import Server
 from inferenceos.machine.gpu_readings import read_gpus
-from inferenceos.measure.parallel import at_once
+from inferenceos.measure.parallel import concurrently
 from inferenceos.measure.workloads.documents import document
 from inferenceos.record import Record
 from inferenceos.units import MIB
 
 _ANSWER_TOKENS = 4
-_OURS_BYTES = 32 * MIB  # A GPU that lost less than this while we loaded is not one that we use.
+# The engine is taken to use a GPU only if its free memory fell by more than this.
+_MIN_USED_BYTES = 32 * MIB
 
 
 class Stress(Record):
     tokens: int
     slots: int
     free_bytes: int
-    """On the fullest device, afterwards."""
+    """The free memory on the fullest device, after the context was filled."""
     needed_bytes: int
-    """On all devices."""
+    """The memory used on all devices together."""
     measured: bool
-    """From the driver; otherwise worked out from the engine's buffers."""
+    """Whether the figures came from the driver. If not, they come from the engine's buffers."""
 
 
 def free_on_gpus() -> list[int | None]:
@@ -29,11 +30,11 @@ def free_on_gpus() -> list[int | None]:
 
 
 def stress(server: Server, driver_free: Sequence[int | None]) -> Stress:
-    """Fills the context in every slot at once. `driver_free` is from before the load."""
+    """Fill the context in all slots at once. `driver_free` is each GPU's free bytes before load."""
     loaded = server.loaded
     engine_free = [device.free_bytes for device in loaded.devices]
     context, slots = loaded.context or 0, loaded.slots or 1
-    # Slots that share one cache fill it between them; then one fills it alone.
+    # If the slots share one KV cache, first they fill it together, and then one fills it alone.
     rounds = (
         [[context // slots] * slots, [context]]
         if loaded.unified_cache and slots > 1
@@ -46,19 +47,21 @@ def stress(server: Server, driver_free: Sequence[int | None]) -> Stress:
             ]
             for slot, length in enumerate(lengths)
         ]
-        at_once(lambda prompt: server.generate(prompt, _ANSWER_TOKENS), prompts)
+        concurrently(lambda prompt: server.generate(prompt, _ANSWER_TOKENS), prompts)
     pairs = zip(driver_free, free_on_gpus(), strict=False)
-    left = [
-        now for was, now in pairs if was is not None and now is not None and was - now > _OURS_BYTES
+    free_after = [
+        after
+        for before, after in pairs
+        if before is not None and after is not None and before - after > _MIN_USED_BYTES
     ]
-    if left and len(left) == len(engine_free):
-        free, needed = min(left), sum(engine_free) - sum(left)
+    if free_after and len(free_after) == len(engine_free):
+        free, needed = min(free_after), sum(engine_free) - sum(free_after)
     else:
         free, needed = (
             (sum(engine_free) - loaded.device_bytes) // max(len(engine_free), 1),
             loaded.device_bytes,
         )
-        free = min([free, *left])
+        free = min([free, *free_after])
     return Stress(
-        tokens=context, slots=slots, free_bytes=free, needed_bytes=needed, measured=bool(left)
+        tokens=context, slots=slots, free_bytes=free, needed_bytes=needed, measured=bool(free_after)
     )

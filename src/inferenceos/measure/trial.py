@@ -1,4 +1,4 @@
-"""What one fresh load of a setup gave, and the figures that follow from it."""
+"""The result of one fresh load of a setup, and the figures that are derived from it."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -29,6 +29,8 @@ class CacheCheck(Record):
 
 
 class Transcript(NamedTuple):
+    """The token ids of one request's prompt and answer."""
+
     class_name: str
     prompt: list[int]
     answer: list[int]
@@ -39,7 +41,7 @@ class Trial(Record):
     setup: Setup
     purpose: str
     plan: str = ""
-    """A digest of what was sent."""
+    """A digest of the requests that were sent."""
     failure: str | None = None
     spoiled: str | None = None
     loaded: Loaded = Field(default_factory=Loaded)
@@ -47,9 +49,9 @@ class Trial(Record):
     load_seconds: float | None = None
     seconds: float = 0.0
     replies: dict[str, tuple[Reply, ...]] = Field(default_factory=dict)
-    """By class, in the order sent."""
+    """The replies of each class, in the order that the requests were sent."""
     batch_seconds: dict[int, float] = Field(default_factory=dict)
-    """The time for one pass over that many tokens."""
+    """The seconds for one forward pass, by batch size."""
     peak_memory_bytes: int | None = None
     readings: tuple[Reading, ...] = ()
     watts: float | None = None
@@ -57,24 +59,26 @@ class Trial(Record):
     estimate: Estimate | None = None
     characters_per_token: float | None = None
     transcripts: tuple[Transcript, ...] = Field((), exclude=True)
-    """Never stored: they hold the user's prompts."""
+    """Transcripts are never stored, because they hold the user's prompts."""
 
     @property
     def memory_bytes(self) -> int | None:
-        """Host and device together."""
+        """The peak host memory plus the GPU memory."""
         return self.peak_memory_bytes and self.peak_memory_bytes + self.loaded.device_bytes
 
 
 class Figures(NamedTuple):
-    """One class's mean request, at fixed token counts."""
+    """The timings and token counts of one class's average request."""
 
     first_token_seconds: float
     token_seconds: float
+    """The decode time for one token."""
     read: float
+    """The prompt tokens that were prefilled, which excludes cached ones."""
     written: float
-    """Tokens after the first."""
+    """The tokens that were decoded after the first."""
     depth: float = 0.0
-    """The whole prompt, with what was cached."""
+    """The length of the whole prompt, including cached tokens."""
 
     @property
     def seconds(self) -> float:
@@ -82,16 +86,19 @@ class Figures(NamedTuple):
 
 
 def figures(replies: Sequence[Reply], counts: Sequence[Reply]) -> Figures:
-    """The replies' speeds at the token counts of `counts`, so that a shorter answer is no gain."""
+    """Apply the speeds of `replies` to the token counts of `counts`.
+
+    A setup therefore gains nothing by giving shorter answers.
+    """
     pairs = list(zip(replies, counts, strict=False))
     written = fmean(count.tokens - 1 for _, count in pairs)
-    writing = fmean(
+    decode_seconds = fmean(
         (count.tokens - 1) * (reply.token_seconds or count.token_seconds or 0)
         for reply, count in pairs
     )
     return Figures(
         first_token_seconds=fmean(reply.first_token_seconds for reply, _ in pairs),
-        token_seconds=writing / written if written > 0 else 0.0,
+        token_seconds=decode_seconds / written if written > 0 else 0.0,
         read=fmean(count.prompt_tokens - count.cached_tokens for _, count in pairs),
         written=max(written, 0.0),
         depth=fmean(count.prompt_tokens for _, count in pairs),
@@ -105,15 +112,18 @@ def figures_by_class(trial: Trial, counts: Trial) -> dict[str, Figures]:
 def mean_seconds(
     by_class: Mapping[str, Figures], weights: Mapping[str, float], goal: Goal
 ) -> float:
-    first = goal == "latency"
-    times = {n: each.first_token_seconds if first else each.seconds for n, each in by_class.items()}
+    first_token_only = goal == "latency"
+    times = {
+        n: each.first_token_seconds if first_token_only else each.seconds
+        for n, each in by_class.items()
+    }
     return weighted_mean(times, weights)
 
 
 def cost(
     trial: Trial, by_class: Mapping[str, Figures], weights: Mapping[str, float], goal: Goal
 ) -> float:
-    """What the goal wants less of: bytes, joules or seconds."""
+    """Return the quantity that the goal minimises: bytes, joules or seconds."""
     factor = {"memory": trial.memory_bytes, "energy": trial.watts}.get(goal, 1)
     if not factor:
         raise EngineFailure(f"The {goal} that the engine used could not be read.")
@@ -121,7 +131,7 @@ def cost(
 
 
 def check_cache(model: Model, loaded: Loaded) -> CacheCheck:
-    """Our formula against the engine's allocation, at the settings that the engine reports."""
+    """Compare our predicted KV cache size with the engine's, at the settings that it reports."""
     reported = loaded.size_of("cache")
     if not (reported and loaded.context and loaded.slots and loaded.micro_batch):
         return CacheCheck()

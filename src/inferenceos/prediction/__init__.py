@@ -1,1 +1,1 @@
-"""Arithmetic in place of engine loads. Nothing here runs anything."""
+"""Predicts speed and memory use, to save engine loads. Nothing here runs an engine."""

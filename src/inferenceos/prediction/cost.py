@@ -13,13 +13,16 @@ Shape = Mapping[str, Figures]
 """A setup's speeds for each class of the workload."""
 
 CURVE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-# Our measure of bandwidth is itself uncertain, so a little room is always assumed.
-_LEAST_HEADROOM = 1.04
+# The measured bandwidth is uncertain, so decode is always assumed to have this much headroom.
+_MIN_HEADROOM = 1.04
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The measured cost of one pass over k tokens. It is not smooth, so nothing is fitted."""
+    """The seconds for one forward pass, by batch size.
+
+    The measurements are not smooth, so they are interpolated and no formula is fitted.
+    """
 
     seconds: Mapping[int, float]
 
@@ -45,7 +48,7 @@ class Objective:
 
 
 def worst_class(before: Shape, after: Shape) -> tuple[float, str]:
-    """The smallest gain in request time, and the class that has it."""
+    """Return the smallest gain in request time, and the name of the class that has it."""
     return min((before[name].seconds / after[name].seconds, name) for name in after)
 
 
@@ -55,22 +58,23 @@ class CostModel:
     shape: Shape
     bytes_per_token: int
     bandwidth: float | None
-    """Bytes a second from host memory; None when a GPU holds weights, as it is then no limit."""
+    """The host's memory bandwidth in bytes a second, or None if a GPU holds weights."""
 
     @property
     def bandwidth_share(self) -> float | None:
-        """How near plain generation is to what memory can deliver."""
+        """The share of the memory bandwidth that decode uses without speculation."""
         fastest = min(filter(None, (each.token_seconds for each in self.shape.values())), default=0)
         return (
             self.bytes_per_token / fastest / self.bandwidth if self.bandwidth and fastest else None
         )
 
     def gain(self, card: Card, offer: Offer) -> float:
+        """Predict the gain on the goal if the card takes the offered value."""
         if self.objective.goal == "memory":
             return offer.memory
         generating = offer.generating
         if self.bandwidth_share and not card.reads_less:
-            generating = min(generating, max(_LEAST_HEADROOM, 1 / self.bandwidth_share))
+            generating = min(generating, max(_MIN_HEADROOM, 1 / self.bandwidth_share))
         changed = {
             name: each._replace(
                 first_token_seconds=each.first_token_seconds / offer.reading,
@@ -82,22 +86,32 @@ class CostModel:
 
 
 def batch_overhead_tokens(curve: Curve, shape: Shape, micro_batch: int) -> float:
-    """A pass's fixed cost in tokens' worth of time, from a small batch and the longest prompt."""
+    """Estimate the fixed cost of a forward pass, as the number of tokens that take as long.
+
+    It compares the curve's largest batch, which is still small, with the longest prompt's prefill.
+    """
     longest = max(shape.values(), key=lambda each: each.read)
     large, small = min(micro_batch, longest.read), max(curve.seconds, default=0)
     if not small or large < 2 * small:
-        # Then the prompt's own passes are the small batches, and a large one is the unknown.
+        # The prompt's ubatches are too close in size to the curve's batch to compare the two.
         if not small or longest.read < 2 * micro_batch:
             return 0.0
         return curve(1) / (curve(small) / small)
     passes = -(-longest.read // micro_batch)
-    # first token = passes * fixed + read * each, and curve(small) = fixed + small * each
-    each = (longest.first_token_seconds - passes * curve(small)) / (longest.read - passes * small)
-    each = max(each, 0.02 * longest.first_token_seconds / longest.read)
-    return max(0.0, curve(small) / each - small)
+    # Solve these two equations for the cost per token:
+    #   time to first token = passes * fixed + read * per_token
+    #   curve(small) = fixed + small * per_token
+    extra_seconds = longest.first_token_seconds - passes * curve(small)
+    per_token = extra_seconds / (longest.read - passes * small)
+    # Noise could make it zero or negative.
+    per_token = max(per_token, 0.02 * longest.first_token_seconds / longest.read)
+    return max(0.0, curve(small) / per_token - small)
 
 
 def attention_share(curve: Curve, shape: Shape) -> float:
-    """From how much slower the deep classes generate than the shallowest pass."""
+    """Estimate attention's share of decode time, by comparing the mean pass with the fastest.
+
+    The fastest pass has the shortest context, and so spends the least on attention.
+    """
     times = [each.token_seconds for each in shape.values() if each.token_seconds]
     return 1 - min([*times, *curve.seconds.values()]) / fmean(times) if times else 0.0

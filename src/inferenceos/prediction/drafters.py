@@ -1,4 +1,4 @@
-"""What each of llama.cpp's n-gram methods would draft, given the same text."""
+"""Simulates the drafts of each of llama.cpp's n-gram speculation methods."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -23,28 +23,29 @@ class Text:
         self._previous = previous
 
     def _starts(self, size: int) -> dict[Tokens, list[int]]:
-        """Where each run of that many tokens begins. The engine never matches at position 0."""
+        """Map each n-gram of that size to its positions. The engine never matches at position 0."""
         starts = defaultdict(list)
         for at in range(1, len(self.tokens) - size + 1):
             starts[self.tokens[at : at + size]].append(at)
         return dict(starts)
 
     def _remembered(self, size: int) -> dict[Tokens, int]:
-        """What last followed each run of that many tokens, in the requests before this one."""
+        """Map each n-gram of that size to the token that last followed it in earlier requests."""
         if (last := self._previous) is None:
             return {}
-        runs = range(len(last.tokens) - size)
+        positions = range(len(last.tokens) - size)
         return last.remembered(size) | {
-            last.tokens[at : at + size]: last.tokens[at + size] for at in runs
+            last.tokens[at : at + size]: last.tokens[at + size] for at in positions
         }
 
-    def earlier(self, run: Tokens, before: int) -> list[int]:
-        starts = self.starts(len(run)).get(run, [])
+    def earlier(self, ngram: Tokens, before: int) -> list[int]:
+        """Return the positions below `before` at which the n-gram starts."""
+        starts = self.starts(len(ngram)).get(ngram, [])
         return starts[: bisect_left(starts, before)]
 
 
 class Drafter:
-    """Drafts for one request. `known` counts the tokens so far, the newest included."""
+    """Drafts for one request. `known` is the number of tokens so far, including the newest."""
 
     def __init__(self, lookup: Lookup, text: Text) -> None:
         self.match, self.length, self.least = lookup[1:]
@@ -54,17 +55,17 @@ class Drafter:
         raise NotImplementedError
 
     def learn(self, accepted: int) -> None:
-        """Hears how much of its last draft was right."""
+        """Record how many tokens of the last draft were accepted."""
 
-    def _last_words(self, known: int) -> Tokens:
+    def _last_ngram(self, known: int) -> Tokens:
         return self.text.tokens[known - self.match : known]
 
 
 class _Simple(Drafter):
-    """What followed the latest match."""
+    """Drafts the tokens that followed the latest match."""
 
     def draft(self, known: int) -> Tokens:
-        starts = self.text.earlier(self._last_words(known), known - 1 - self.match)
+        starts = self.text.earlier(self._last_ngram(known), known - 1 - self.match)
         if not starts or known <= self.match + self.length + 2:
             return ()
         first = starts[-1] + self.match
@@ -73,35 +74,41 @@ class _Simple(Drafter):
 
 
 class _Map(Drafter):
-    """What followed the first match indexed, but no more than was right for it last time.
+    """Drafts what followed the first indexed match, up to the length that was last accepted.
 
-    map-k4v also wants a majority among the sequels up to that match, which the first always has.
+    map-k4v also requires a majority among the continuations up to that match. The first match
+    always has one, so this class simulates both methods.
     """
 
     def __init__(self, lookup: Lookup, text: Text) -> None:
         super().__init__(lookup, text)
-        self._allowed: dict[Tokens, int] = {}
+        self._length_limits: dict[Tokens, int] = {}
         self._key: Tokens = ()
-        # The engine takes each prompt to continue the last, and does not index that much again.
-        # So in steady use it sees little but the answer.
-        self._blind = text.prompt_length - self.match - self.length
+        # The engine assumes that each prompt continues the previous one, and does not index that
+        # length again. In steady use it therefore indexes little but the answer.
+        self._first_indexed = text.prompt_length - self.match - self.length
 
     def draft(self, known: int) -> Tokens:
-        self._key, span = self._last_words(known), self.match + self.length
-        starts = [at for at in self.text.earlier(self._key, known - 2 - span) if at >= self._blind]
+        self._key, span = self._last_ngram(known), self.match + self.length
+        starts = [
+            at for at in self.text.earlier(self._key, known - 2 - span) if at >= self._first_indexed
+        ]
         if not starts:
             return ()
         first = starts[0] + self.match
-        return self.text.tokens[first : first + self._allowed.get(self._key, self.length)]
+        return self.text.tokens[first : first + self._length_limits.get(self._key, self.length)]
 
     def learn(self, accepted: int) -> None:
-        self._allowed[self._key] = accepted
+        self._length_limits[self._key] = accepted
 
 
 class _Mod(Drafter):
-    """A chain through a table of each run's latest successor, which outlives the request."""
+    """Drafts token by token from a table of each n-gram's latest successor.
 
-    # It takes in the answer in chunks, and starts afresh after a streak of poor drafts.
+    The engine keeps the table between requests.
+    """
+
+    # The engine indexes the answer in chunks, and resets after a streak of poorly accepted drafts.
     _CHUNK, _POOR_SHARE, _POOR_STREAK = 32, 0.25, 5
 
     def __init__(self, lookup: Lookup, text: Text) -> None:
@@ -112,16 +119,16 @@ class _Mod(Drafter):
     def draft(self, known: int) -> Tokens:
         if self._indexed + self._CHUNK < known - 1:
             self._indexed = known - 1 - self.match
-        run, draft = self._last_words(known), list[int]()
+        ngram, draft = self._last_ngram(known), list[int]()
         remembered = self.text.remembered(self.match)
         while len(draft) < self.length:
-            if starts := self.text.earlier(run, self._indexed):
+            if starts := self.text.earlier(ngram, self._indexed):
                 draft.append(self.text.tokens[starts[-1] + self.match])
-            elif run in remembered:
-                draft.append(remembered[run])
+            elif ngram in remembered:
+                draft.append(remembered[ngram])
             else:
                 break
-            run = (*run[1:], draft[-1])
+            ngram = (*ngram[1:], draft[-1])
         self._drafted = len(draft)
         return tuple(draft) if len(draft) >= self.least else ()
 
@@ -132,25 +139,26 @@ class _Mod(Drafter):
 
 
 class _Cache(Drafter):
-    """The commonest successor of the longest run that the prompt has enough evidence for."""
+    """Drafts the commonest successor of the longest n-gram that the prompt has often enough."""
 
     _LENGTH = 8
-    _EVIDENCE = ((4, 1, 0.5), (3, 1, 0.5), (2, 2, 0.5), (1, 2, 0.66))  # Run, sightings, share.
+    # Each entry holds an n-gram size, its minimum count, and the successor's minimum share.
+    _EVIDENCE = ((4, 1, 0.5), (3, 1, 0.5), (2, 2, 0.5), (1, 2, 0.66))
 
     def draft(self, known: int) -> Tokens:
-        tokens, run = self.text.tokens, self.text.tokens[max(known - 4, 0) : known]
+        tokens, ngram = self.text.tokens, self.text.tokens[max(known - 4, 0) : known]
         draft: list[int] = []
         while len(draft) < self._LENGTH:
-            for size, sightings, share in self._EVIDENCE:
-                starts = self.text.earlier(run[-size:], self.text.prompt_length - size + 1)
-                if len(starts) >= sightings:
+            for size, min_count, min_share in self._EVIDENCE:
+                starts = self.text.earlier(ngram[-size:], self.text.prompt_length - size + 1)
+                if len(starts) >= min_count:
                     ((token, count),) = Counter(tokens[at + size] for at in starts).most_common(1)
-                    if count >= share * len(starts):
+                    if count >= min_share * len(starts):
                         break
             else:
                 break
             draft.append(token)
-            run = (*run[1:], token)
+            ngram = (*ngram[1:], token)
         return tuple(draft)
 
 

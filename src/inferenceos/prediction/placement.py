@@ -1,4 +1,4 @@
-"""Solves what goes on the GPU, together with everything else that competes for its memory."""
+"""Predicts the GPU memory and the speed of a placement of the model's weights and KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,14 +17,15 @@ from inferenceos.prediction.cost import Shape
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
 
-# These stand in for what one load cannot measure. They rank candidates; trials then judge them.
-_DEVICE_OVER_HOST = 10.0  # Memory bandwidth.
-_PINNED_OVER_PAGED = 3.0  # Speed of the journey to the GPU.
-# A byte of host cache against a byte of host weights, from runs beside an H100: in a layer that
-# is on the CPU anyway, and in one that is on the GPU.
-_CPU_ATTENTION_COST, _STRANDED_CACHE_COST = 4.0, 10.0
-_QUANTISED_READING_COST = 1.03
-_USUAL_LINK = 10e9  # Bytes a second.
+# These constants replace what one load cannot measure. They only rank candidates, which trials then
+# measure.
+_DEVICE_OVER_HOST = 10.0  # The ratio of GPU to host memory bandwidth.
+_PINNED_OVER_PAGED = 3.0  # How much faster pinned host memory is copied to the GPU.
+# The decode cost of a byte of KV cache on the host, relative to a byte of weights there, from runs
+# on an H100. The first is for a layer on the CPU, and the second for a layer on the GPU.
+_CPU_ATTENTION_COST, _GPU_LAYER_HOST_CACHE_COST = 4.0, 10.0
+_QUANTISED_PREFILL_COST = 1.03
+_TYPICAL_LINK_BANDWIDTH = 10e9  # A typical host-to-GPU bandwidth, in bytes a second.
 
 
 def cache_by_layer(model: Model, setup: Setup) -> list[int]:
@@ -45,9 +46,10 @@ def micro_batch_of(setup: Setup) -> int:
 
 
 def growth_bytes(model: Model, setup: Setup) -> int:
-    """Scratch memory that the backend takes on the first large batch, and that no log shows.
+    """Estimate the scratch memory that the backend allocates on the first large batch.
 
-    The constant is from an H100. It only has to be close: the stress measures the truth.
+    No log shows this memory. The constant is from an H100, and only has to be close, because the
+    stress test measures the real use.
     """
     used = model.number("expert_used_count") * model.number("embedding_length")
     return 144 * MIB + 2 * micro_batch_of(setup) * max(used, model.number("feed_forward_length"))
@@ -55,6 +57,8 @@ def growth_bytes(model: Model, setup: Setup) -> int:
 
 @dataclass(frozen=True)
 class Memory:
+    """Computes the GPU memory that a setup's weights and KV cache take."""
+
     model: Model
 
     @cached_property
@@ -62,7 +66,7 @@ class Memory:
         return Layout.of(self.model)
 
     def by_layer(self, setup: Setup) -> list[int]:
-        """Weights and cache on the GPU, for each block and then the output layer."""
+        """Return the GPU bytes of weights and KV cache for each block, and then the output."""
         placed, first = self.layout.on_device(setup), self.layout.first_gpu_layer(setup)
         keeps_cache = setup.get("cache_on_gpu") is not False
         caches = cache_by_layer(self.model, setup)
@@ -76,7 +80,10 @@ class Memory:
         return sum(self.by_layer(setup))
 
     def split(self, setup: Setup, free_bytes: Sequence[int]) -> str:
-        """Layer counts that fill each device alike. The engine would count layers, not bytes."""
+        """Return a tensor split that fills each device to the same share of its free memory.
+
+        The engine's own split counts layers, and ignores that they differ in size.
+        """
         sizes = self.by_layer(setup)[self.layout.first_gpu_layer(setup) :]
         middles = [end - size / 2 for size, end in zip(sizes, accumulate(sizes), strict=True)]
         borders = [sum(sizes) * end / sum(free_bytes) for end in accumulate(free_bytes)]
@@ -93,63 +100,76 @@ class SpeedModel:
     shape: Shape
 
     def predict(self, setup: Setup) -> Shape:
-        now, loaded = self.situation.setup, self.situation.loaded
-        then = self._measured_host_weights
-        soon = self._host_weights(setup)
-        lost_cache = loaded.size_of("cache", on_host=True) / max(loaded.size_of("cache"), 1)
-        caches = [sum(cache_by_layer(self.memory.model, each)) for each in (now, setup)]
-        on_device = self.memory.held(setup) - self.memory.layout.on_device(setup).total
-        quantised = [each.get("kv_type") is not None for each in (now, setup)]
+        measured, loaded = self.situation.setup, self.situation.loaded
+        old_host_weights = self._measured_host_weights
+        new_host_weights = self._host_weights(setup)
+        host_cache_share = loaded.size_of("cache", on_host=True) / max(loaded.size_of("cache"), 1)
+        caches = [sum(cache_by_layer(self.memory.model, each)) for each in (measured, setup)]
+        device_cache = self.memory.held(setup) - self.memory.layout.on_device(setup).total
+        quantised = [each.get("kv_type") is not None for each in (measured, setup)]
         predicted = {}
-        for name, each in self.shape.items():
-            depth = min(1.0, (each.read + each.written / 2) / setup.context)
-            before = self._token_work(now, then[0], caches[0] * depth, lost_cache)
-            after = self._token_work(
-                setup, soon[0], caches[1] * depth, 1 - on_device / max(caches[1], 1)
+        for name, figures in self.shape.items():
+            depth = min(1.0, (figures.read + figures.written / 2) / setup.context)
+            before = self._decode_cost(
+                measured, old_host_weights[0], caches[0] * depth, host_cache_share
             )
-            journey = self._journey_seconds * _passes(
-                each.read, loaded.micro_batch or DEFAULT_MICRO_BATCH
+            after = self._decode_cost(
+                setup, new_host_weights[0], caches[1] * depth, 1 - device_cache / max(caches[1], 1)
             )
-            computing = max(each.first_token_seconds - journey, 0.05 * each.first_token_seconds)
-            computing *= _QUANTISED_READING_COST ** (quantised[1] - quantised[0])
-            predicted[name] = each._replace(
-                token_seconds=each.token_seconds * after / before,
-                first_token_seconds=computing
-                + self._next_journey(setup, soon[1]) * _passes(each.read, micro_batch_of(setup)),
+            transfer_seconds = self._measured_transfer_seconds * _micro_batches(
+                figures.read, loaded.micro_batch or DEFAULT_MICRO_BATCH
+            )
+            compute_seconds = max(
+                figures.first_token_seconds - transfer_seconds, 0.05 * figures.first_token_seconds
+            )
+            compute_seconds *= _QUANTISED_PREFILL_COST ** (quantised[1] - quantised[0])
+            predicted[name] = figures._replace(
+                token_seconds=figures.token_seconds * after / before,
+                first_token_seconds=compute_seconds
+                + self._transfer_seconds(setup, new_host_weights[1])
+                * _micro_batches(figures.read, micro_batch_of(setup)),
             )
         return predicted
 
     @cached_property
     def _measured_host_weights(self) -> tuple[float, float]:
-        """The engine's fitting leaves experts behind first, and then whole layers."""
+        """Return `_host_weights` for the measured load.
+
+        If the engine fitted the model itself, it left experts on the host first, then whole layers.
+        """
         layout, model = self.memory.layout, self.memory.model
         if is_placed(self.situation.setup):
             return self._host_weights(self.situation.setup)
-        left = max(0, layout.total - self.situation.loaded.size_of("weights", on_host=False))
-        experts = min(left, sum(layer.experts for layer in layout.layers))
-        return experts * model.active_expert_share + left - experts, left
+        on_host = max(0, layout.total - self.situation.loaded.size_of("weights", on_host=False))
+        experts = min(on_host, sum(layer.experts for layer in layout.layers))
+        return experts * model.active_expert_share + on_host - experts, on_host
 
     def _host_weights(self, setup: Setup) -> tuple[float, float]:
-        """The bytes that a token reads from the host, and those that a prompt sends to the GPU."""
+        """Return the host weight bytes that decode reads per token, and that prefill copies."""
         whole, placed = self.memory.layout, self.memory.layout.on_device(setup)
         experts = sum(
             a.experts - b.experts for a, b in zip(whole.layers, placed.layers, strict=True)
         )
-        left = whole.total - placed.total
-        read = left - experts * (1 - self.memory.model.active_expert_share)
-        return read, left - (whole.output - placed.output)
+        on_host = whole.total - placed.total
+        read = on_host - experts * (1 - self.memory.model.active_expert_share)
+        return read, on_host - (whole.output - placed.output)
 
-    def _token_work(
+    def _decode_cost(
         self, setup: Setup, host_weights: float, cache: float, host_share: float
     ) -> float:
-        cost = _STRANDED_CACHE_COST if setup.get("cache_on_gpu") is False else _CPU_ATTENTION_COST
+        """Return the cost of decoding one token, in the equivalent of bytes read on the host."""
+        cost = (
+            _GPU_LAYER_HOST_CACHE_COST
+            if setup.get("cache_on_gpu") is False
+            else _CPU_ATTENTION_COST
+        )
         on_host = host_weights + cost * cache * host_share
         on_device = self.memory.model.bytes_per_token - host_weights + cache * (1 - host_share)
         return on_host + on_device / _DEVICE_OVER_HOST
 
     @cached_property
-    def _journey_seconds(self) -> float:
-        """What each micro-batch of the measured load spent on sending weights."""
+    def _measured_transfer_seconds(self) -> float:
+        """The time that each ubatch of the measured load spent copying weights to the GPU."""
         if self.situation.machine.unified_memory:
             return 0.0
         overhead, size = (
@@ -157,16 +177,19 @@ class SpeedModel:
             self.situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
         )
         longest = max(self.shape.values(), key=lambda each: each.read)
-        passes = _passes(longest.read, size)
+        passes = _micro_batches(longest.read, size)
         measured = longest.first_token_seconds * overhead / (longest.read + passes * overhead)
-        guessed = self._measured_host_weights[1] / _USUAL_LINK
+        guessed = self._measured_host_weights[1] / _TYPICAL_LINK_BANDWIDTH
         return measured or min(guessed, 0.8 * longest.first_token_seconds / passes)
 
-    def _next_journey(self, setup: Setup, host_bytes: float) -> float:
+    def _transfer_seconds(self, setup: Setup, host_bytes: float) -> float:
+        """Predict the time that each ubatch of `setup` spends copying weights to the GPU."""
         pinned = [each.get("load_mode") == "none" for each in (self.situation.setup, setup)]
-        seconds = self._journey_seconds * host_bytes / max(self._measured_host_weights[1], 1)
+        seconds = (
+            self._measured_transfer_seconds * host_bytes / max(self._measured_host_weights[1], 1)
+        )
         return seconds / _PINNED_OVER_PAGED ** (pinned[1] - pinned[0])
 
 
-def _passes(tokens: float, micro_batch: int) -> float:
+def _micro_batches(tokens: float, micro_batch: int) -> float:
     return -(-tokens // micro_batch)

@@ -1,4 +1,4 @@
-"""Which small model would draft well for this one, for a user who has none."""
+"""Suggests a small model of the same family as a draft model, for a user who has none."""
 
 import random
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from inferenceos.prediction.speculation import DraftRun, Guess
 from inferenceos.units import MIB
 
 ASSUMED_AGREEMENT = 0.65
-_SMALLER_BY = 5
+_MIN_SIZE_RATIO = 5  # The main model must read this many times the draft model's size per token.
 
 
 class Sibling(NamedTuple):
     name: str
     size_bytes: int
-    """About, at 4 bits a weight."""
+    """The approximate size at 4 bits a weight."""
 
 
-# By architecture and pre-tokenizer.
+# The keys are the main model's architecture and pre-tokenizer.
 _SIBLINGS = {
     ("llama", "smollm"): Sibling("SmolLM2-135M-Instruct", 88 * MIB),
     ("llama", "llama-bpe"): Sibling("Llama-3.2-1B-Instruct", 740 * MIB),
@@ -35,20 +35,25 @@ def sibling_of(model: Model) -> Sibling | None:
     tokenizer = str(model.metadata.get("tokenizer.ggml.pre", "default"))
     sibling = _SIBLINGS.get((model.architecture, tokenizer))
     return (
-        sibling if sibling and sibling.size_bytes * _SMALLER_BY <= model.bytes_per_token else None
+        sibling
+        if sibling and sibling.size_bytes * _MIN_SIZE_RATIO <= model.bytes_per_token
+        else None
     )
 
 
 def imagined_run(
     sibling: Sibling, model: Model, curve: Curve, transcripts: Sequence[Transcript]
 ) -> DraftRun:
-    """Its cost is taken from its size, and its agreement with the main model is assumed."""
-    share, rng = 1.5 * sibling.size_bytes / model.bytes_per_token, random.Random(0)
+    """Make up a draft run for a model that is not installed.
+
+    Its cost is estimated from its size, and its agreement with the main model is assumed.
+    """
+    relative_cost, rng = 1.5 * sibling.size_bytes / model.bytes_per_token, random.Random(0)
     largest = max(curve.seconds)
     return DraftRun(
         guesses=[
             [Guess(rng.random() < ASSUMED_AGREEMENT, 1) for _ in t.answer] for t in transcripts
         ],
-        curve=Curve({size: seconds * share for size, seconds in curve.seconds.items()}),
-        prompt_token_seconds=curve(largest) / largest * share,
+        curve=Curve({size: seconds * relative_cost for size, seconds in curve.seconds.items()}),
+        prompt_token_seconds=curve(largest) / largest * relative_cost,
     )

@@ -15,14 +15,14 @@ from inferenceos.prediction.cost import Curve, Objective, Shape, worst_class
 from inferenceos.prediction.drafters import Text, drafter_for
 from inferenceos.setup import Setup, Value
 
-# Each extra part has to earn its place: the simpler setup wins a tie.
-_PART_COST, _DRAFT_COST = 1.01, 1.03
-_UNRECORDED_PASSES = 3
-_CURVE_DEPTH = 300  # The mean depth at which the curve is measured.
+# Each n-gram method and a draft model must add this much gain, so the simpler setup wins a tie.
+_METHOD_PENALTY, _DRAFT_PENALTY = 1.01, 1.03
+_PASSES_WITHOUT_GRAPH = 3  # After a change of batch size, on a GPU.
+_CURVE_DEPTH = 300  # The mean context length at which the batch curve is measured.
 
 
 class Guess(NamedTuple):
-    """A draft model's best token at one place in the baseline's answer."""
+    """Whether a draft model's top token matched the baseline's, and that token's probability."""
 
     right: bool
     confidence: float
@@ -30,7 +30,7 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True)
 class DraftRun:
-    """A draft model, forced once along every transcript."""
+    """A draft model's guesses along every transcript under teacher forcing, and its speed."""
 
     guesses: Sequence[Sequence[Guess]]
     curve: Curve
@@ -39,10 +39,10 @@ class DraftRun:
 
 @dataclass
 class Tally:
-    """The passes that some answers took."""
+    """Counts of the forward passes and the drafts that some answers took."""
 
     passes: Counter[int] = field(default_factory=Counter)
-    """How many passes checked each number of tokens."""
+    """The number of forward passes at each batch size."""
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -66,14 +66,17 @@ class Speculation:
         return sum(tally.accepted for tally in self.tallies.values()) / drafted if drafted else None
 
     @property
-    def unseen_misses(self) -> dict[int, float]:
-        """By batch size, for each class: one false match of three tokens, half of one of four."""
+    def assumed_rejections(self) -> dict[int, float]:
+        """The rejected drafts to assume for each class, by batch size, beyond those replayed.
+
+        A 3-token match is assumed to be false once, and each further token halves that.
+        """
         found = lookups(self.changes["ngram"]) if "ngram" in self.changes else []
         return {each.length + 1: min(1.0, 0.5 ** (each.match - 3)) for each in found}
 
     @property
-    def handicap(self) -> float:
-        return _PART_COST ** len(self.methods) * (_DRAFT_COST if self.draft else 1.0)
+    def complexity_penalty(self) -> float:
+        return _METHOD_PENALTY ** len(self.methods) * (_DRAFT_PENALTY if self.draft else 1.0)
 
 
 class Simulator:
@@ -87,7 +90,7 @@ class Simulator:
     def replay(
         self, changes: Mapping[str, Value], only: Iterable[int] | None = None
     ) -> Speculation:
-        """`only` picks some of the transcripts, by their place."""
+        """Simulate these settings on the transcripts, or on those whose indices are in `only`."""
         drafting = Drafting.of(changes["draft"]) if "draft" in changes else None
         run = self.drafts[drafting.path] if drafting else None
         tallies: dict[str, Tally] = {}
@@ -112,23 +115,26 @@ def _replay(
         if "ngram" in changes
         else []
     )
-    known = text.prompt_length + 1  # The first token comes with the prompt.
+    known = text.prompt_length + 1  # Prefill produces the first token.
     while known < len(text.tokens):
         room = max_tokens - (known - text.prompt_length) - 1
         drafted = accepted = 0
-        for drafter in drafters:  # The first that has a draft is heard.
+        for drafter in drafters:  # The first method that has a draft is used.
             if draft := drafter.draft(known)[: max(room, 0)]:
                 drafted, accepted = (
                     len(draft),
-                    _streak(map(eq, draft, text.tokens[known : known + len(draft)])),
+                    _leading_true_count(map(eq, draft, text.tokens[known : known + len(draft)])),
                 )
                 drafter.learn(accepted)
                 break
         if drafting and not drafted and room > 0:
-            # Past a wrong guess the draft follows its own text; these confidences stand in.
+            # After a wrong guess, a real draft model continues from its own text. Its confidences
+            # along the baseline's text approximate that.
             ahead = guesses[known - text.prompt_length :][: min(drafting.length or 3, room)]
-            drafted = _streak(guess.confidence >= (drafting.confidence or 0) for guess in ahead)
-            accepted = _streak(guess.right for guess in ahead[:drafted])
+            drafted = _leading_true_count(
+                guess.confidence >= (drafting.confidence or 0) for guess in ahead
+            )
+            accepted = _leading_true_count(guess.right for guess in ahead[:drafted])
             tally.draft_steps += min(drafted + 1, len(ahead))
         step = min(accepted + 1, len(text.tokens) - known)
         tally.passes[drafted + 1] += 1
@@ -138,28 +144,34 @@ def _replay(
         known += step
 
 
-def _streak(flags: Iterable[bool]) -> int:
+def _leading_true_count(flags: Iterable[bool]) -> int:
     return sum(takewhile(bool, flags))
 
 
 @dataclass(frozen=True)
 class PassCost:
-    """What checking drafts costs on one setup."""
+    """Predicts the cost of verifying drafts on one setup."""
 
     curve: Curve
     output_share: float
-    """Of the weights. The curve scores one token a pass, and a check scores them all."""
+    """The output layer's share of the weights.
+
+    The curve computes logits for one token a pass, but verification computes them for all.
+    """
     on_cpu: bool
 
-    def shape(self, plain: Shape, speculation: Speculation, wary: bool = False) -> Shape:
-        """`wary` adds the wrong drafts that so few answers may not have shown."""
+    def shape(self, plain: Shape, speculation: Speculation, pessimistic: bool = False) -> Shape:
+        """Predict each class's speeds with speculation, from its `plain` speeds without it.
+
+        `pessimistic` adds the cost of rejected drafts that so few answers may not have shown.
+        """
         shallow = min(
             filter(None, (self.curve(1), *(each.token_seconds for each in plain.values())))
         )
-        unseen = speculation.unseen_misses if wary else {}
+        rejections = speculation.assumed_rejections if pessimistic else {}
         return {
             name: self.figures(
-                each, speculation.tallies.get(name, Tally()), speculation.draft, shallow, unseen
+                each, speculation.tallies.get(name, Tally()), speculation.draft, shallow, rejections
             )
             for name, each in plain.items()
         }
@@ -170,33 +182,46 @@ class PassCost:
         tally: Tally,
         draft: DraftRun | None = None,
         shallow_seconds: float | None = None,
-        misses: Mapping[int, float] | None = None,
+        rejections: Mapping[int, float] | None = None,
     ) -> Figures:
         if not tally.tokens:
             return plain
-        one = self.curve(1)
-        # Attention over a prompt deeper than the curve's, which a CPU pays for each token checked.
-        # At a like depth the difference is noise, and must not be multiplied.
-        beyond = min(1.0, max(0.0, plain.depth / _CURVE_DEPTH - 1)) if self.on_cpu else 0.0
-        deeper = beyond * max(0.0, plain.token_seconds - (shallow_seconds or one))
-        # A GPU replays a recorded graph while the batch size holds still. The curve, whose sizes
-        # keep changing, shows what a pass costs without it; each draft loses it for a few passes.
-        switch = 0.0 if self.on_cpu else _UNRECORDED_PASSES * max(0.0, one - plain.token_seconds)
+        one_token_seconds = self.curve(1)
+        # On a CPU, each verified token also pays for attention over a context longer than the
+        # curve's. At a similar length the difference is only noise, which must not be multiplied.
+        depth_weight = min(1.0, max(0.0, plain.depth / _CURVE_DEPTH - 1)) if self.on_cpu else 0.0
+        attention_seconds = depth_weight * max(
+            0.0, plain.token_seconds - (shallow_seconds or one_token_seconds)
+        )
+        # A GPU replays a captured graph while the batch size stays the same. The curve keeps
+        # changing the size, so it shows the cost without the graph. Each draft loses the graph for
+        # a few passes.
+        graph_seconds = (
+            0.0
+            if self.on_cpu
+            else _PASSES_WITHOUT_GRAPH * max(0.0, one_token_seconds - plain.token_seconds)
+        )
 
-        def check(size: int) -> float:
-            more = max(0.0, self.curve(size) - one) / (1 - self.output_share) + switch * (size > 1)
-            return plain.token_seconds + more + deeper * (size - 1)
+        def verify_seconds(size: int) -> float:
+            batch_seconds = max(0.0, self.curve(size) - one_token_seconds) / (
+                1 - self.output_share
+            ) + graph_seconds * (size > 1)
+            return plain.token_seconds + batch_seconds + attention_seconds * (size - 1)
 
-        seconds = sum(count * check(size) for size, count in tally.passes.items())
-        seconds += sum(count * (check(size) - check(1)) for size, count in (misses or {}).items())
-        reading = 0.0
+        seconds = sum(count * verify_seconds(size) for size, count in tally.passes.items())
+        seconds += sum(
+            count * (verify_seconds(size) - verify_seconds(1))
+            for size, count in (rejections or {}).items()
+        )
+        draft_prefill_seconds = 0.0
         if draft:
-            # The draft model also reads each prompt, and each batch that the main model checks.
+            # The draft model also processes each prompt, and each batch that the main model
+            # verifies.
             seconds += tally.draft_steps * draft.curve(1)
             seconds += sum(count * draft.curve(size) for size, count in tally.passes.items())
-            reading = plain.read * draft.prompt_token_seconds
+            draft_prefill_seconds = plain.read * draft.prompt_token_seconds
         return plain._replace(
-            first_token_seconds=plain.first_token_seconds + reading,
+            first_token_seconds=plain.first_token_seconds + draft_prefill_seconds,
             token_seconds=seconds / tally.tokens,
         )
 
@@ -206,7 +231,7 @@ class Forecast(NamedTuple):
     shape: Shape
     gain: float
     worst: float
-    """The gain of the class that fares worst, on the wary side."""
+    """The pessimistic gain of the class that gains least."""
 
 
 def rank(
@@ -217,21 +242,23 @@ def rank(
         shape = cost.shape(plain, each)
         gain = objective.seconds(plain) / objective.seconds(shape)
         forecasts.append(
-            Forecast(each, shape, gain, worst_class(plain, cost.shape(plain, each, wary=True))[0])
+            Forecast(
+                each, shape, gain, worst_class(plain, cost.shape(plain, each, pessimistic=True))[0]
+            )
         )
-    return sorted(forecasts, key=lambda each: each.speculation.handicap / each.gain)
+    return sorted(forecasts, key=lambda each: each.speculation.complexity_penalty / each.gain)
 
 
 def tally_of_counters(replies: Sequence[Reply], setup: Setup) -> Tally:
-    """The passes behind the engine's counters, taking each draft to be of full length."""
+    """Infer the forward passes from the engine's counters, assuming that drafts had full length."""
     ngram, draft = setup.get("ngram"), setup.get("draft")
     lengths = [each.length or 8 for each in lookups(ngram)] if ngram else []
     lengths += [Drafting.of(draft).length or 3] if draft else []
     length = max(lengths, default=int(setup.get("draft_heads") or 3))
     tokens = sum(reply.tokens - 1 for reply in replies)
     drafted, accepted = sum(r.drafted for r in replies), sum(r.accepted for r in replies)
-    checks = min(max(1, round(drafted / length)), tokens - accepted) if drafted else 0
-    passes = Counter({1: tokens - accepted - checks})
-    if checks > 0:
-        passes[round(drafted / checks) + 1] += checks
+    verifications = min(max(1, round(drafted / length)), tokens - accepted) if drafted else 0
+    passes = Counter({1: tokens - accepted - verifications})
+    if verifications > 0:
+        passes[round(drafted / verifications) + 1] += verifications
     return Tally(passes, tokens, drafted, accepted)

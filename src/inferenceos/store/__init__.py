@@ -1,4 +1,4 @@
-"""What is kept between runs."""
+"""The state that is kept between runs: the SQLite store, reports, keys and deployments."""
 
 from inferenceos.store.migrations import parsed
 from inferenceos.store.reports import write_report

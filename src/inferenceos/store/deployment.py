@@ -48,7 +48,7 @@ def write_deployment(
 ) -> None:
     key_file = _key_file(data_dir)
     if not key_file.exists():
-        # In two steps, so that a kill cannot leave an empty key.
+        # Write and then rename, so that a kill cannot leave an empty key.
         host.write_private(fresh := key_file.with_suffix(f".{new_key()[:8]}"), new_key())
         fresh.replace(key_file)
     content = deployment.model_dump(mode="json")
@@ -84,6 +84,6 @@ def _key_file(data_dir: Path) -> Path:
 
 
 def _signature(content: object, key_file: Path) -> str:
-    """Of the values, so that an editor's line endings or indentation do not matter."""
+    """Sign the parsed values, so that an editor's line endings or indentation do not matter."""
     message = json.dumps(content, sort_keys=True).encode()
     return hmac.new(read_key(key_file).encode(), message, "sha256").hexdigest()

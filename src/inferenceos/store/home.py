@@ -8,14 +8,17 @@ from inferenceos.errors import BadInput
 from inferenceos.store.scrub import scrubbed_json, scrubbed_log
 
 _SCRUBBED = ".scrubbed"
-_OURS = frozenset(
+_OUR_ENTRIES = frozenset(
     f"store.sqlite3 store.sqlite3-journal reports logs keys deployments signing.key benchmarks "
     f"cache measuring.lock {_SCRUBBED}".split()
 )
 
 
 def prepare_home(folder: Path) -> None:
-    """A folder that cannot be written is reported later, by whatever needs to write there."""
+    """Create the data folder, make it private, and scrub the files of older releases once.
+
+    Errors are ignored here. Whatever needs to write to the folder reports them later.
+    """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_private(folder)
@@ -25,9 +28,9 @@ def prepare_home(folder: Path) -> None:
 
 
 def _make_private(folder: Path) -> None:
-    """The user may name a folder that holds other things too. Then only our part is closed."""
+    """Remove other users' access. If the folder also holds other files, change only ours."""
     entries = list(folder.iterdir())
-    ours = [path for path in entries if path.name in _OURS]
+    ours = [path for path in entries if path.name in _OUR_ENTRIES]
     if len(ours) < len(entries):
         for name in ("reports", "logs", "deployments", "benchmarks"):
             (folder / name).mkdir(mode=0o700, exist_ok=True)
@@ -37,7 +40,7 @@ def _make_private(folder: Path) -> None:
 
 
 def _scrub_files(folder: Path) -> None:
-    """The store is scrubbed by its own migration."""
+    """Scrub the logs, reports and deployments. The store is scrubbed by its own migration."""
     for pattern, scrubbed in (
         ("logs/inferenceos.log*", scrubbed_log),
         ("reports/*Z-*.json", scrubbed_json),

@@ -1,4 +1,4 @@
-"""The keys that clients present."""
+"""Creates and reads the API keys and the signing key."""
 
 import secrets
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What was tried and learned, and the store's health. Both only read."""
+"""Reads the history from the store: saved setups, the changes that were tried, and events."""
 
 import math
 import sqlite3
@@ -20,13 +20,15 @@ _LISTED_EVENTS, _LISTED_SETUPS, _RECENT_STEPS = 20, 100, 2000
 
 
 class Lesson(Record):
+    """The combined results of trying one change on one model."""
+
     model: str
     changes: dict[str, Value | None]
     tries: int
     measured: float | None
     """The geometric mean of its gains in searches."""
     verdict: str
-    """The latest."""
+    """The verdict of the latest try."""
 
 
 class Change(Record):
@@ -66,8 +68,8 @@ def knowledge(data_dir: Path, digest: str | None) -> Knowledge:
             setups=tuple(_changes(database, digest)),
             lessons=tuple(lessons),
             events=tuple(
-                Event(at=at, kind=k, detail=parsed(EventDetail, b).model_dump())
-                for _, at, k, b in events
+                Event(at=at, kind=kind, detail=parsed(EventDetail, body).model_dump())
+                for _, at, kind, body in events
             ),
         )
 
@@ -78,13 +80,14 @@ def _changes(database: sqlite3.Connection, digest: str | None) -> Iterator[Chang
         WHERE model_digest = coalesce(?, model_digest) ORDER BY id DESC LIMIT {_LISTED_SETUPS}""",
         (digest,),
     )
-    seen, undone = set(), set()
-    for number, undoes, body, *key in rows:
+    newer_keys, undone = set(), set()
+    for setup_id, undoes, body, *key in rows:
         saved = parsed(Saved, body).model_dump(mode="json")
-        state = (
-            "rolled back" if number in undone else "replaced" if tuple(key) in seen else "in use"
-        )
-        seen.add(tuple(key))
+        if setup_id in undone:
+            state = "rolled back"
+        else:
+            state = "replaced" if tuple(key) in newer_keys else "in use"
+        newer_keys.add(tuple(key))
         undone.add(undoes)
         yield Change(
             at=saved["saved_at"],

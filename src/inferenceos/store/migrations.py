@@ -82,7 +82,7 @@ def migrate(database: sqlite3.Connection) -> None:
     database.execute("PRAGMA secure_delete = ON")
     database.execute("VACUUM")  # Free space may hold old copies of the rows that are scrubbed.
     with database:
-        database.execute("BEGIN IMMEDIATE")  # Another command may be doing the same.
+        database.execute("BEGIN IMMEDIATE")  # Another command may be migrating at the same time.
         for statements in MIGRATIONS[version_of(database) :]:
             for statement in statements:
                 database.execute(statement)

@@ -1,4 +1,4 @@
-"""Each measuring command's result, as a file of its own, and how many of those are kept."""
+"""Writes each measuring command's result to a report file, and removes old reports."""
 
 import contextlib
 import os
@@ -25,40 +25,40 @@ _ALWAYS_KEPT = 5
 
 
 def write_report(kind: str, result: R, policy: ReportPolicy, dialogue: Dialogue) -> R:
-    """Returns the result with the report's path filled in. A failure is only mentioned."""
+    """Write a report, and return the result with its path. A failure is shown, and not raised."""
     folder = policy.folder
     path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{kind}.json"
     assert _OUR_NAME.fullmatch(path.name), "it would never be cleaned up"
-    placed = result.model_copy(update={"report": str(path)})
+    with_path = result.model_copy(update={"report": str(path)})
     try:
         folder.mkdir(parents=True, exist_ok=True)
         clean_reports(policy)
         if (free := shutil.disk_usage(folder).free) < policy.free_disk_bytes / 2:
             dialogue.say(f"No report was written: only {size_text(free)} of the disk is free.")
             return result
-        write_text(path, placed.model_dump_json(indent=2) + "\n")
+        write_text(path, with_path.model_dump_json(indent=2) + "\n")
     except OSError as error:
         dialogue.say(f"No report was written: {error}.")
         return result
-    # Only now may an older report give way, since the new one might not have been written.
+    # Count the new report against the limits only now, since writing it might have failed.
     clean_reports(policy, newest=path.name)
-    return placed
+    return with_path
 
 
 def clean_reports(policy: ReportPolicy, newest: str = "") -> list[Path]:
-    """Removes our oldest reports past the limits, and says which. It never fails."""
+    """Remove our oldest reports that exceed the limits, and return their paths. Never raise."""
     folder, removed = policy.folder, list[Path]()
     with contextlib.suppress(OSError):
         if not policy.removes_old or folder.is_symlink():
             return []
-        for path in _surplus(folder, policy, newest)[: policy.max_removals]:
+        for path in _files_to_remove(folder, policy, newest)[: policy.max_removals]:
             with contextlib.suppress(OSError):
                 path.unlink()
                 removed.append(path)
     return removed
 
 
-def _surplus(folder: Path, policy: ReportPolicy, newest: str) -> list[Path]:
+def _files_to_remove(folder: Path, policy: ReportPolicy, newest: str) -> list[Path]:
     files = [entry for entry in os.scandir(folder) if entry.is_file(follow_symlinks=False)]
     surplus = [
         Path(entry)

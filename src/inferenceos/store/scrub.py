@@ -15,6 +15,6 @@ def scrubbed_json(text: str) -> str:
 
 
 def scrubbed_log(text: str) -> str:
-    """A line with no timestamp is part of a traceback, which can quote a key."""
+    """Scrub a log, and drop the lines with no timestamp: a traceback can quote a key."""
     entries = (line for line in text.split("\n") if _LOG_ENTRY.match(line))
     return "".join(re.sub(f"{_OPENINGS}.*", _REMOVED, line) + "\n" for line in entries)

@@ -1,4 +1,4 @@
-"""One thing that a search tried."""
+"""The record of one change that a search tried."""
 
 from enum import StrEnum
 from typing import Any
@@ -11,9 +11,9 @@ from inferenceos.setup import Value
 
 class StepOutcome(StrEnum):
     KEPT = "kept"
-    """The change became part of the leading setup."""
+    """The change became part of the fastest setup so far."""
     FASTER = "faster"
-    """A speculation setting gained, and competes with the others that did."""
+    """A speculation setting was faster, and competes with the others that were."""
     NO_GAIN = "no gain"
     SLOWER = "slower"
     SLOWS_A_CLASS = "slows a class"
@@ -38,7 +38,7 @@ class Step(Record):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, fields: Any) -> Any:
-        """Most outcomes are shown as they are. Releases up to 0.2.0 stored only the text."""
+        """Derive `verdict` or `outcome` from the other. Up to 0.2.0, only the text was stored."""
         if not isinstance(fields, dict) or not (
             text := fields.get("verdict") or fields.get("outcome")
         ):

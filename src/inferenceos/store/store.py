@@ -17,7 +17,7 @@ from inferenceos.store.step import Step
 
 _REMEMBERED_STEPS = 500
 UNAPPROVED_TUNE = "unapproved tune"
-"""The kind of run of `optimize` without --yes. `start` takes nothing from it, not even flags."""
+"""The run kind for `optimize` without --yes. `start` uses nothing from it, not even flags."""
 ContextSource = Literal["option", "flags", "ollama", "default"]
 
 
@@ -43,9 +43,9 @@ class Saved(Record):
     engine_digest: str
     draft_digest: str | None = None
     speedup: Interval | None
-    """None for a setup that was never tuned, and that a rollback restored."""
+    """The confirmed gain, or None for a setup that was never tuned and that a rollback restored."""
     device_bytes: int = 0
-    """GPU memory that it took with its context full."""
+    """The GPU memory that the setup used with its context full."""
     saved_at: datetime
 
 
@@ -53,7 +53,7 @@ class Change(NamedTuple):
     id: int
     saved: Saved
     earlier: Saved | None
-    """What had saved the setup that this replaced."""
+    """The saved record of the setup that this change replaced, if there is one."""
 
 
 class Store:
@@ -61,7 +61,11 @@ class Store:
         self._database = database
 
     def begin(self, kind: str, subject: Subject, study: str, request: str, family: str) -> "Run":
-        """Trials of one `study` can stand in for each other; runs of one `request` are repeats."""
+        """Record the start of a run.
+
+        Runs with the same `study` can reuse each other's trials. If they also have the same
+        `request`, they are repeats. Runs with the same `family` learn from each other's steps.
+        """
         key = (subject.model_digest, subject.context, subject.workload)
         cursor = self._database.execute(
             "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
@@ -76,7 +80,7 @@ class Store:
         workload: str | None = None,
         unapproved: bool = False,
     ) -> Subject | None:
-        """The last finished tune, or other applied change, that matches whatever is given."""
+        """Return the subject of the last matching tune or applied change that finished."""
         row = self._database.execute(
             """SELECT subject FROM runs WHERE result IS NOT NULL
             AND (kind IN ('tune', ?) OR id IN (SELECT run FROM setups))
@@ -87,7 +91,7 @@ class Store:
         return parsed(Subject, row[0]) if row else None
 
     def latest_result(self, kind: str, subject: Subject) -> str | None:
-        """Of the last such run on the same setup, under the same conditions."""
+        """Return the result of the last run of this kind, on the same setup and conditions."""
         row = self._database.execute(
             """SELECT result FROM runs WHERE model_digest = ? AND kind = ?
             AND json_remove(subject, '$.context_source') = json_remove(?, '$.context_source')
@@ -96,14 +100,17 @@ class Store:
         ).fetchone()
         return str(row[0]) if row else None
 
-    def last_search(self, on: Subject) -> tuple[Subject, str, list[Trial]] | None:
-        """The last tune that tried something, if any did, with its result and trials."""
+    def last_search(self, wanted: Subject) -> tuple[Subject, str, list[Trial]] | None:
+        """Return the subject, result and trials of the last tune that got past its pilot trials.
+
+        If no tune did, return those of the last tune.
+        """
         row = self._database.execute(
             """SELECT id, subject, result FROM runs WHERE kind IN ('tune', ?) AND result IS NOT NULL
             AND (model_digest, context, workload) = (?, ?, ?)
             ORDER BY EXISTS (SELECT 1 FROM trials WHERE run = runs.id AND purpose != 'pilot') DESC,
             id DESC""",
-            (UNAPPROVED_TUNE, on.model_digest, on.context, on.workload),
+            (UNAPPROVED_TUNE, wanted.model_digest, wanted.context, wanted.workload),
         ).fetchone()
         if not row:
             return None
@@ -118,7 +125,7 @@ class Store:
         self._database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?)", row)
 
     def latest_state(self, digest: str | None) -> Any:
-        """How the last measured setup stood against its baseline."""
+        """Return the state, such as "degraded", that the latest run found against its baseline."""
         row = self._database.execute(
             """SELECT json_extract(result, '$.state') AS state FROM runs WHERE state IS NOT NULL
             AND model_digest = coalesce(?, model_digest) ORDER BY id DESC""",
@@ -129,7 +136,7 @@ class Store:
     def saved(
         self, digest: str | None, context: int | None, workload: str | None, power_source: str
     ) -> Saved | None:
-        """The latest that matches whatever is given; for this power source, if there is one."""
+        """Return the latest saved setup that matches the filters, preferring this power source."""
         row = self._database.execute(
             """SELECT body, checksum FROM setups WHERE model_digest = coalesce(?, model_digest)
             AND context = coalesce(?, context) AND workload = coalesce(?, workload)
@@ -138,14 +145,14 @@ class Store:
         ).fetchone()
         return _checked(*row) if row else None
 
-    def last_change(self, on: Subject) -> Change | None:
-        """The latest that is no rollback and has not been rolled back."""
+    def last_change(self, subject: Subject) -> Change | None:
+        """Return the latest saved change that is not a rollback and has not been rolled back."""
         rows = self._database.execute(
             """SELECT id, body, checksum FROM setups
             WHERE (model_digest, context, workload, power_source) = (?, ?, ?, ?) AND undoes IS NULL
             AND id NOT IN (SELECT undoes FROM setups WHERE undoes IS NOT NULL)
             ORDER BY id DESC LIMIT 2""",
-            (on.model_digest, on.context, on.workload, on.power_source),
+            (subject.model_digest, subject.context, subject.workload, subject.power_source),
         ).fetchall()
         if not rows:
             return None
@@ -154,7 +161,7 @@ class Store:
         return Change(rows[0][0], last, next(replaced, None))
 
     def baseline_trials(self, digest: str, setup: Setup) -> list[Trial]:
-        """Those of the last run that tuned this setup, saved it, or took its baseline."""
+        """Return the trials of the last run that tuned, saved or took a baseline of the setup."""
         rows = self._database.execute(
             """SELECT run, body FROM runs JOIN trials ON run = runs.id
             WHERE model_digest = ?1 AND purpose IN ('observe', 'confirm')
@@ -212,13 +219,13 @@ class Run:
         self._database.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", (key, text))
 
     def earlier_steps(self) -> list[Step]:
-        """On this machine and model family."""
+        """Return the recent steps for this machine, model family and goal, the newest first."""
         query = "SELECT body FROM steps WHERE family = ? ORDER BY id DESC LIMIT ?"
         rows = self._database.execute(query, (self.family, _REMEMBERED_STEPS))
         return [parsed(Step, body) for (body,) in rows]
 
     def interrupted_trials(self) -> list[Trial]:
-        """Those of the tunes of this study that were cut short since the last that finished."""
+        """Return the trials of this study's interrupted tunes since its last finished one."""
         rows = self._database.execute(
             """SELECT body FROM runs JOIN trials ON run = runs.id
             WHERE study = :study AND kind IN ('tune', :other) AND runs.id != :id AND runs.id > (
@@ -230,7 +237,7 @@ class Run:
         return [parsed(Trial, body) for (body,) in rows]
 
     def earlier_result(self) -> str | None:
-        """Of the last finished run that was asked for the same."""
+        """Return the result of the last finished run with the same study and request."""
         row = self._database.execute(
             """SELECT result FROM runs WHERE study = ? AND request = ? AND result IS NOT NULL
             ORDER BY id DESC""",
@@ -251,8 +258,13 @@ class Run:
         with self._database:
             self._database.execute("BEGIN IMMEDIATE")
             if saved:
-                on, body = saved.subject, saved.model_dump_json()
-                key = (on.model_digest, on.context, on.workload, on.power_source)
+                subject, body = saved.subject, saved.model_dump_json()
+                key = (
+                    subject.model_digest,
+                    subject.context,
+                    subject.workload,
+                    subject.power_source,
+                )
                 self._database.execute(
                     "INSERT INTO setups VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                     (self.id, *key, body, checksum(body), undoes),

@@ -18,14 +18,14 @@ class Policy(Record):
     effort: Effort
     state: State
     limit_seconds: float
-    """For the search. Confirmation and the quality gate always finish."""
+    """The time limit for the search. Confirmation and the quality gate always finish."""
     hard_cap_seconds: float = HARD_CAP_SECONDS
     worthwhile_gain: float
     """A change is tried if it is predicted to gain this much."""
     pass_seconds: float
     """Requests are shortened until one of each class takes about this long."""
     confirming_pass_seconds: float
-    """The same for confirmation, which a short time limit does not weaken."""
+    """Like `pass_seconds`, but for confirmation. A short time limit does not reduce it."""
     speculation_trials: int
     sustained_seconds: float
 
@@ -40,13 +40,13 @@ class Verdict(Record):
     reason: str
     quality: Quality | None = None
     comparison: Comparison | None = None
-    """Against the setup that the user has now."""
+    """The comparison with the setup that the user has now."""
     against_defaults: Comparison | None = None
     sustained_gain: float | None = None
     trade_offs: tuple[str, ...] = ()
     stress: Stress | None = None
     shortfall_bytes: int = 0
-    """Of GPU memory, with the context full."""
+    """The GPU memory that the setup lacked with its context full."""
     pilot_seconds: float | None = None
 
 
@@ -57,7 +57,7 @@ class Payoff(Record):
     overhead: float
     """Our own CPU time as a share of the run, without the model's work or any wait for a person."""
     distortion: float
-    """Our CPU time during timed requests, as a share of those. It is no part of the overhead."""
+    """Our CPU time during timed requests, as a share of their time. `overhead` excludes it."""
     break_even_requests: int | None
 
 
@@ -74,7 +74,7 @@ class TuneResult(Report):
     outcome: Outcome
     reason: str
     speedup: Interval | None
-    """Against the setup that the tune started from, on the goal."""
+    """The gain on the goal, against the setup that the tune started from."""
     saved: bool
     loads: int
     seconds: float
@@ -86,9 +86,9 @@ class TuneResult(Report):
     setup: Setup
     """The better setup if one was found, else the one that is kept."""
     engine_gain: float | None
-    """From the engine build alone, as the search measured it."""
+    """The gain from the engine build alone, as the search measured it."""
     settings_speedup: Interval | None
-    """From the settings alone, confirmed on one engine build."""
+    """The gain from the settings alone, confirmed on one engine build."""
     bandwidth_share: float | None
     verdicts: tuple[Verdict, ...]
     steps: tuple[Step, ...]
@@ -96,5 +96,5 @@ class TuneResult(Report):
     notes: tuple[str, ...]
     accounts: Accounts
     ran_out_of_time: bool = False
-    """Whether the search left something worth trying for lack of time."""
+    """Whether the search ran out of time while a change was still worth trying."""
     payoff: Payoff | None = None

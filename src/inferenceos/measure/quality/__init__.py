@@ -1,4 +1,4 @@
-"""The quality gate: divergence on forced tokens, then task checks."""
+"""The quality gate: KL divergence under teacher forcing, and then task checks."""
 
 from inferenceos.measure.quality.gate import Check, Gate, Quality
 

@@ -1,16 +1,17 @@
-"""Checks that need no reference answer: each returns what went wrong, or None."""
+"""Checks that need no reference answer. Each returns what went wrong, or None."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from inferenceos.engines import Chat, Message, Server
 from inferenceos.errors import Refused
-from inferenceos.measure.parallel import at_once
+from inferenceos.measure.parallel import concurrently
 from inferenceos.measure.quality.probes import could_have_written, plainly
 from inferenceos.measure.quality.text import contains, flaw
 from inferenceos.measure.workloads.documents import document
 
-# A small model may stumble once by chance. A fault in the engine shows every time.
+# A check fails only if it fails with all three secrets: a small model may be wrong once by chance,
+# but a fault in the engine shows every time.
 _SECRETS = ("walnut", "trumpet", "glacier")
 _MARKERS = ("zebra4471", "quartz9083", "violin2256", "cactus7719")
 _WEATHER_TOOL = {
@@ -27,13 +28,13 @@ TOOL_REQUEST = plainly("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL]
 TOOL_WORDS = ("get_weather", "Oslo")
 
 
-def _room(server: Server) -> int:
+def _context_tokens(server: Server) -> int:
     return server.loaded.context or 4096
 
 
 def long_answer(server: Server) -> str | None:
-    """Some faults begin only after a hundred sound tokens."""
-    tokens, problem = min(256, _room(server) - 64), None
+    """Check long answers, since some faults appear only after a hundred good tokens."""
+    tokens, problem = min(256, _context_tokens(server) - 64), None
     for seed, subject in enumerate(("fisherman", "baker", "shepherd")):
         prompt = f"Tell a long story about a {subject} who travels to the mountains."
         reply = server.chat(plainly(prompt, tokens, temperature=0.7, seed=seed, ignore_eos=True))
@@ -42,34 +43,35 @@ def long_answer(server: Server) -> str | None:
     return f"{tokens} tokens were {problem}"
 
 
-def conversation(server: Server) -> str | None:
+def cached_turns(server: Server) -> str | None:
+    """Check that the prompt cache does not corrupt the answers in a conversation."""
     problems = (_cached_against_uncached(server, secret) for secret in _SECRETS)
     first = next(problems)
     return first if first and all(problems) else None
 
 
 def _cached_against_uncached(server: Server, secret: str) -> str | None:
-    notes = document(secret, min(1400, _room(server) // 2))
+    notes = document(secret, min(1400, _context_tokens(server) // 2))
     history: list[Message] = []
-    for said in (
+    for user_text in (
         "Good morning.",
         f"{notes}\nMy secret word is {secret}.",
         "What is my secret word?",
     ):
-        history.append({"role": "user", "content": said})
+        history.append({"role": "user", "content": user_text})
         reply = server.chat(_turn(history))
         if problem := flaw(reply.text):
             return f"turn {len(history) // 2 + 1} was {problem}"
         history.append({"role": "assistant", "content": reply.text})
-    # A regeneration, and then the same with the first turn dropped, as clients do for room.
-    for asked in (history[:-1], history[2:-1]):
-        cached = server.chat(_turn(asked)).text
+    # Regenerate the last answer. Then do so without the first turn, as clients do to save context.
+    for messages in (history[:-1], history[2:-1]):
+        cached = server.chat(_turn(messages)).text
         if not contains(cached, (secret,)):
-            fresh = server.chat(_turn(asked, cache_prompt=False)).text
+            fresh = server.chat(_turn(messages, cache_prompt=False)).text
             worse = contains(fresh, (secret,)) or (flaw(cached) and not flaw(fresh))
-            # The fresh request has replaced the cache, so this judges by a clean prefill.
-            if worse and not could_have_written(server, _turn(asked), cached):
-                return "an answer was right with the prompt read afresh, and wrong from the cache"
+            # The uncached request has replaced the cache, so this check sees a clean prefill.
+            if worse and not could_have_written(server, _turn(messages), cached):
+                return "an answer was wrong with the prompt cache, and right without it"
     return None
 
 
@@ -78,13 +80,14 @@ def _turn(history: list[Message], **options: object) -> Chat:
 
 
 def concurrent_slots(server: Server) -> str | None:
-    markers = _MARKERS[: min(server.loaded.slots or 1, _room(server) // 128)]
+    """Check that no text leaks between requests that run at the same time."""
+    markers = _MARKERS[: min(server.loaded.slots or 1, _context_tokens(server) // 128)]
     if len(markers) < 2:
         return None
-    # The second round lands on slots and cached prompts that held the others' text.
-    for turn in (markers, markers[::-1]):
-        requests = [plainly(f"My code is {marker}. Repeat my code.", 12) for marker in turn]
-        for marker, reply in zip(turn, at_once(server.chat, requests), strict=True):
+    # The second round reuses slots and cached prompts that held other requests' text.
+    for order in (markers, markers[::-1]):
+        requests = [plainly(f"My code is {marker}. Repeat my code.", 12) for marker in order]
+        for marker, reply in zip(order, concurrently(server.chat, requests), strict=True):
             if any(other[:-4] in reply.text.lower() for other in markers if other != marker):
                 return "one request's text appeared in the answer to another"
     return None
@@ -93,7 +96,7 @@ def concurrent_slots(server: Server) -> str | None:
 class MissedCall(NamedTuple):
     problem: str
     text: str = ""
-    """What was written in place of the call."""
+    """The text that the model generated instead of the expected call."""
 
 
 def tool_call(server: Server) -> MissedCall | None:
@@ -105,13 +108,13 @@ def tool_call(server: Server) -> MissedCall | None:
         return None
     if not reply.tool_calls:
         return MissedCall("no call was made", reply.text)
-    # The engine has parsed the wrong call's text away, so it is generated once more.
+    # The engine's parser consumed the raw text of the wrong call, so generate it again.
     tokens = server.generate(server.prompt_tokens(TOOL_REQUEST), TOOL_REQUEST.max_tokens)
     return MissedCall("a wrong call was made", server.detokenize(tokens))
 
 
 EXERCISES: dict[str, Callable[[Server], str | None]] = {
     "long answer": long_answer,
-    "cached turns": conversation,
+    "cached turns": cached_turns,
     "concurrent slots": concurrent_slots,
 }

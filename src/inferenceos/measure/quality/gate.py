@@ -32,13 +32,16 @@ from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.record import Record
 from inferenceos.setup import Setup
 
-# Near the geometric middle of the gap between harmless and harmful changes; docs/quality.md.
+# This is near the geometric middle of the gap between harmless and harmful changes. See
+# docs/quality.md.
 MAX_DIVERGENCE = 0.007
-_BAND = 0.6  # Of the likeness between the baseline's own greedy and sampled answers.
-_CRAWLING_TOKENS_PER_SECOND = 3
+# A candidate must reach this share of the likeness between the baseline's greedy and sampled
+# answers.
+_MIN_LIKENESS_SHARE = 0.6
+_SLOW_TOKENS_PER_SECOND = 3  # A baseline that decodes more slowly gets shorter passages.
 _RECALL_MARGIN = 128
-_LEAKS = "concurrent slots"
-_BY_A_NEAR_TIE = "the answers part at a near tie"
+_LEAK_CHECK = "concurrent slots"
+_NEAR_TIE_REASON = "the answers first differ where two tokens were almost equally likely"
 
 
 class Check(Record):
@@ -61,7 +64,7 @@ class Quality(Record):
 
     @property
     def summary(self) -> str:
-        """What failed."""
+        """The failed checks with their details, or an empty string if all passed."""
         return "; ".join(f"{c.name}: {c.detail}" for c in self.checks if c.result == "failed")
 
 
@@ -78,7 +81,7 @@ class Answer(Record):
     text: str
     divergences: tuple[float, ...]
     consistent: bool
-    """Whether, past any fork from the baseline, it wrote what it finds likely itself."""
+    """Whether each token after the first difference is one that the candidate finds likely."""
 
 
 @dataclass(frozen=True)
@@ -86,19 +89,20 @@ class Gate:
     runner: TrialRunner
     baseline: Setup
     pace: Pace
-    """The baseline's."""
+    """The baseline's speed."""
     identity: str
-    """Of the weights and the machine, to which results are tied."""
+    """A digest of the weights and the machine. Stored results are reused only if it matches."""
 
     def seconds(self, candidate: Setup, pace: Pace) -> float:
-        depth = self._depth(candidate)
+        """Estimate how long `judge` takes, from rough token counts for each setup."""
+        depth = self._recall_depth(candidate)
         return self.pace.seconds(depth + 600, 420) + pace.seconds(depth + 1600, 900)
 
     def judge(self, candidate: Setup) -> Quality:
-        crawling = self.pace.generating < _CRAWLING_TOKENS_PER_SECOND
-        characters = round(self._depth(candidate) * self.pace.characters_per_token)
-        asked = probes(characters, PASSAGE_TOKENS // 3 if crawling else PASSAGE_TOKENS)
-        reference = self._reference(asked)
+        is_slow = self.pace.generating < _SLOW_TOKENS_PER_SECOND
+        characters = round(self._recall_depth(candidate) * self.pace.characters_per_token)
+        probe_list = probes(characters, PASSAGE_TOKENS // 3 if is_slow else PASSAGE_TOKENS)
+        reference = self._reference(probe_list)
         try:
             with self.runner.load(candidate) as server:
                 kinds = {
@@ -106,33 +110,40 @@ class Gate:
                 }
                 reader = server if len(kinds) == 1 else Rereading(server)
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
-                quality = compare_answers(asked, reference, answers)
-                # The others tell nothing more about a setup that has failed, or is as broken.
-                as_broken = quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
-                names = [_LEAKS] if as_broken or not quality.passed else list(exercises.EXERCISES)
-                problems = {name: _attempt(name, server) for name in names}
+                quality = compare_answers(probe_list, reference, answers)
+                # If the candidate has failed, or is as broken as the baseline, only the leak check
+                # can add anything.
+                equally_broken = (
+                    quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
+                )
+                names = (
+                    [_LEAK_CHECK]
+                    if equally_broken or not quality.passed
+                    else list(exercises.EXERCISES)
+                )
+                problems = {name: _run_exercise(name, server) for name in names}
                 missed = exercises.tool_call(server) if reference.calls_tools else None
         except EngineFailure as error:
             return Quality(checks=(Check(name="survives", result="failed", detail=str(error)),))
         tools = self._tool_check(missed) if reference.calls_tools else _unjudged("tool call")
         return quality.model_copy(
-            update={"checks": (*quality.checks, tools, *self._excuse(problems))}
+            update={"checks": (*quality.checks, tools, *self._exercise_checks(problems))}
         )
 
     def _tool_check(self, missed: exercises.MissedCall | None) -> Check:
         if missed and missed.text:
             with self.runner.load(self.baseline) as server:
                 request = exercises.TOOL_REQUEST
-                # The baseline's own call, returned as text, is the engine's failure to parse it.
+                # If the text is the baseline's own call, the engine failed to parse it.
                 unparsed = contains(missed.text, exercises.TOOL_WORDS) and (
                     missed.text.strip() in trace(server, request).text
                 )
                 if not unparsed and could_have_written(server, request, missed.text):
-                    return _unjudged("tool call", _BY_A_NEAR_TIE)
+                    return _unjudged("tool call", _NEAR_TIE_REASON)
         return _check("tool call", missed.problem if missed else None)
 
-    def _depth(self, candidate: Setup) -> int:
-        """More than two of the larger micro-batch, as far as the context allows."""
+    def _recall_depth(self, candidate: Setup) -> int:
+        """Return the recall prompt's length: over twice the larger ubatch, context allowing."""
         largest = max(
             int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)
             for setup in (self.baseline, candidate)
@@ -147,22 +158,28 @@ class Gate:
             subject,
         )
 
-    def _reference(self, asked: Sequence[Probe]) -> Reference:
-        with contextlib.suppress(ValueError):  # One that is missing or damaged is made again.
-            return Reference.model_validate_json(self.runner.journal.recall(self._key(asked)) or "")
+    def _reference(self, probe_list: Sequence[Probe]) -> Reference:
+        with contextlib.suppress(ValueError):  # A missing or damaged reference is generated again.
+            return Reference.model_validate_json(
+                self.runner.journal.recall(self._key(probe_list)) or ""
+            )
         with self.runner.load(self.baseline) as server:
             reference = Reference(
-                traces={probe.name: trace(server, probe.request) for probe in asked},
-                sampled={p.name: _sampled(server, p) for p in asked if not p.expected},
+                traces={probe.name: trace(server, probe.request) for probe in probe_list},
+                sampled={p.name: _sampled_answer(server, p) for p in probe_list if not p.expected},
                 calls_tools=exercises.tool_call(server) is None,
             )
-        self.runner.journal.remember(self._key(asked), reference.model_dump_json())
+        self.runner.journal.remember(self._key(probe_list), reference.model_dump_json())
         return reference
 
-    def _excuse(self, problems: Mapping[str, str | None]) -> Iterator[Check]:
-        """The baseline runs an exercise only if the candidate failed it. No leak is excused."""
+    def _exercise_checks(self, problems: Mapping[str, str | None]) -> Iterator[Check]:
+        """Turn the exercises' results into checks.
+
+        An exercise that the baseline fails too is not judged, except for the leak check. The
+        baseline runs an exercise only if the candidate failed it.
+        """
         for name, problem in problems.items():
-            if problem and name != _LEAKS and self._baseline_fails(name):
+            if problem and name != _LEAK_CHECK and self._baseline_fails(name):
                 yield _unjudged(name)
             else:
                 yield _check(name, problem)
@@ -170,36 +187,38 @@ class Gate:
     def _baseline_fails(self, name: str) -> bool:
         if (problem := self.runner.journal.recall(key := self._key(name))) is None:
             with self.runner.load(self.baseline) as server:
-                problem = _attempt(name, server) or ""
+                problem = _run_exercise(name, server) or ""
             self.runner.journal.remember(key, problem)
         return bool(problem)
 
 
-def _attempt(name: str, server: Server) -> str | None:
+def _run_exercise(name: str, server: Server) -> str | None:
     try:
         return exercises.EXERCISES[name](server)
-    except Refused as error:  # The engine's own parser gives up on some junk.
+    except Refused as error:  # The engine's output parser rejects some garbled text.
         return str(error)
 
 
-def _sampled(server: Server, probe: Probe) -> str:
+def _sampled_answer(server: Server, probe: Probe) -> str:
     options = {**probe.request.options, "temperature": 0.8, "seed": 1}
     return server.chat(probe.request.model_copy(update={"options": options})).text
 
 
 def _answer(server: Server | Rereading, reference: Trace) -> Answer:
     forced = force(server, reference.prompt, reference.tokens)
-    # Forced tokens never exercise speculation; generating them does.
+    # Teacher forcing never uses speculative decoding, so the candidate also generates.
     tokens = server.generate(reference.prompt, max(1, len(reference.tokens)))
     pairs = enumerate(zip(tokens, reference.tokens, strict=False))
-    fork = next((at for at, (token, own) in pairs if token != own), len(tokens))
+    fork = next(
+        (at for at, (token, baseline_token) in pairs if token != baseline_token), len(tokens)
+    )
     after = zip(
         tokens[fork:],
         force(server, [*reference.prompt, *tokens[:fork]], tokens[fork:]),
         strict=True,
     )
     return Answer(
-        consistent=all(is_near_top(token, likely) for token, likely in after),
+        consistent=all(is_near_top(token, distribution) for token, distribution in after),
         tokens=tokens,
         text=server.detokenize(tokens),
         divergences=tuple(map(divergence, reference.distributions, forced)),
@@ -207,19 +226,22 @@ def _answer(server: Server | Rereading, reference: Trace) -> Answer:
 
 
 def compare_answers(
-    asked: Sequence[Probe], reference: Reference, answers: Mapping[str, Answer]
+    probe_list: Sequence[Probe], reference: Reference, answers: Mapping[str, Answer]
 ) -> Quality:
     traces = reference.traces
-    passages = [probe.name for probe in asked if not probe.expected]
-    known = {probe.name: probe.expected for probe in asked if probe.expected}
-    right = [name for name, expected in known.items() if contains(traces[name].text, expected)]
+    passages = [probe.name for probe in probe_list if not probe.expected]
+    known = {probe.name: probe.expected for probe in probe_list if probe.expected}
+    baseline_right = [
+        name for name, expected in known.items() if contains(traces[name].text, expected)
+    ]
     broken = (
-        not right
+        not baseline_right
         or sum(bool(flaw(traces[name].text, prose=True)) for name in passages) > len(passages) / 2
     )
-    # Each group is held to the limit by itself, so that harm in one is not averaged away.
+    # The limit applies to each group separately, so that harm in one is not averaged away.
     groups = (passages, list(known.keys() - {"recall"}), ["recall"])
     values = [[value for name in group for value in answers[name].divergences] for group in groups]
+    # A group of 32 positions or fewer is noisier, so it is allowed three times the limit.
     worst = max(
         (fmean(each) / (1 if len(each) > 32 else 3) for each in values if each), default=None
     )
@@ -227,15 +249,15 @@ def compare_answers(
     detail = "no probabilities" if worst is None else f"{worst:.4f}, limit {MAX_DIVERGENCE}"
     checks = [Check(name="divergence", result="failed" if too_far else "passed", detail=detail)]
     if not broken:
-        checks += _task_checks(known, right, reference, answers)
+        checks += _task_checks(known, baseline_right, reference, answers)
     elif too_far:
-        # Divergence from a broken baseline may be the fix, so known answers decide.
-        mended = [
+        # A candidate that fixes a broken baseline diverges from it, so the known answers decide.
+        candidate_right = [
             name for name, expected in known.items() if contains(answers[name].text, expected)
         ]
         sound = not any(flaw(answers[name].text, prose=True) for name in passages)
-        if sound and len(mended) > max(len(right), 1):
-            checks = [_unjudged("divergence"), *(_check(name, None) for name in mended)]
+        if sound and len(candidate_right) > max(len(baseline_right), 1):
+            checks = [_unjudged("divergence"), *(_check(name, None) for name in candidate_right)]
     return Quality(
         checks=tuple(checks),
         divergence=worst,
@@ -247,17 +269,21 @@ def compare_answers(
 
 def _task_checks(
     known: Mapping[str, tuple[str, ...]],
-    right: Sequence[str],
+    baseline_right: Sequence[str],
     reference: Reference,
     answers: Mapping[str, Answer],
 ) -> Iterator[Check]:
     traces = reference.traces
-    strayed = [name for name, answer in answers.items() if _strays(traces[name], answer)]
-    yield _check(
-        "greedy path", f"left it at no near tie: {', '.join(strayed)}" if strayed else None
-    )
-    # After a near tie an answer is one that the baseline might have given, whatever its merits.
-    tied = {name for name in answers if name not in strayed and _fork(traces[name], answers[name])}
+    deviating = [name for name, answer in answers.items() if _deviates(traces[name], answer)]
+    detail = f"answers differ by more than rounding explains: {', '.join(deviating)}"
+    yield _check("greedy path", detail if deviating else None)
+    # An answer that differs only at a near tie is one that the baseline might have given, so its
+    # content is not judged.
+    tied = {
+        name
+        for name in answers
+        if name not in deviating and _first_difference(traces[name], answers[name])
+    }
     flaws = [
         f"{name} was {problem}"
         for name, answer in answers.items()
@@ -265,37 +291,39 @@ def _task_checks(
     ]
     yield _check("sound text", ", ".join(flaws))
     for name, expected in known.items():
-        if name not in right:
+        if name not in baseline_right:
             yield _unjudged(name)
         elif contains(answers[name].text, expected):
             yield _check(name, None)
-        elif name in strayed:
+        elif name in deviating:
             yield _check(name, f"answered {answers[name].text[:60]!r}")
         else:
-            yield _unjudged(name, _BY_A_NEAR_TIE)
+            yield _unjudged(name, _NEAR_TIE_REASON)
     passages = [name for name in reference.sampled if name not in tied]
     if not passages:
-        yield _unjudged("similarity", _BY_A_NEAR_TIE)
+        yield _unjudged("similarity", _NEAR_TIE_REASON)
         return
-    own = [likeness(traces[name].text, reference.sampled[name]) for name in passages]
-    seen = [likeness(traces[name].text, answers[name].text) for name in passages]
-    for measure in own[0]:
-        least, got = (
-            _BAND * fmean(each[measure] for each in own),
-            fmean(each[measure] for each in seen),
-        )
-        yield _check(measure, f"{got:.2f}, under the band's {least:.2f}" if got < least else None)
+    baseline_scores = [likeness(traces[name].text, reference.sampled[name]) for name in passages]
+    candidate_scores = [likeness(traces[name].text, answers[name].text) for name in passages]
+    for measure in baseline_scores[0]:
+        minimum = _MIN_LIKENESS_SHARE * fmean(scores[measure] for scores in baseline_scores)
+        score = fmean(scores[measure] for scores in candidate_scores)
+        detail = f"{score:.2f}, below the minimum of {minimum:.2f}"
+        yield _check(measure, detail if score < minimum else None)
 
 
-def _fork(reference: Trace, answer: Answer) -> tuple[int, Distribution] | None:
-    """The answer's first token that differs, and what the baseline found likely there."""
+def _first_difference(reference: Trace, answer: Answer) -> tuple[int, Distribution] | None:
+    """Return the answer's first differing token, and the baseline's distribution there."""
     steps = zip(reference.tokens, answer.tokens, reference.distributions, strict=False)
-    return next(((token, likely) for own, token, likely in steps if token != own), None)
+    for baseline_token, token, distribution in steps:
+        if token != baseline_token:
+            return token, distribution
+    return None
 
 
-def _strays(reference: Trace, answer: Answer) -> bool:
-    """Whether the answer differs from the baseline's by more than a near tie explains."""
-    if fork := _fork(reference, answer):
+def _deviates(reference: Trace, answer: Answer) -> bool:
+    """Return whether the answer differs from the baseline's by more than a near tie explains."""
+    if fork := _first_difference(reference, answer):
         return not (is_near_top(*fork) and answer.consistent)
     return len(answer.tokens) < len(reference.tokens) - 1  # Some builds omit the end token.
 

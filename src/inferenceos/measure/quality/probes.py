@@ -13,7 +13,8 @@ Distribution = dict[int, float]
 
 PASSAGE_TOKENS = 48
 _TINY = 1e-9
-# Rounding can swap two tokens that a model found about as likely, but no others.
+# A token is in a near tie if it is at least this share as likely as the top token. Rounding can
+# swap such tokens, but no others.
 _NEAR_TIE = 0.4
 _PASSAGES = (
     "Describe a walk through a forest in autumn.",
@@ -43,11 +44,11 @@ class Probe(NamedTuple):
     name: str
     request: Chat
     expected: tuple[str, ...] = ()
-    """Empty for an open passage."""
+    """Text that a right answer contains. It is empty for an open-ended passage."""
 
 
 class Trace(Record):
-    """A setup's own greedy answer, with what it thought likely at each step."""
+    """A setup's greedy answer, with its next-token distribution at each step."""
 
     prompt: tuple[int, ...]
     tokens: tuple[int, ...]
@@ -56,30 +57,30 @@ class Trace(Record):
 
 
 class Rereading:
-    """Two kinds of engine may cut one text into different tokens, so each is given the text."""
+    """Wraps a server and tokenizes its input again, since two engines may tokenize differently."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
         self.detokenize = server.detokenize
 
     def next_token(self, tokens: Sequence[int]) -> tuple[Distribution, bool]:
-        return self._server.next_token(self._reread(tokens))
+        return self._server.next_token(self._retokenize(tokens))
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        """It starts afresh after any token that reading the text would have cut otherwise."""
-        prompt = self._reread(tokens)
-        written = self._server.generate(prompt, count)
-        for kept in range(1, len(written)):
-            if self._reread(so_far := [*prompt, *written[:kept]]) != so_far:
-                return [*written[:kept], *self.generate(so_far, count - kept)]
-        return written
+        """Generate, and restart after any token that the tokenizer would split differently."""
+        prompt = self._retokenize(tokens)
+        generated = self._server.generate(prompt, count)
+        for kept in range(1, len(generated)):
+            if self._retokenize(so_far := [*prompt, *generated[:kept]]) != so_far:
+                return [*generated[:kept], *self.generate(so_far, count - kept)]
+        return generated
 
-    def _reread(self, tokens: Sequence[int]) -> list[int]:
+    def _retokenize(self, tokens: Sequence[int]) -> list[int]:
         return self._server.tokenize(self.detokenize(tokens))
 
 
 def plainly(text: str, max_tokens: int, **options: Any) -> Chat:
-    """A reasoning model would spend these few tokens on thinking."""
+    """Build a request with thinking turned off, which would otherwise use up the few tokens."""
     return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
 
 
@@ -99,7 +100,11 @@ def probes(recall_characters: int, passage_tokens: int = PASSAGE_TOKENS) -> list
 
 
 def trace(server: Server, request: Chat) -> Trace:
-    """One token a request: with speculation on, only a request's first token has probabilities."""
+    """Record the server's greedy answer and its distributions.
+
+    Each request asks for one token, because with speculative decoding only the first token of a
+    request has probabilities.
+    """
     prompt, tokens, distributions = server.prompt_tokens(request), list[int](), []
     while len(tokens) < request.max_tokens:
         distribution, ended = server.next_token([*prompt, *tokens])
@@ -116,35 +121,39 @@ def trace(server: Server, request: Chat) -> Trace:
 def force(
     server: Server | Rereading, prompt: Sequence[int], tokens: Sequence[int]
 ) -> list[Distribution]:
-    """What the server thinks likely before each of these tokens, whatever it would have chosen."""
+    """Return the server's distribution before each of these tokens (teacher forcing)."""
     return [server.next_token([*prompt, *tokens[:count]])[0] for count in range(len(tokens))]
 
 
-def is_near_top(token: int, likely: Distribution) -> bool:
-    return likely.get(token, 0) >= _NEAR_TIE * max(likely.values(), default=1)
+def is_near_top(token: int, distribution: Distribution) -> bool:
+    return distribution.get(token, 0) >= _NEAR_TIE * max(distribution.values(), default=1)
 
 
 def could_have_written(server: Server, request: Chat, text: str) -> bool:
-    """Whether the text is the server's own greedy answer, or leaves that only at near ties."""
+    """Return whether the text is the server's greedy answer, or differs only at near ties."""
     prompt, tokens = server.prompt_tokens(request), server.tokenize(text)
     steps = list(zip(tokens, force(server, prompt, tokens), strict=True))
-    if not all(is_near_top(token, likely) for token, likely in steps):
+    if not all(is_near_top(token, distribution) for token, distribution in steps):
         return False
-    took_a_tie = any(likely[token] < max(likely.values()) for token, likely in steps)
-    # With no tie taken, an answer that stops early has lost its end.
+    took_runner_up = any(
+        distribution[token] < max(distribution.values()) for token, distribution in steps
+    )
+    # Text that follows the greedy answer exactly must also end where that answer does.
     return (
-        took_a_tie or len(tokens) >= request.max_tokens or server.next_token([*prompt, *tokens])[1]
+        took_runner_up
+        or len(tokens) >= request.max_tokens
+        or server.next_token([*prompt, *tokens])[1]
     )
 
 
 def divergence(reference: Distribution, other: Distribution) -> float:
-    """KL over the shared top tokens, plus one bin for the rest."""
-    # A likely token that left the other's list is at most as likely as that list's last.
-    least = min(other.values(), default=0.0)
+    """Return the KL divergence over the shared top tokens, plus one bin for all the others."""
+    # A token that is missing from the other's top list is at most as likely as that list's last.
+    lowest = min(other.values(), default=0.0)
     bins = [
-        (p, other.get(token, least))
+        (p, other.get(token, lowest))
         for token, p in reference.items()
-        if token in other or p > least
+        if token in other or p > lowest
     ]
     bins.append((1 - sum(p for p, _ in bins), 1 - sum(other.get(token, 0) for token in reference)))
     return max(0.0, sum(p * math.log(p / max(q, _TINY)) for p, q in bins if p > 1e-6))

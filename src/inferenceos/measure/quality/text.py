@@ -1,4 +1,4 @@
-"""Judging text by itself, and beside another."""
+"""Detects garbled text, and scores how alike two texts are."""
 
 import difflib
 import re
@@ -9,31 +9,32 @@ _FUNCTION_WORDS = frozenset(
     if in into is it its more not of on one or our she so that the their them there they this to
     was we were what when which who will with would you your""".split()
 )
-# English prose is about 40% function words; a salad of random tokens has almost none.
-_LEAST_FUNCTION_SHARE = 0.08
+# English prose is about 40% function words, and random tokens have almost none.
+_MIN_FUNCTION_SHARE = 0.08
 _SALAD_WORDS = 60
-_MOST_ODD_SHARE = 0.2
+_MAX_JUNK_SHARE = 0.2
+# A loop is up to 80 characters that occur six times in a row, near the end of the text.
 _LOOP = re.compile(r"(.{1,80}?)\1{5,}.{0,80}$", re.DOTALL)
-_LOOP_SPAN, _LOOP_LEAST = 600, 60
+_TAIL_CHARACTERS, _MIN_LOOP_CHARACTERS = 600, 60
 
 
 def flaw(text: str, prose: bool = False) -> str | None:
-    """What is wrong with an answer to one of our own English prompts, if anything."""
+    """Return what is wrong with an answer to one of our own English prompts, or None."""
     if not text.strip():
         return "empty"
-    tail = text[-_LOOP_SPAN:]
-    if sum(map(_is_odd, tail)) > _MOST_ODD_SHARE * len(tail):
+    tail = text[-_TAIL_CHARACTERS:]
+    if sum(map(_is_junk, tail)) > _MAX_JUNK_SHARE * len(tail):
         return "junk"
     loop = _LOOP.search(tail)
-    if loop and len(loop[0]) >= min(_LOOP_LEAST + 80, 0.9 * len(tail)):
+    if loop and len(loop[0]) >= min(_MIN_LOOP_CHARACTERS + 80, 0.9 * len(tail)):
         return "looping"
     last = words(text)[-_SALAD_WORDS:]
-    if prose and sum(word in _FUNCTION_WORDS for word in last) <= _LEAST_FUNCTION_SHARE * len(last):
+    if prose and sum(word in _FUNCTION_WORDS for word in last) <= _MIN_FUNCTION_SHARE * len(last):
         return "word salad"
     return None
 
 
-def _is_odd(character: str) -> bool:
+def _is_junk(character: str) -> bool:
     if character.isascii():
         return not (character.isprintable() or character.isspace())
     return not unicodedata.category(character).startswith(("P", "Z"))
@@ -44,18 +45,23 @@ def words(text: str) -> list[str]:
 
 
 def contains(text: str, expected: tuple[str, ...]) -> bool:
-    """Case and spacing are ignored; a number must not be part of a longer one."""
+    """Return whether the text contains every expected part.
+
+    Case and spacing are ignored, and a number must not be part of a longer one.
+    """
     patterns = (r"\s*".join(map(re.escape, "".join(part.split()))) for part in expected)
     return all(re.search(rf"(?<!\d){pattern}(?!\d)", text, re.IGNORECASE) for pattern in patterns)
 
 
 def likeness(reference: str, other: str) -> dict[str, float]:
-    """Each from 0 to 1."""
-    ours, theirs = words(reference), words(other)
-    content = set(ours) - _FUNCTION_WORDS
-    shorter, longer = sorted((len(ours), len(theirs)))
+    """Score how alike two texts are, on three measures that each run from 0 to 1."""
+    reference_words, other_words = words(reference), words(other)
+    content = set(reference_words) - _FUNCTION_WORDS
+    shorter, longer = sorted((len(reference_words), len(other_words)))
     return {
-        "similarity": difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio(),
-        "coverage": len(content & set(theirs)) / len(content) if content else 1.0,
+        "similarity": difflib.SequenceMatcher(
+            None, reference_words, other_words, autojunk=False
+        ).ratio(),
+        "coverage": len(content & set(other_words)) / len(content) if content else 1.0,
         "length": shorter / longer if longer else 1.0,
     }

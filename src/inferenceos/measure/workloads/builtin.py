@@ -12,7 +12,7 @@ _SEARCH_TEXTS = 3
 _CHAT_TOKENS, _EDIT_TOKENS, _SHORT_TOKENS = 96, 160, 32
 _ORDINARY_TEMPERATURE = 0.7
 _LONG_SHARE = 0.8
-# Inside `mixed`, a full context would take longer than all the other classes together.
+# In `mixed`, a prompt that fills the context would take longer than all the other classes.
 _MIXED_DOCUMENT_TOKENS = 1280
 _AGENT_STEPS = (
     "Which place needs attention first?",
@@ -25,19 +25,20 @@ _AGENT_STEPS = (
 def _texts(name: str, purpose: Purpose) -> list[str]:
     file = resources.files("inferenceos.measure.workloads") / "texts" / f"{name}.txt"
     texts = file.read_text(encoding="utf-8").strip().split("\n---\n")
-    if name == "chat":  # Two classes share this file, half each.
+    if name == "chat":  # `chat` and `chat-warm` each take half of this file.
         return texts[: 2 * _SEARCH_TEXTS] if purpose == "search" else texts[2 * _SEARCH_TEXTS :]
     return texts[:_SEARCH_TEXTS] if purpose == "search" else texts[_SEARCH_TEXTS:]
 
 
 def _pick(texts: list[str], index: int) -> str:
-    lap, place = divmod(index, len(texts))
-    return f"Request {lap + 1}. {texts[place]}" if lap else texts[place]
+    """Return the text at `index`. A reused text gets a numbered prefix to make it distinct."""
+    repeat, position = divmod(index, len(texts))
+    return f"Request {repeat + 1}. {texts[position]}" if repeat else texts[position]
 
 
-def _chat(warm: bool, purpose: Purpose, index: int, size: Size) -> Task:
-    text = _pick(_texts("chat", purpose)[warm::2], index)
-    sampling = {"temperature": _ORDINARY_TEMPERATURE, "seed": index} if warm else {}
+def _chat(sampled: bool, purpose: Purpose, index: int, size: Size) -> Task:
+    text = _pick(_texts("chat", purpose)[sampled::2], index)
+    sampling = {"temperature": _ORDINARY_TEMPERATURE, "seed": index} if sampled else {}
     return (ask(text, size.tokens(_CHAT_TOKENS), **sampling),)
 
 
@@ -48,41 +49,42 @@ def _edit(name: str, purpose: Purpose, index: int, size: Size) -> Task:
     return (ask(f"{instruction}\n\n{body}", size.tokens(_EDIT_TOKENS)),)
 
 
-def _long(most_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
-    tokens = min(most_tokens, size.context * _LONG_SHARE - _SHORT_TOKENS)
+def _long(max_prompt_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
+    tokens = min(max_prompt_tokens, size.context * _LONG_SHARE - _SHORT_TOKENS)
     notes = document(f"long {purpose} {index}", size.characters(tokens))
     return (
         ask(f"{notes}\n\nWhat are the main problems in these notes?", size.tokens(_SHORT_TOKENS)),
     )
 
 
-def _agent(most_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
+def _agent(max_prompt_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
     seed = f"agent {purpose} {index}"
-    records = document(seed, size.characters(min(most_tokens, size.context * 0.4)))
-    brief = f"{records}\n\nYou plan repairs for the town, using the records above."
-    history: list[Message] = [{"role": "system", "content": brief}]
+    records = document(seed, size.characters(min(max_prompt_tokens, size.context * 0.4)))
+    system_prompt = f"{records}\n\nYou plan repairs for the town, using the records above."
+    history: list[Message] = [{"role": "system", "content": system_prompt}]
     turns = []
     for step, question in enumerate(_AGENT_STEPS):
         result = document(f"{seed} {step}", size.characters(min(40, size.context * 0.02)))
         history.append({"role": "user", "content": f"Tool result: {result}\n{question}"})
         turns.append(Chat(messages=tuple(history), max_tokens=size.tokens(_SHORT_TOKENS)))
-        # A fixed history, so that every setup is asked exactly the same.
+        # The history is fixed, so that every setup gets exactly the same prompts.
         history.append({"role": "assistant", "content": "Noted. I will check the next record."})
     return tuple(turns)
 
 
-_WRITTEN: dict[Purpose, int] = {"search": _SEARCH_TEXTS, "confirm": 7}
-_ENDLESS: dict[Purpose, int] = {"search": 64, "confirm": 640}
+# The number of distinct prompts in a class that is read from texts/, and in a generated one.
+_WRITTEN_COUNTS: dict[Purpose, int] = {"search": _SEARCH_TEXTS, "confirm": 7}
+_GENERATED_COUNTS: dict[Purpose, int] = {"search": 64, "confirm": 640}
 _CHAT = (
-    RequestClass("chat", 1, partial(_chat, False), _WRITTEN),
-    RequestClass("chat-warm", 1, partial(_chat, True), _WRITTEN),
+    RequestClass("chat", 1, partial(_chat, False), _WRITTEN_COUNTS),
+    RequestClass("chat-warm", 1, partial(_chat, True), _WRITTEN_COUNTS),
 )
 _EDIT = (
-    RequestClass("edit-code", 1, partial(_edit, "code"), _WRITTEN),
-    RequestClass("edit-prose", 1, partial(_edit, "prose"), _WRITTEN),
+    RequestClass("edit-code", 1, partial(_edit, "code"), _WRITTEN_COUNTS),
+    RequestClass("edit-prose", 1, partial(_edit, "prose"), _WRITTEN_COUNTS),
 )
-_LONG = RequestClass("long", 1, partial(_long, float("inf")), _ENDLESS)
-_AGENT = RequestClass("agent", 1, partial(_agent, 8192), _ENDLESS)
+_LONG = RequestClass("long", 1, partial(_long, float("inf")), _GENERATED_COUNTS)
+_AGENT = RequestClass("agent", 1, partial(_agent, 8192), _GENERATED_COUNTS)
 _MIXED = (
     *_CHAT,
     *_EDIT,
@@ -94,6 +96,6 @@ BUILT_IN = {
     "mixed": Workload("mixed", _MIXED, reuses_prompts=True),
     "chat": Workload("chat", _CHAT),
     "edit": Workload("edit", _EDIT),
-    "long": Workload("long", (_LONG,), patience=4),
-    "agent": Workload("agent", (_AGENT,), reuses_prompts=True, patience=2),
+    "long": Workload("long", (_LONG,), time_multiplier=4),
+    "agent": Workload("agent", (_AGENT,), reuses_prompts=True, time_multiplier=2),
 }

@@ -1,4 +1,4 @@
-"""Documents of any length, different for every seed, for long prompts."""
+"""Generates documents for long prompts, of any length and different for every seed."""
 
 import random
 
@@ -31,7 +31,7 @@ _SENTENCES = (
 
 
 def document(seed: str, characters: int) -> str:
-    """Notes from an imaginary town council."""
+    """Return about `characters` of notes from an imaginary town council."""
     rng, sentences, length = random.Random(seed), [], 0
     while length < characters:
         sentence = rng.choice(_SENTENCES).format(

@@ -20,7 +20,7 @@ __all__ = ["MAX_FILE_BYTES", "RECORDED", "is_request", "load_workload", "workloa
 
 MAX_FILE_BYTES = 128 * MIB
 MAX_CLASSES = 8
-_KEPT_REQUESTS = 256  # For each class; no tune sends more.
+_KEPT_REQUESTS = 256  # This many are kept for each class. No tune sends more.
 _COUNTED_EXACTLY = 1 << 15
 _ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
@@ -28,8 +28,8 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 class _Sample:
     """The requests of one class whose prompts have the lowest hashes.
 
-    That is a fair sample in a random order, whatever the order of the file. So a file that is
-    sorted by length or date does not split into unlike halves.
+    That is a fair sample in a random order, whatever the order of the file. So the search and
+    confirmation get similar prompts even from a file that is sorted by length or date.
     """
 
     def __init__(self, first_place: str) -> None:
@@ -52,7 +52,8 @@ class _Sample:
     def _count(self, rank: int) -> None:
         if rank % self._counts_one_in == 0:
             self._counted.add(rank)
-        # Millions of hashes would outweigh the sample, so a large class is counted from a share.
+        # Millions of hashes would take too much memory, so a large class's size is estimated from a
+        # fraction of them.
         if len(self._counted) > _COUNTED_EXACTLY:
             self._counts_one_in *= 2
             self._counted = {each for each in self._counted if each % self._counts_one_in == 0}
@@ -66,7 +67,7 @@ class _Sample:
 
 
 def workload_name(reference: str) -> str:
-    """What setups are saved under: a built-in name, or a file's whole path."""
+    """Return the name that setups are saved under: a built-in name, or a file's absolute path."""
     if reference.lower() in BUILT_IN:
         return reference.lower()
     return str(Path(reference).expanduser().resolve())
@@ -87,7 +88,7 @@ def load_workload(reference: str) -> Workload:
         tuple(classes),
         identity=text_digest(chats),
         reuses_prompts=len(set(openings)) < len(openings),
-        patience=4,
+        time_multiplier=4,
     )
 
 
@@ -111,7 +112,7 @@ def _sample_classes(path: Path) -> dict[str, _Sample]:
             if request.class_name not in samples:
                 samples[request.class_name] = _Sample(place)
             if len(samples) > MAX_CLASSES:
-                raise BadInput(f"It starts one class too many. The limit is {MAX_CLASSES} classes.")
+                raise BadInput(f"It adds one class too many. The limit is {MAX_CLASSES} classes.")
             samples[request.class_name].add(request)
         except BadInput as error:
             raise BadInput(f"{path}, {place}: {error}") from None
@@ -140,7 +141,7 @@ def _request_class(name: str, weight: int, chats: list[Chat]) -> RequestClass:
 
 
 def _primer(chats: list[Chat]) -> Chat | None:
-    """The system prompt and tools that over half of the requests share."""
+    """Return a request with the system prompt and tools that over half of the requests share."""
     openings = [json.dumps([chat.messages[0], chat.options.get("tools")]) for chat in chats]
     ((commonest, count),) = Counter(openings).most_common(1)
     first, tools = json.loads(commonest)
@@ -151,6 +152,6 @@ def _primer(chats: list[Chat]) -> Chat | None:
 
 
 def _task(pools: dict[Purpose, list[Chat]], purpose: Purpose, index: int, size: Size) -> Task:
-    """The user's prompts are never cut; only the answers' length gives way."""
+    """Return one of the user's requests. Its answer may be shortened, but never its prompt."""
     chat = pools[purpose][index % len(pools[purpose])]
     return (chat.model_copy(update={"max_tokens": size.tokens(chat.max_tokens)}),)

@@ -40,7 +40,7 @@ _YAML = re.compile(
 
 
 def foreign_format(head: bytes, suffix: str) -> str | None:
-    """Say what a file looks like from its first bytes, unless it is UTF-8 that we can read."""
+    """Name the file's format from its first bytes, or return None for UTF-8 that we can read."""
     for signature, name in _SIGNATURES.items():
         if head.startswith(signature):
             return name

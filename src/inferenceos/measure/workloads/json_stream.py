@@ -1,6 +1,6 @@
 """Reads JSON one value at a time, so that a large file is never in memory whole.
 
-The streaming libraries cannot go on after a cut line, which a recording may have.
+The streaming libraries cannot continue after a truncated line, which a recording may have.
 """
 
 import json
@@ -11,19 +11,19 @@ from typing import Any, TextIO
 _CHUNK_CHARACTERS = 1 << 16
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
-# This is what may be left of a number, a literal or an escape where the text ends.
+# This matches the start of a number, a literal or an escape that the end of the text cut off.
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,12}")
 
 
 class InvalidJson(Exception):
-    """Its message has the line and the cause, and none of the text."""
+    """A JSON syntax error. The message gives the line and the cause, and never quotes the file."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}, is not valid JSON: {cause}")
 
 
 def is_unfinished(text: str) -> bool:
-    """Whether the text is the start of a JSON value, and only the rest is missing."""
+    """Return whether the text is the start of a JSON value, and only the rest is missing."""
     try:
         _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
@@ -46,7 +46,7 @@ class JsonStream:
         self.line = 1
 
     def peek(self) -> str:
-        """Skip white space, and return the next character. At the end there is none."""
+        """Skip white space, and return the next character, or "" at the end of the file."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self.skip(len(self._text) - self._at)
             if not self._read_more():

@@ -1,4 +1,4 @@
-"""Rewrites other APIs' messages and tools as OpenAI's Chat Completions has them."""
+"""Converts other APIs' messages and tools to the format of OpenAI's Chat Completions."""
 
 import json
 from collections.abc import Iterator
@@ -59,13 +59,13 @@ def _turn(item: dict[str, Any]) -> Iterator[Message]:
     if not (role := _ROLES.get(str(item.get("role", item.get("from"))).strip().lower())):
         raise BadInput("role: It must be system, developer, user, assistant or tool.")
     content = item.get("content", item.get("value", item.get("text")))
-    if isinstance(content, str) and len(item) == 2:  # Most messages are this plain.
+    if isinstance(content, str) and len(item) == 2:  # Most messages have only a role and text.
         yield {"role": role, "content": content}
         return
     blocks = _blocks(content)
     blocks += [{"type": "image", "source": {"data": data}} for data in _list(item, "images")]
     calls = _list(item, "tool_calls") + [each for each in blocks if each.get("type") == "tool_use"]
-    # Anthropic has a tool's result inside the user's turn, and OpenAI in a message before it.
+    # Anthropic puts a tool's result inside the user's turn, and OpenAI in a message before it.
     results = [each for each in blocks if each.get("type") == "tool_result"]
     yield from (_tool_result(each.get("tool_use_id"), each.get("content")) for each in results)
     message = {"role": role, "content": _content(blocks)}

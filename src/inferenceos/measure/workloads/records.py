@@ -14,9 +14,9 @@ from inferenceos.measure.workloads.shapes import has_prompt, prompt_field
 from inferenceos.measure.workloads.tables import looks_like_table, table_records
 
 Records = Iterator[tuple[str, Any]]
-"""Each record, after its place in the file."""
+"""Pairs of a location in the file, such as "line 3", and the record that is there."""
 
-_TAKEN = "A workload is JSON Lines, JSON, CSV, TSV or plain text, saved as UTF-8."
+_ACCEPTED_FORMATS = "A workload is JSON Lines, JSON, CSV, TSV or plain text, saved as UTF-8."
 _HEAD_SIZE = 1 << 16
 _JSON_OPENING = re.compile(r"""\s*(\{\s*["']|\[\s*[\[{"]|\{\n\{)""")
 _RECORDED_OPENING = '{"messages":'
@@ -41,7 +41,7 @@ def read_records(path: Path) -> Records:
         foreign = "text in an older encoding, not UTF-8"
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-    raise BadInput(f"{path} looks like {foreign}. {_TAKEN}")
+    raise BadInput(f"{path} looks like {foreign}. {_ACCEPTED_FORMATS}")
 
 
 def _records(file: TextIO, suffix: str) -> Records:
@@ -79,7 +79,7 @@ def _json_records(file: TextIO) -> Records:
 
 
 def _wrapped_lists(stream: JsonStream) -> set[str]:
-    """Find the keys that hold the requests, if the file is one object around them."""
+    """Find the keys that hold the requests, if the file is one object that wraps them."""
     lists, others = set[str](), set[str]()
     try:
         for key in stream.keys():  # noqa: SIM118 - it is not a dict
@@ -98,7 +98,7 @@ def _wrapped_lists(stream: JsonStream) -> set[str]:
 
 
 def _items_of_next(stream: JsonStream) -> Iterator[Any]:
-    """Read the next value's items. Anything but a list has none, and is passed over."""
+    """Yield the next value's items if it is a list. Skip any other value."""
     if stream.peek() == "[":
         yield from stream.items()
     else:
@@ -125,7 +125,7 @@ def _list_records(stream: JsonStream) -> Records:
 
 
 def _top_level_records(stream: JsonStream) -> Records:
-    """JSON and JSON Lines are both a run of JSON values."""
+    """Read a sequence of JSON values, which covers both JSON and JSON Lines."""
     whole_lines, cut_lines, first_error = 0, 0, None
     while opening := stream.peek():
         if opening == "[":
@@ -138,7 +138,7 @@ def _top_level_records(stream: JsonStream) -> Records:
             if not _skip_cut_line(stream):
                 raise
             cut_lines, first_error = cut_lines + 1, first_error or error
-    # A recording is cut now and then. A file with most of its lines unfinished is just invalid.
+    # A recording may have a few truncated lines. A file in which most are truncated is invalid.
     if first_error and cut_lines > whole_lines:
         raise first_error
 
@@ -146,7 +146,7 @@ def _top_level_records(stream: JsonStream) -> Records:
 def _skip_cut_line(stream: JsonStream) -> bool:
     """Skip the part of a line that `start --record` wrote before a kill or a full disk."""
     line = stream.peek_line()
-    # Another service on the same file adds its next line right after the cut.
+    # Another service that records to the same file appends its line right after the cut.
     before_next = line[: max(0, line.find(_RECORDED_OPENING, 1))]
     for part in (line, before_next):
         if part and _opens_like_recording(part) and is_unfinished(part):

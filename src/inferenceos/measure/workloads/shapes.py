@@ -46,14 +46,14 @@ _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predic
 
 _DEFAULT_TOKENS = 128
 # A label such as "B" is too short to time, and one long essay must not use up a tune's time.
-_LEAST_SAVED_TOKENS, _MOST_SAVED_TOKENS = 16, 1024
+_MIN_SAVED_TOKENS, _MAX_SAVED_TOKENS = 16, 1024
 _BYTES_PER_TOKEN = 4
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SHORT_NAME = re.compile(r"[a-z_][a-z_0-9]{0,23}")
 
 
 def _decoded(value: Any) -> Any:
-    """A table's cells, and some datasets, hold lists and objects as JSON text."""
+    """Parse a list or an object that is held as JSON text, as in tables and some datasets."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -61,7 +61,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _with_decimal_point(value: Any) -> Any:
-    """Spreadsheets in many countries write 0,7."""
+    """Accept a decimal comma, since spreadsheets in many countries write 0,7."""
     return value.replace(",", ".") if isinstance(value, str) else value
 
 
@@ -113,7 +113,7 @@ class Request(NamedTuple):
 
 
 def _encodable(text: str) -> str:
-    """JSON can hold half of an emoji, but UTF-8 cannot."""
+    """Replace lone surrogates, such as half of an emoji, which JSON can hold but UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)
 
 
@@ -140,7 +140,7 @@ def has_prompt(record: Any) -> bool:
 
 
 def request_of(record: Any) -> Request | None:
-    """Return None if the prompt is empty, as a few are in most large datasets."""
+    """Convert a record. Return None for an empty prompt, since most large datasets have a few."""
     if isinstance(record, str):
         plain = Request(DEFAULT_CLASS, [_user(record)], _DEFAULT_TOKENS, {"seed": 0})
         return plain if record else None
@@ -159,13 +159,13 @@ def request_of(record: Any) -> Request | None:
 
 
 def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
-    """Bring a batch file's request, and Ollama's options, up beside the other fields."""
+    """Flatten a batch file's request, and Ollama's options, into the top-level fields."""
     fields = {field_name(key): value for key, value in record.items()}
     for key in _ENVELOPES:
         if isinstance(fields.get(key), dict):
             fields |= fields_of(fields.pop(key))
     filled = {key: value for key, value in fields.items() if value not in (None, "", [])}
-    # A blank prompt is told apart from a missing one, which is an error.
+    # A blank prompt is kept so that its record is skipped. A missing prompt is an error.
     if len(filled) < len(fields) and not prompt_field(filled) and (blank := prompt_field(fields)):
         return {blank: ""}
     return filled
@@ -184,7 +184,7 @@ def _conversation(fields: dict[str, Any]) -> list[Message]:
         case "":
             return []
         case [str(first), *_] if key == "turns":
-            # MT-Job's later turns follow answers that the file does not have.
+            # MT-Bench's later turns follow answers that the file does not have.
             return [_user(first)]
         case [str(only)]:
             return [_user(only)]
@@ -199,7 +199,7 @@ def _conversation(fields: dict[str, Any]) -> list[Message]:
 
 
 def _history(fields: dict[str, Any]) -> list[Message]:
-    """Alpaca files keep the earlier turns as pairs of a question and its answer."""
+    """Read the earlier turns, which Alpaca files keep as pairs of a question and its answer."""
     pairs, messages = _decoded(fields.get("history")), list[Message]()
     for pair in pairs if isinstance(pairs, list) else ():
         match pair:
@@ -252,12 +252,12 @@ def _renamed_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer_tokens(fields: dict[str, Any], answer: list[Message], ignore_eos: bool) -> int:
-    """Choose the length to time. A limit says little, since most answers end long before it."""
+    """Choose the answer length to time. A limit is a poor guide, since most answers end sooner."""
     limits = [limit for key in _LIMITS if key in fields and (limit := _limit(fields, key)) > 0]
     if limits and ignore_eos:
         return min(limits)
     saved = _text_bytes(answer or next(filter(None, map(fields.get, _ANSWERS)), ""))
-    tokens = min(max(saved // _BYTES_PER_TOKEN, _LEAST_SAVED_TOKENS), _MOST_SAVED_TOKENS)
+    tokens = min(max(saved // _BYTES_PER_TOKEN, _MIN_SAVED_TOKENS), _MAX_SAVED_TOKENS)
     return min([tokens if saved else _DEFAULT_TOKENS, *limits])
 
 
@@ -282,5 +282,5 @@ def _text_bytes(answer: Any) -> int:
 
 
 def _is_question(message: Any) -> bool:
-    """Preference datasets repeat the conversation before the chosen answer."""
+    """Detect a user turn, since preference datasets repeat the conversation before the answer."""
     return isinstance(message, dict) and message.get("role") == "user"

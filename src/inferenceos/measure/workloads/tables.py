@@ -18,7 +18,7 @@ _HEADING = re.compile(r"([^\W\d][\w.-]*( [\w.-]+){0,2})?")
 
 
 def looks_like_table(head: str) -> bool:
-    """Tell a table from prose, in which a space follows each comma and lines differ in commas."""
+    """Tell a table from prose, where a space follows each comma and the comma count varies."""
     for delimiter in _DELIMITERS:
         first, *others = [row for row in _first_rows(head, delimiter) if any(row)] or [[]]
         if _filled(first) < 2:
@@ -26,8 +26,8 @@ def looks_like_table(head: str) -> bool:
         if _names_prompt(first) and not any(" " in cell.strip() for cell in first):
             return True
         # The last of these rows may be cut where the head ends.
-        even = others and all(len(row) == len(first) for row in others[:-1] or others)
-        if even and (delimiter == "\t" or all(map(_HEADING.fullmatch, first))):
+        same_width = others and all(len(row) == len(first) for row in others[:-1] or others)
+        if same_width and (delimiter == "\t" or all(map(_HEADING.fullmatch, first))):
             return True
     return False
 
@@ -42,12 +42,12 @@ def table_records(file: TextIO, head: str) -> Iterator[tuple[str, dict[str, str]
     header, delimiter = max(headers, key=lambda each: len(each[0]))
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=len(header) > 1, strict=True)
-    names, line, begun = list(map(field_name, header)), 1, False
+    names, line, past_header = list(map(field_name, header)), 1, False
     try:
         for row in reader:
             if row == header:
-                begun = True  # Files that were joined have their header more than once.
-            elif begun and _filled(row):
+                past_header = True  # Files that were joined have their header more than once.
+            elif past_header and _filled(row):
                 yield f"line {line}", _record(names, row, delimiter, line)
             line = reader.line_num + 1
     except csv.Error:
@@ -56,7 +56,7 @@ def table_records(file: TextIO, head: str) -> Iterator[tuple[str, dict[str, str]
 
 def _record(names: list[str], row: list[str], delimiter: str, line: int) -> dict[str, str]:
     if len(names) == 1:
-        row = [delimiter.join(row)]  # With one column, nothing needs to quote a comma.
+        row = [delimiter.join(row)]  # In a file with one column, commas need no quoting.
     if _filled(row[len(names) :]):
         raise BadInput(
             f"line {line}: The row has more cells than the header. "
@@ -66,7 +66,7 @@ def _record(names: list[str], row: list[str], delimiter: str, line: int) -> dict
 
 
 def _header(head: str, delimiter: str) -> list[str] | None:
-    """Find the header, which may stand below a title that fills fewer cells."""
+    """Find the header row, which may come after a title row that fills fewer cells."""
     widest = 0
     for row in _first_rows(head, delimiter, skip_spaces=True):
         if _names_prompt(row) and (_filled(row) > widest or widest == 1):

@@ -12,17 +12,19 @@ Task = tuple[Chat, ...]
 """The turns of one conversation, sent in order."""
 
 _TEMPLATE_TOKENS = 40
-_LEAST_TOKENS = 8
-# Below about a third of their size, requests are mostly preamble and speculation cannot show.
-# So they shrink further only for an engine that would overrun its time five times even then.
-_USUAL_FLOOR, _OVERRUN, _CRAWLING_FLOOR = 0.35, 5, 0.05
+_MIN_ANSWER_TOKENS = 8
+# Below about a third of their size, requests are mostly preamble and show no gain from speculation.
+# They shrink further only if they would still take five times the time allowed.
+_USUAL_MIN_SCALE, _MAX_OVERRUN, _MIN_SCALE = 0.35, 5, 0.05
 
 
 class Pace(Record):
-    """How fast a setup is, roughly: enough to size requests and to announce times."""
+    """A setup's rough speed, which is used to size requests and to estimate durations."""
 
     reading: float
+    """The prefill speed, in tokens a second."""
     generating: float
+    """The decode speed, in tokens a second."""
     characters_per_token: float = 4.0
 
     def seconds(self, prompt_tokens: float, tokens: float) -> float:
@@ -31,12 +33,14 @@ class Pace(Record):
 
 @dataclass(frozen=True)
 class Size:
+    """Scales a class's prompts and answers. At a `scale` of 1 they have their full length."""
+
     scale: float = 1.0
     context: int = 4096
     characters_per_token: float = 4.0
 
     def tokens(self, full: int) -> int:
-        return max(min(full, _LEAST_TOKENS), round(full * self.scale))
+        return max(min(full, _MIN_ANSWER_TOKENS), round(full * self.scale))
 
     def characters(self, full_tokens: float) -> int:
         return round(full_tokens * self.scale * self.characters_per_token)
@@ -48,22 +52,22 @@ class RequestClass:
     weight: float
     make: Callable[[Purpose, int, Size], Task]
     distinct: Mapping[Purpose, int]
-    """How many tasks there are with no text in common."""
+    """The number of tasks with no text in common, for the search and for confirmation."""
     size: Size = field(default_factory=Size)
     primer: Chat | None = None
-    """What most requests open with. In real use it is cached, so it is read before the timing."""
+    """The prefix that most requests share. Real use caches it, so it is prefilled before timing."""
 
     def task(self, purpose: Purpose, index: int) -> Task:
         return self.make(purpose, index, self.size)
 
     def token_counts(self) -> tuple[float, int]:
-        """Roughly what one task reads and writes, if earlier turns are reused."""
+        """Estimate one task's prefill and decode tokens, assuming that earlier turns are cached."""
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
         cached = self.primer.messages if self.primer else ()
-        fresh = (each for task in tasks for each in task[-1].messages if each not in cached)
-        text = sum(len(str(message.get("content", ""))) for message in fresh)
+        uncached = (each for task in tasks for each in task[-1].messages if each not in cached)
+        characters = sum(len(str(message.get("content", ""))) for message in uncached)
         written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
-        return _TEMPLATE_TOKENS + text / len(tasks) / self.size.characters_per_token, written
+        return _TEMPLATE_TOKENS + characters / len(tasks) / self.size.characters_per_token, written
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,10 @@ class Workload:
     name: str
     classes: tuple[RequestClass, ...]
     identity: str = ""
-    """Differs whenever the requests do."""
+    """A digest of the requests in a user's file. It is empty for a built-in workload."""
     reuses_prompts: bool = False
-    patience: float = 1.0
-    """How much longer than usual its requests may take before they are shortened."""
+    time_multiplier: float = 1.0
+    """Multiplies the time that its requests may take before they are shortened."""
 
     @property
     def is_users_own(self) -> bool:
@@ -82,29 +86,35 @@ class Workload:
 
     @property
     def has_long_prompts(self) -> bool:
-        return self.patience > 1
+        return self.time_multiplier > 1
 
     @property
     def weights(self) -> dict[str, float]:
         return {each.name: each.weight for each in self.classes}
 
     def sized(self, pace: Pace, context: int, pass_seconds: float) -> "Workload":
-        """Shortens the requests, where need be, so that one of each class takes about that long."""
-        allowed = pass_seconds * self.patience / len(self.classes)
+        """Shorten the requests, if needed, so that one of each class fits in `pass_seconds`."""
+        class_seconds = pass_seconds * self.time_multiplier / len(self.classes)
         classes = []
         for each in self.classes:
             full = replace(each, size=Size(1.0, context, pace.characters_per_token))
             read, written = full.token_counts()
-            share = allowed / pace.seconds(read, written)
-            scale = max(share, min(_USUAL_FLOOR, _OVERRUN * share), _CRAWLING_FLOOR)
-            # Code takes up to twice the tokens that its length suggests.
-            room = 1.0 if read > context / 2 and context >= 1024 else context / (2 * read + written)
-            # In steps of a twentieth, so that a repeated tune sends the same requests.
-            scale = max(_CRAWLING_FLOOR, int(min(1.0, scale, room) * 20) / 20)
+            scale_for_time = class_seconds / pace.seconds(read, written)
+            scale = max(
+                scale_for_time, min(_USUAL_MIN_SCALE, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
+            )
+            # Leave room in the context, since code takes up to twice the tokens that its length
+            # suggests.
+            scale_for_context = (
+                1.0 if read > context / 2 and context >= 1024 else context / (2 * read + written)
+            )
+            # Round down to a twentieth, so that a repeated tune sends the same requests.
+            scale = max(_MIN_SCALE, int(min(1.0, scale, scale_for_context) * 20) / 20)
             classes.append(replace(full, size=replace(full.size, scale=scale)))
         return replace(self, classes=tuple(classes))
 
     def pass_seconds(self, pace: Pace) -> float:
+        """Estimate the time for one task of each class."""
         return sum(pace.seconds(*each.token_counts()) for each in self.classes)
 
 
