@@ -1,4 +1,7 @@
-"""One file for each kind of change. Any file here that defines a Card is found and used."""
+"""Cards: each describes one setting that can be tuned, and has a file of its own here.
+
+Cards are registered automatically. Files that start with `_` hold the shared code.
+"""
 
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
 from inferenceos.cards._card import Acts, Card, ChosenBy, Counters, Offer, Risk

@@ -1,6 +1,6 @@
-"""From a setup to an engine's own written, and from the engine's report back to the setup."""
+"""Translates a setup into an engine's flags, and checks that the engine applied them."""
 
-from inferenceos.cards._layout import PLACING_CARDS, misplacement
+from inferenceos.cards._layout import PLACING_CARDS, placement_mismatch
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.engines import Build, Launch, Loaded
 from inferenceos.errors import BadInput, EngineFailure, InferenceOSError, Unsupported
@@ -13,7 +13,7 @@ def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch
     if setup.context != context:
         raise BadInput(f"That setup has a context of {setup.context}, not the {context} asked for.")
     options: dict[str, str | None] = {}
-    # A switch that a card owns is never inherited unseen.
+    # Unset the cards' variables, so that an inherited value cannot silently change the setup.
     environment: dict[str, str | None] = {
         name: None
         for card in all_cards().values()
@@ -39,7 +39,7 @@ def launch_for(setup: Setup, build: Build, model: Model, context: int) -> Launch
 
 
 def supported_part(setup: Setup, build: Build) -> tuple[Setup, dict[str, str]]:
-    """The setup on that build, and why each setting that it lacks was left out."""
+    """Return the setup without the settings that this build lacks, and the reason for each."""
     lacking = {}
     for card_id, value in setup.settings:
         try:
@@ -50,13 +50,16 @@ def supported_part(setup: Setup, build: Build) -> tuple[Setup, dict[str, str]]:
 
 
 def check_effect(setup: Setup, model: Model, loaded: Loaded, trusted: Setup | None = None) -> None:
-    """Raises unless the engine did as it was told. Values in `trusted` are the user's business."""
+    """Raise EngineFailure unless the engine's report matches the setup.
+
+    A value that is the same in `trusted`, such as the user's starting setup, is not checked.
+    """
     if loaded.context is not None and not 0 <= loaded.context - setup.context < CELL_PADDING:
         raise EngineFailure(f"The engine gave a context of {loaded.context}, not {setup.context}.")
     placed_by_us = trusted is None or any(
         setup.get(key) != trusted.get(key) for key in PLACING_CARDS
     )
-    if placed_by_us and (problem := misplacement(setup, model, loaded)):
+    if placed_by_us and (problem := placement_mismatch(setup, model, loaded)):
         raise EngineFailure(problem)
     for card_id, value in setup.settings:
         users_own = trusted is not None and trusted.get(card_id) == value

@@ -1,4 +1,4 @@
-"""The flags that draft models and a model's own heads share."""
+"""The speculative decoding flags that several cards share."""
 
 TYPE = "--spec-type"
 LENGTH = ("--spec-draft-n-max", "--draft-max", "--draft", "--draft-n")

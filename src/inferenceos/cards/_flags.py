@@ -13,29 +13,40 @@ from inferenceos.setup import Value
 
 @dataclass(frozen=True)
 class UserFlags:
+    """The user's flags, divided into card values and the rest."""
+
     values: dict[str, Value]
-    """The settings that cards own, by card id."""
+    """The values of the flags that belong to a card, by card id."""
     others: tuple[str, ...]
     """The flags that no card owns, which are passed on unchanged."""
     model: str | None
     context: int | None
     """The size of the whole KV cache, in tokens. 0 stands for the model's limit."""
     context_shares: int
-    """How many slots the engine divides that context among."""
+    """The number of slots among which the engine divides that context."""
     limits_slots: bool
+    """Whether another flag caps each slot's context, so that its size is known only after a
+    load.
+    """
 
 
 def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
     parsed = build.parse_flags(arguments)
     given: FlagValues = {}
     for flag, *words in parsed.options:
-        earlier = given.pop(flag, None)  # The last mention wins, so it must come last.
+        # Re-insert a repeated flag at the end, because the last occurrence wins.
+        earlier = given.pop(flag, None)
         items = [earlier, *words] if build.flag_takes_list(flag) else words
         given[flag] = ",".join(filter(None, items)) or None
     values = _take_card_values(given, build)
-    lists = [flag for flag in given if build.flag_takes_list(flag)]
-    others = [word for each in parsed.options if each[0] in given.keys() - lists for word in each]
-    others += [word for flag in lists for word in (flag, str(given[flag]))]
+    list_flags = [flag for flag in given if build.flag_takes_list(flag)]
+    others = [
+        word
+        for option in parsed.options
+        if option[0] in given.keys() - list_flags
+        for word in option
+    ]
+    others += [word for flag in list_flags for word in (flag, str(given[flag]))]
     shares = 1 if parsed.shares_context else int(values.get("slots", 1))
     return UserFlags(
         values, tuple(others), parsed.model, parsed.context, shares, parsed.limits_slots
@@ -43,7 +54,7 @@ def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
 
 
 def read_variables(variables: Mapping[str, str], build: Build) -> dict[str, Value]:
-    """An engine ignores a variable whose value it cannot use, and so do we."""
+    """Return the card values that these variables set. Skip invalid ones, as the engine does."""
     values: dict[str, Value] = {}
     for name, text in variables.items():
         with contextlib.suppress(BadInput):
@@ -52,7 +63,7 @@ def read_variables(variables: Mapping[str, str], build: Build) -> dict[str, Valu
 
 
 def _take_card_values(given: FlagValues, build: Build) -> dict[str, Value]:
-    """Remove from `given` whatever a card owns, and return it as the cards' values."""
+    """Remove the cards' flags from `given`, and return their values by card id."""
     values = {}
     for card in all_cards().values():
         text = card.spelling_for(build).read(given) if build.kind in card.spellings else None

@@ -1,4 +1,4 @@
-"""Which of a model's bytes a setup puts on the GPU, and whether the engine did the same."""
+"""Works out which weights a setup puts on the GPU, and checks the engine's buffers against that."""
 
 import re
 from dataclasses import dataclass
@@ -13,10 +13,12 @@ from inferenceos.units import MIB
 ALL_LAYERS = 999
 PLACING_CARDS = ("gpu_layers", "cpu_experts", "cpu_ffn", "cpu_output")
 DENSE_FFN = r"ffn_(up|down|gate)\."
-_TOLERANCE = 0.02
+_TOLERANCE = 0.02  # The share by which the GPU's buffers may differ from the predicted size.
 
 
 class Layer(NamedTuple):
+    """The bytes in one transformer block: expert tensors, dense feed-forward, and the rest."""
+
     experts: int
     ffn: int
     rest: int
@@ -24,6 +26,8 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of a model's weights in bytes, for each block and for the output layer."""
+
     layers: tuple[Layer, ...]
     output: int
 
@@ -42,30 +46,39 @@ class Layout:
         return sum(map(sum, self.layers)) + self.output
 
     def first_gpu_layer(self, setup: Setup) -> int:
-        """The output layer goes first, then blocks from the last backwards."""
+        """Return the index of the first block on the GPU.
+
+        The engine offloads the output layer first, and then blocks from the last one backwards.
+        """
         count = setup.get("gpu_layers")
         return max(0, len(self.layers) + 1 - (ALL_LAYERS if count is None else int(count)))
 
     def on_device(self, setup: Setup) -> "Layout":
+        """Return the part of this layout that the setup puts on the GPU."""
         first = self.first_gpu_layer(setup)
-        experts, ffn = (int(setup.get(key) or 0) for key in ("cpu_experts", "cpu_ffn"))
+        cpu_experts, cpu_ffn = (int(setup.get(key) or 0) for key in ("cpu_experts", "cpu_ffn"))
         layers = (
-            Layer(each.experts * (n >= experts), each.ffn * (n >= ffn), each.rest)
-            if n >= first
+            Layer(
+                layer.experts * (index >= cpu_experts), layer.ffn * (index >= cpu_ffn), layer.rest
+            )
+            if index >= first
             else Layer(0, 0, 0)
-            for n, each in enumerate(self.layers)
+            for index, layer in enumerate(self.layers)
         )
         has_output = first <= len(self.layers) and not setup.get("cpu_output")
         return Layout(tuple(layers), self.output * has_output)
 
 
 def is_placed(setup: Setup) -> bool:
-    """Any of these turns the engine's own fitting off."""
+    """Whether the setup sets the GPU placement itself, which turns off the engine's `--fit`."""
     return any(setup.get(card_id) is not None for card_id in PLACING_CARDS)
 
 
-def misplacement(setup: Setup, model: Model, loaded: Loaded) -> str | None:
-    """From the buffers. The log's "offloaded" line says the same with no GPU at all."""
+def placement_mismatch(setup: Setup, model: Model, loaded: Loaded) -> str | None:
+    """Return an error message if the GPU does not hold the weights that the setup puts there.
+
+    This compares buffer sizes, because the log prints "offloaded" even when there is no GPU.
+    """
     if (
         not loaded.buffers
         or setup.get("gpu_layers") is None
@@ -73,16 +86,12 @@ def misplacement(setup: Setup, model: Model, loaded: Loaded) -> str | None:
     ):
         return None
     layout = Layout.of(model)
-    meant, found = layout.on_device(setup).total, loaded.size_of("weights", on_host=False)
-    slack = (
-        _TOLERANCE * meant
-        + MIB
-        + sum(map(sum, layout.layers[len(layout.layers) - model.head_layers :]))
-    )
+    expected, actual = layout.on_device(setup).total, loaded.size_of("weights", on_host=False)
+    # The engine may or may not load the multi-token prediction heads.
+    head_bytes = sum(map(sum, layout.layers[len(layout.layers) - model.head_layers :]))
+    slack = _TOLERANCE * expected + MIB + head_bytes
     if layout.first_gpu_layer(setup):  # Older builds count blocks only, and add the output last.
         slack += max(layout.output, *map(sum, layout.layers))
-    if abs(found - meant) <= slack:
+    if abs(actual - expected) <= slack:
         return None
-    return (
-        f"The GPU was to hold {meant // MIB} MiB of weights, and its buffers hold {found // MIB}."
-    )
+    return f"The GPU should hold {expected // MIB} MiB of weights, but holds {actual // MIB} MiB."

@@ -1,4 +1,4 @@
-"""Finds the cards, and refuses any that could change the answers' basis."""
+"""Finds and registers the cards. It refuses any that could change the context size or weights."""
 
 import importlib
 import pkgutil

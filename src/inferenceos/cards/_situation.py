@@ -1,4 +1,4 @@
-"""What a card may look at when it decides what to offer."""
+"""The facts that a card can use to decide which values to offer."""
 
 import math
 from dataclasses import dataclass
@@ -19,12 +19,15 @@ class Demand:
     concurrency: int = 1
     goal: Goal = "speed"
     reserve_bytes: int = 0
+    """The GPU memory that the user wants left free."""
     may_trim_history: bool = False
-    """The built-in conversations only ever grow."""
+    """Whether conversations may drop their old turns. Those in the built-in workloads never do."""
 
 
 @dataclass(frozen=True)
 class Situation:
+    """The machine, the model, the workload, and the setup that the search wants to improve."""
+
     machine: Machine
     model: Model
     setup: Setup
@@ -33,13 +36,15 @@ class Situation:
     demand: Demand
     free_memory_bytes: int
     builds: tuple[Build, ...] = ()
+    """All the builds that the search may use."""
     drafts: tuple[Model, ...] = ()
+    """The models that could serve as a draft model."""
     batch_overhead_tokens: float = 0.0
-    """What each micro-batch costs on top of its tokens, in tokens' worth of time."""
+    """The fixed cost of one ubatch, as the number of prompt tokens that take equally long."""
     attention_share: float = 0.0
-    """The part of generation's time that grows with the prompt's depth."""
+    """The share of decode time that goes to attention, and so grows with the prompt's length."""
     cpu_alone_gain: float = 1.0
-    """What generation would gain with no GPU, going by the host's bandwidth."""
+    """The decode speedup expected from not using the GPU, estimated from host memory bandwidth."""
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -47,7 +52,7 @@ class Situation:
 
     @property
     def free_device_bytes(self) -> list[int]:
-        """Before the load. With unified memory, the host's programs draw on the same pool."""
+        """Each device's free memory before the load. Unified memory caps it at free host memory."""
         pool = self.free_memory_bytes if self.machine.unified_memory else math.inf
         return [int(min(device.free_bytes, pool)) for device in self.devices]
 
@@ -56,9 +61,9 @@ class Situation:
 
     @property
     def splits_model(self) -> bool:
-        """Whether a GPU is there, and some weights or cache are nonetheless off it."""
-        cache_off = self.loaded.size_of("cache", on_host=True) > 0
-        return bool(self.devices) and (self.computes_on_cpu or cache_off)
+        """Whether there is a GPU, but some of the weights or KV cache are in host memory."""
+        cache_on_host = self.loaded.size_of("cache", on_host=True) > 0
+        return bool(self.devices) and (self.computes_on_cpu or cache_on_host)
 
     @property
     def uses_gpu(self) -> bool:
@@ -66,13 +71,19 @@ class Situation:
 
     @property
     def computes_on_cpu(self) -> bool:
-        """The input table always stays on the host, and is only looked up."""
+        """Whether any layer runs on the CPU.
+
+        The input embedding table does not count: it always stays on the host, and is only indexed.
+        """
         table = self.model.input_table_bytes
         return not self.uses_gpu or self.loaded.size_of("weights", on_host=True) > table * 1.05
 
     @property
     def thread_counts(self) -> list[int]:
-        """Fast cores, all cores, and a little less, as a spinning thread needs a core to itself."""
+        """Thread counts to try, best guess first: the fast cores, all cores, and two lower counts.
+
+        Lower counts can win because threads busy-wait, so each needs a core to itself.
+        """
         fast, cores = len(self.machine.fast_cores), len(self.machine.allowed_cores)
         counts = [fast, cores, fast - max(1, fast // 8), fast // 2]
         limit = self.machine.usable_threads

@@ -1,4 +1,4 @@
-"""How a card's value is written for an engine, and read back from the user's flags."""
+"""Spellings, which convert between a card's value and one engine's flags or variables."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,39 +8,47 @@ from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
 
 FlagValues = dict[str, str | None]
-"""Flags with their values. A spelling removes those that it understands."""
+"""The user's flags or variables with their values. `Spelling.read` removes those that it uses."""
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """The flags and environment variables that express one card's value."""
+
     options: Mapping[str, str | None] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 class Spelling:
+    """How one engine expresses a card's value. This base class writes and reads nothing."""
+
     flags: tuple[str, ...] = ()
-    """Every flag that it may write or read, in all builds."""
+    """Every flag that it may write or read, including other builds' names for the same flag."""
     variables: tuple[str, ...] = ()
+    """Every environment variable that it may write or read."""
     inherits = False
-    """Whether the user's own values of those variables stand while the card has none."""
+    """Whether the engine inherits those variables from the user when the card is not set."""
 
     def write(self, value: Value, build: Build) -> Arguments:
-        """Raises Unsupported if the build cannot say it."""
+        """Return the arguments for this value. Raise Unsupported if the build cannot express it."""
         return Arguments()
 
     def read(self, given: FlagValues) -> str | None:
-        """The value that the flags stand for, as the card would parse it."""
+        """Remove this setting's flags from `given`, and return their value as text, or None."""
         return None
 
 
 def take(given: FlagValues, *flags: str) -> str | None:
-    """Removes the flags. Returns the last one's value, or "" if it has none."""
+    """Remove these flags from `given`, and return the value of the last one.
+
+    Return "" if that flag has no value, and None if none of the flags is present.
+    """
     values = [given.pop(flag) or "" for flag in list(given) if flag in flags]
     return values[-1] if values else None
 
 
 def take_item(given: FlagValues, flag: str, item: str) -> bool:
-    """Removes one item from a flag's comma-separated list."""
+    """Remove one item from a flag's comma-separated list, and return whether it was there."""
     items = (given.get(flag) or "").split(",")
     if item not in items:
         return False
@@ -65,7 +73,7 @@ class Option(Spelling):
 
 
 class Toggle(Spelling):
-    """A bare flag that turns the setting away from its default."""
+    """A flag without a value. `means` is the card's value when the flag is present."""
 
     def __init__(self, *flags: str, means: bool = True) -> None:
         self.flags = flags
@@ -79,7 +87,7 @@ class Toggle(Spelling):
 
 
 class Variable(Spelling):
-    """A switch in the environment, which only some builds read."""
+    """An environment variable that only some builds read. It is set if the value equals `means`."""
 
     def __init__(self, name: str, means: bool = True) -> None:
         self.variables = (name,)

@@ -1,4 +1,4 @@
-"""The spelling of keeping some tensors of the first layers on the CPU."""
+"""The spelling for cards that keep some tensors of the first N layers on the CPU."""
 
 from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
 from inferenceos.engines import Build
@@ -8,7 +8,7 @@ OVERRIDE = "--override-tensor"
 
 
 class FirstLayers(Spelling):
-    """By the build's own short flag, or else by a pattern."""
+    """Writes the dedicated flag if the build has it, and otherwise an --override-tensor pattern."""
 
     def __init__(self, pattern: str, *flags: str) -> None:
         self.flags = (*flags, OVERRIDE)

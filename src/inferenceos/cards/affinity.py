@@ -17,7 +17,7 @@ class _Spelling(Spelling):
         return Arguments({build.flag("--cpu-mask"): str(value), build.flag("--cpu-strict"): "1"})
 
     def read(self, given: FlagValues) -> str | None:
-        # A loose mask is another setting than ours, and passes on unchanged.
+        # A mask without --cpu-strict is a different setting, so it is passed on unchanged.
         if given.get("--cpu-strict") == "1" and (mask := take(given, "--cpu-mask", "-C")):
             take(given, "--cpu-strict")
             return mask
@@ -25,13 +25,12 @@ class _Spelling(Spelling):
 
 
 class Affinity(Card):
-    """Gain: no thread lands on an efficiency core, or beside another on the same core.
-
-    Cost: a pinned thread cannot move away from a busy core.
+    """Pinning keeps threads off efficiency cores, and keeps two threads from sharing a core.
+    However, a pinned thread cannot move away from a busy core.
     """
 
     id = "affinity"
-    setting = "pinning each of our engine's threads to one fast core"
+    setting = "pinning each engine thread to its own fast core"
     acts_on = Acts.CPU
     value_type = Annotated[str, Field(pattern="^(0x)?[0-9a-f]+$")]
     spellings = {"llamacpp": _Spelling()}
@@ -52,4 +51,4 @@ class Affinity(Card):
         yield Offer(mask, f"{len(cpus)} fast cores of {len(allowed)} CPUs", gain, gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        return False if loaded.complained("affinity") else None
+        return False if loaded.has_complaint("affinity") else None

@@ -6,13 +6,12 @@ from inferenceos.cards._spelling import Toggle
 
 
 class BackendSampling(Card):
-    """Gain: the scores of the whole vocabulary stay on the GPU, which counts when tokens are quick.
-
-    Cost: the engine marks it as experimental.
+    """Sampling on the GPU avoids copying the logits to the host, which matters when decode is fast.
+    llama.cpp marks it as experimental.
     """
 
     id = "backend_sampling"
-    setting = "choosing each token on the GPU"
+    setting = "sampling tokens on the GPU"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Toggle("--backend-sampling", "-bs")}
@@ -23,4 +22,4 @@ class BackendSampling(Card):
         return not situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "saves a copy to the host for each token", generating=1.1)
+        yield Offer(True, "avoids copying each token's logits to the host", generating=1.1)

@@ -12,17 +12,16 @@ from inferenceos.setup import Value
 
 
 class Batch(Card):
-    """Gain: a small batch silently caps the micro-batch.
-
-    Cost: other requests wait longer for their turn.
+    """A small batch size silently caps the ubatch size, so raising it can speed up prefill. With a
+    larger batch, other requests wait longer for their turn.
     """
 
     id = "batch"
-    setting = "prompt tokens that the server hands the model at once"
+    setting = "the batch size: prompt tokens that the server submits at once"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
     spellings = {"llamacpp": Option("--batch-size", "-b")}
-    requires = "a batch below the engine's default of 2048"
+    requires = "a current batch size below the engine's default of 2048"
     quality_risk = Risk.ROUNDING
     treats = ("small_micro_batch",)
     combines_with = ("micro_batch",)
@@ -31,7 +30,7 @@ class Batch(Card):
         return int(situation.setup.get(self.id) or DEFAULT_BATCH) < DEFAULT_BATCH
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(None, "the engine's default lifts the cap on the micro-batch", reading=1.2)
+        yield Offer(None, "the default batch size allows a larger ubatch", reading=1.2)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.batch)

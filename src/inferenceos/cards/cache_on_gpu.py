@@ -8,17 +8,16 @@ from inferenceos.setup import Value
 
 
 class CacheOnGpu(Card):
-    """Gain: off: a large cache that is mostly empty makes way for weights.
-
-    Cost: off: attention runs on the CPU, more slowly the deeper the prompt.
+    """Moving a large, mostly empty KV cache to the host frees GPU memory for weights. Attention
+    then runs on the CPU, which gets slower as the prompt gets longer.
     """
 
     id = "cache_on_gpu"
-    setting = "keeping the attention cache on the GPU"
+    setting = "keeping the KV cache on the GPU"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-kv-offload", "-nkvo", means=False)}
-    requires = "a GPU, and either a model too large for it or the cache off it now"
+    requires = "a GPU, with some weights or KV cache currently in host memory"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_underused",)
     chosen_by = ChosenBy.PLACEMENT
@@ -27,7 +26,7 @@ class CacheOnGpu(Card):
         return situation.splits_model
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(False, "short prompts leave most of the cache unread")
+        yield Offer(False, "short prompts use little of the KV cache")
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return None if value or not loaded.buffers else not loaded.size_of("cache", on_host=False)

@@ -10,21 +10,20 @@ from inferenceos.engines import Loaded
 from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.setup import Value
 
-_DEFAULT = 32
+_ENGINE_DEFAULT = 32
 
 
 class Checkpoints(Card):
-    """Gain: a follow-up turn need not read the whole history again.
-
-    Cost: each snapshot takes host memory, and time to copy.
+    """A sliding-window or recurrent cache can be rewound only to a checkpoint, which saves a
+    follow-up turn from prefilling the whole history. Each costs host memory and time to copy.
     """
 
     id = "checkpoints"
-    setting = "snapshots for each slot, to which a windowed or recurrent cache can be rewound"
+    setting = "checkpoints per slot, for rewinding a sliding-window or recurrent cache"
     acts_on = Acts.CACHE
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")}
-    requires = "a model with windowed or recurrent layers"
+    requires = "a model with sliding-window or recurrent layers"
     quality_risk = Risk.ROUNDING
     treats = ("growing_caches", "prompt_cache_misses")
 
@@ -33,11 +32,13 @@ class Checkpoints(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is not None and situation.demand.reuses_prompts:
-            yield Offer(None, "this workload returns to its prompts", reading=2)
-        yield Offer(4, "a few snapshots cover the last turns", reading=1.02, memory=1.2)
+            yield Offer(None, "this workload reuses prompt prefixes", reading=2)
+        yield Offer(4, "a few checkpoints cover recent turns", reading=1.02, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
-        return int(_DEFAULT if new is None else new) > int(_DEFAULT if old is None else old)
+        return int(_ENGINE_DEFAULT if new is None else new) > int(
+            _ENGINE_DEFAULT if old is None else old
+        )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.checkpoints)

@@ -11,17 +11,17 @@ from inferenceos.setup import Value
 
 
 class ChunkReuse(Card):
-    """Gain: dropping an old turn does not mean reading all the later ones again.
-
-    Cost: a moved run was computed beside other text, so answers can drift.
+    """When a client drops an old turn, the KV cache of the later turns is shifted and reused, which
+    saves their prefill. Those entries were computed with the old turn present, so answers can
+    change.
     """
 
     id = "chunk_reuse"
-    setting = "reusing cached runs of at least this many tokens, even where they have moved"
+    setting = "the shortest chunk of KV cache, in tokens, to reuse at a new position"
     acts_on = Acts.CACHE
     value_type = Annotated[int, Field(ge=0)]
     spellings = {"llamacpp": Option("--cache-reuse")}
-    requires = "a workload that returns to its prompts"
+    requires = "a workload that reuses prompt prefixes"
     quality_risk = Risk.LOSSY
     treats = ("prompt_cache_misses",)
     recheck_after = ("full_window",)
@@ -31,10 +31,10 @@ class ChunkReuse(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         gain = 1.2 if situation.demand.may_trim_history else 1.0
-        yield Offer(256, "clients that trim their history move the rest", reading=gain)
+        yield Offer(256, "clients may drop old turns, which shifts the rest", reading=gain)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return bool(new)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        return False if loaded.complained("cache_reuse") else None
+        return False if loaded.has_complaint("cache_reuse") else None

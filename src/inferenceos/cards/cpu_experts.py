@@ -16,17 +16,16 @@ class _Spelling(FirstLayers):
 
 
 class CpuExperts(Card):
-    """Gain: a token reads only a few experts, so they are the cheapest bytes to leave behind.
-
-    Cost: they travel to the GPU for each micro-batch of a prompt.
+    """Each token uses only a few experts, so they are the cheapest weights to keep on the CPU.
+    During prefill, they are copied to the GPU for every ubatch.
     """
 
     id = "cpu_experts"
-    setting = "the first layers whose experts stay on the CPU"
+    setting = "how many layers, from the first, keep their experts on the CPU"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": _Spelling(r"ffn_\w+_(ch|)exps", "--n-cpu-moe", "-ncmoe")}
-    requires = "a model with experts, too large for the GPU"
+    requires = "a mixture-of-experts model that is too large for the GPU"
     quality_risk = Risk.ROUNDING
     treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT

@@ -10,17 +10,16 @@ from inferenceos.cards._tensors import FirstLayers
 
 
 class CpuFfn(Card):
-    """Gain: all attention and its cache stay on the GPU, and the CPU does only plain products.
-
-    Cost: two crossings between CPU and GPU for each such layer.
+    """Attention and the KV cache stay on the GPU, and the CPU does only the feed-forward matrix
+    products. Each such layer costs two transfers between the CPU and the GPU.
     """
 
     id = "cpu_ffn"
-    setting = "the first layers whose dense feed-forward tensors stay on the CPU"
+    setting = "how many layers, from the first, keep their dense feed-forward weights on the CPU"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0, le=4096)]
     spellings = {"llamacpp": FirstLayers(DENSE_FFN, "--n-cpu-ffn", "-ncffn")}
-    requires = "a dense model, too large for the GPU"
+    requires = "a dense model that is too large for the GPU"
     quality_risk = Risk.ROUNDING
     treats = ("vram_limited",)
     chosen_by = ChosenBy.PLACEMENT
@@ -32,4 +31,4 @@ class CpuFfn(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for count in range(1, situation.model.layer_count + 1):
             why = "attention on the GPU, feed-forward on the CPU"
-            yield Offer(count, why, 2, 1.3, together={"gpu_layers": ALL_LAYERS})
+            yield Offer(count, why, reading=2, generating=1.3, together={"gpu_layers": ALL_LAYERS})

@@ -16,9 +16,8 @@ class _Spelling(Spelling):
 
 
 class CpuOutput(Card):
-    """Gain: frees room for layers that a prompt needs for every token, and not only its last.
-
-    Cost: each token reads the whole layer from host memory.
+    """Prefill needs the output layer only for the last token, so its GPU memory can be better spent
+    on other layers. Decode then reads the whole output layer from host memory for every token.
     """
 
     id = "cpu_output"
@@ -26,7 +25,7 @@ class CpuOutput(Card):
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": _Spelling()}
-    requires = "a model too large for the GPU, with an output layer of its own"
+    requires = "a model too large for the GPU, whose output layer is not tied to its embeddings"
     quality_risk = Risk.ROUNDING
     chosen_by = ChosenBy.PLACEMENT
     combines_with = ("cpu_ffn", "gpu_layers")
@@ -36,4 +35,4 @@ class CpuOutput(Card):
         return situation.splits_model and "output.weight" in names
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "prompts hardly use the output layer", reading=1.02)
+        yield Offer(True, "prefill hardly uses the output layer", reading=1.02)

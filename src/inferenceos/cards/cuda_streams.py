@@ -6,13 +6,12 @@ from inferenceos.cards._spelling import Variable
 
 
 class CudaStreams(Card):
-    """Gain: a few percent of generation, where kernels are too small to fill the GPU.
-
-    Cost: the engine leaves it off by default.
+    """Concurrent CUDA streams speed up decode by a few percent when kernels are too small to fill
+    the GPU. llama.cpp leaves them off by default.
     """
 
     id = "cuda_streams"
-    setting = "running a token's independent operations side by side on an NVIDIA GPU"
+    setting = "running independent operations in concurrent CUDA streams"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_CUDA_GRAPH_OPT")}

@@ -10,17 +10,17 @@ from inferenceos.cards._spelling import Option
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
-_HOPELESS = 4
+# If the CPU would decode this many times faster than a GPU, expect it to win at prefill too.
+_VERY_WEAK_GPU_GAIN = 4
 
 
 class Device(Card):
-    """Gain: a weak GPU can lose to the CPU, and a slow one holds up a fast one.
-
-    Cost: fewer devices hold less of the model.
+    """A weak GPU can be slower than the CPU, and a slow GPU holds back a fast one. Using fewer
+    devices leaves less memory for the model.
     """
 
     id = "device"
-    setting = "which of the engine's devices are used; none means the CPU alone"
+    setting = "the devices that the engine uses, or none for the CPU only"
     acts_on = Acts.GPU
     value_type = Annotated[str, Field(pattern=r"^[\w.:\[\]-]+(,[\w.:\[\]-]+)*$")]
     spellings = {"llamacpp": Option("--device", "-dev")}
@@ -33,17 +33,20 @@ class Device(Card):
         return bool(situation.devices or situation.setup.get(self.id))
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        unplaced = dict.fromkeys((*PLACING_CARDS, "tensor_split"))
+        reset_placement = dict.fromkeys((*PLACING_CARDS, "tensor_split"))
         if situation.setup.get(self.id):
-            yield Offer(None, "every device", reading=1.5, generating=1.5)
+            yield Offer(None, "use every device", reading=1.5, generating=1.5)
         if situation.uses_gpu:
             gain = situation.cpu_alone_gain
-            # A card that generates only a little slower than the CPU still reads far faster.
-            reading = gain if situation.machine.unified_memory or gain > _HOPELESS else gain / 10
-            yield Offer("none", "the CPU's own bandwidth", reading, gain, together=unplaced)
+            # A discrete GPU that decodes a little slower than the CPU still prefills far faster.
+            weak_gpu = situation.machine.unified_memory or gain > _VERY_WEAK_GPU_GAIN
+            reading = gain if weak_gpu else gain / 10
+            yield Offer(
+                "none", "the CPU alone may be faster", reading, gain, together=reset_placement
+            )
         for device in situation.devices if len(situation.devices) > 1 else ():
             gain = 1.2 if device.free_bytes > situation.loaded.device_bytes else 0.8
-            yield Offer(device.id, f"{device.name} alone", gain, gain, together=unplaced)
+            yield Offer(device.id, f"{device.name} alone", gain, gain, together=reset_placement)
 
     def normalise(self, text: str) -> str:
         return "none" if text.strip().lower() == "none" else text.strip()

@@ -16,12 +16,13 @@ from inferenceos.setup import Value
 _MODEL = ("--model-draft", "-md", "--spec-draft-model")
 _CONFIDENCE = ("--draft-p-min", "--spec-draft-p-min")
 _VALUE = re.compile(r"(.+?)(?::(\d+)(?::([01](?:\.\d+)?))?)?", re.DOTALL)
-# Trained heads in a file of their own, by architecture. They read the main model's hidden state.
+# The method for each architecture of trained draft head. Such a head comes in its own file, and
+# reads the main model's hidden state.
 _HEAD_METHODS = {"eagle3": "draft-eagle3", "dflash": "draft-dflash"}
 
 
 class Drafting(NamedTuple):
-    """Drafts up to `length` tokens, for as long as the draft model is this confident."""
+    """The card's value: a draft model, the most tokens to draft, and their minimum probability."""
 
     path: str
     length: int | None = None
@@ -29,7 +30,7 @@ class Drafting(NamedTuple):
 
     @classmethod
     def of(cls, value: Value) -> "Drafting":
-        """A value reads PATH[:LENGTH[:CONFIDENCE]]."""
+        """Parse a value of the form PATH[:LENGTH[:CONFIDENCE]]."""
         if not (match := _VALUE.fullmatch(str(value))):
             raise BadInput("draft is empty. Write it like small.gguf:3:0.5.")
         return cls(
@@ -41,6 +42,7 @@ class Drafting(NamedTuple):
 
 
 def method_of(draft: Model) -> str:
+    """Return the --spec-type value that runs this draft model."""
     if any(tensor.name == "markov_w1.weight" for tensor in draft.tensors):
         return "draft-dspark"
     return _HEAD_METHODS.get(draft.architecture, "draft-simple")
@@ -71,18 +73,16 @@ class _Spelling(Spelling):
 
 
 class Draft(Card):
-    """Gain: faster generation of predictable text, where a small batch costs little more than a
-    token.
-
-    Cost: the draft reads every prompt too, and takes memory.
+    """A draft model speeds up decode of predictable text, if verifying a small batch costs little
+    more than decoding one token. It takes memory, and it must prefill every prompt too.
     """
 
     id = "draft"
-    setting = "a small model that drafts tokens for the main one to check"
+    setting = "speculative decoding with a small draft model"
     acts_on = Acts.GENERATION
     value_type = str
     spellings = {"llamacpp": _Spelling()}
-    requires = "a much smaller model with the same tokenizer, found here or named with --draft"
+    requires = "a much smaller model with the same tokenizer, found locally or named with --draft"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
@@ -97,14 +97,14 @@ class Draft(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for draft in situation.drafts:
             if method_of(draft) != "draft-simple":
-                yield Offer(str(draft.path), "a head trained for this model", generating=1.5)
+                yield Offer(str(draft.path), "a draft head trained for this model", generating=1.5)
                 continue
             for length, confidence in itertools.product(
                 (1, 2, 3, 5, 7, 11, 15), (0, 0.4, 0.6, 0.8)
             ):
                 yield Offer(
                     str(Drafting(str(draft.path), length, confidence)),
-                    f"{draft.name} drafts",
+                    f"{draft.name} can be the draft model",
                     generating=1.3,
                 )
 

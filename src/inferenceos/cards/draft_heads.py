@@ -23,21 +23,22 @@ class _Spelling(Spelling):
         return Arguments({TYPE: _METHOD, build.flag(*LENGTH): str(value)})
 
     def read(self, given: FlagValues) -> str | None:
-        return take(given, *LENGTH) or "3" if take_item(given, TYPE, _METHOD) else None
+        if not take_item(given, TYPE, _METHOD):
+            return None
+        return take(given, *LENGTH) or "3"
 
 
 class DraftHeads(Card):
-    """Gain: faster generation of any text, with no second model.
-
-    Cost: slower prompts, more memory, and wasted batches on unpredictable text.
+    """The model's own multi-token prediction (MTP) heads speed up decode without a second model.
+    They slow prefill, take memory, and waste work on unpredictable text.
     """
 
     id = "draft_heads"
-    setting = "tokens drafted by the model's own multi-token heads"
+    setting = "how many tokens the model's own multi-token prediction heads draft"
     acts_on = Acts.GENERATION
     value_type = Annotated[int, Field(ge=1, le=64)]
     spellings = {"llamacpp": _Spelling()}
-    requires = "a model whose file holds multi-token heads"
+    requires = "a model whose file holds multi-token prediction heads"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
@@ -48,7 +49,7 @@ class DraftHeads(Card):
         return situation.model.head_layers > 0
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        # The heads need the model's hidden state, so no replay can stand in for a trial.
+        # The heads need the model's hidden state, so they cannot be simulated and must be timed.
         for length, gain in ((3, 1.5), (2, 1.4), (1, 1.3)):
             yield Offer(length, "the model has multi-token heads", generating=gain)
 

@@ -7,10 +7,8 @@ from inferenceos.engines.installed import missing_features
 
 
 class EngineBuild(Card):
-    """Gain: 4 to 6 times when the build in use lacks the CPU's instructions; more with a GPU
-    backend.
-
-    Cost: another build has other defaults, and other bugs.
+    """Another build can be 4 to 6 times as fast if the current one lacks the CPU's instruction
+    sets, and faster still if it adds a GPU backend. It also has different defaults and bugs.
     """
 
     id = "engine"
@@ -28,9 +26,9 @@ class EngineBuild(Card):
         return len(situation.builds) > 1
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        poor = bool(missing_features(situation.build, situation.machine))
+        current_lacks_features = bool(missing_features(situation.build, situation.machine))
         for build in situation.builds:
-            worse = missing_features(build, situation.machine) and not poor
+            worse = missing_features(build, situation.machine) and not current_lacks_features
             gain = 1.0 if worse and not situation.machine.gpus else 4.0
             yield Offer(build.program, f"the build {build.name}", reading=gain, generating=gain)
 

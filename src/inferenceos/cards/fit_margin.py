@@ -13,17 +13,16 @@ _DEFAULT_MIB = 1024
 
 
 class FitMargin(Card):
-    """Gain: a smaller margin holds more layers.
-
-    Cost: buffers that grow after loading may find no room.
+    """With a smaller margin, the engine's automatic placement (--fit) puts more layers on the GPU.
+    Buffers that grow after loading may then run out of memory.
     """
 
     id = "fit_margin"
-    setting = "MiB that the engine's own fitting leaves free on each GPU"
+    setting = "MiB that the engine's automatic placement leaves free on each GPU"
     acts_on = Acts.GPU
     value_type = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
     spellings = {"llamacpp": Option("--fit-target", "-fitt")}
-    requires = "a model too large for the GPU, which the engine is left to fit"
+    requires = "a model too large for the GPU, with its placement left to the engine"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_underused", "vram_spill")
 
@@ -32,7 +31,9 @@ class FitMargin(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         margin = situation.demand.reserve_bytes // MIB + 256
-        left_out = situation.model.weight_bytes - situation.loaded.size_of("weights", on_host=False)
+        host_bytes = situation.model.weight_bytes - situation.loaded.size_of(
+            "weights", on_host=False
+        )
         if margin < _DEFAULT_MIB:
-            gain = 1 + min(1.0, (_DEFAULT_MIB - margin) * MIB / max(left_out, 1)) / 2
-            yield Offer(str(margin), "the reserve is less than the engine's margin", gain, gain)
+            gain = 1 + min(1.0, (_DEFAULT_MIB - margin) * MIB / max(host_bytes, 1)) / 2
+            yield Offer(str(margin), "--reserve-vram allows a smaller margin", gain, gain)

@@ -15,18 +15,18 @@ class _Ollama(Spelling):
 
     def read(self, given: FlagValues) -> str | None:
         text = take(given, *self.variables)
-        # Ollama takes any word but these for a yes.
+        # Ollama treats any other value as true.
         return str(text.lower() not in ("0", "f", "false")) if text else None
 
 
 class FlashAttention(Card):
-    """Gain: on: less memory, faster long prompts. off: on some CPUs, faster generation at depth.
-
-    Cost: off needs a far larger compute buffer, and rules out a quantised value cache.
+    """Flash attention saves memory and speeds up long prefills, but some CPUs decode long contexts
+    faster without it. Turning it off needs a far larger compute buffer, and rules out a quantised V
+    cache.
     """
 
     id = "flash_attention"
-    setting = "the fused attention kernel"
+    setting = "using the flash attention kernel"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Option("--flash-attn", "-fa"), "ollama": _Ollama()}
@@ -39,7 +39,7 @@ class FlashAttention(Card):
             yield Offer(True, "flash attention is off", reading=1.15, generating=1.05, memory=1.1)
         else:
             gain = 1.0 if situation.uses_gpu else 1.1
-            yield Offer(False, "plain attention wins on some CPUs", reading=gain, generating=gain)
+            yield Offer(False, "some CPUs are faster without it", reading=gain, generating=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.flash_attention)

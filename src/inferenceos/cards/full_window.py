@@ -9,17 +9,16 @@ from inferenceos.setup import Value
 
 
 class FullWindow(Card):
-    """Gain: a prompt can be reused up to any point where it differs.
-
-    Cost: several times the cache memory.
+    """With a full-size cache for sliding-window layers, any prefix of a cached prompt can be
+    reused. The KV cache takes several times as much memory.
     """
 
     id = "full_window"
-    setting = "keeping every token in the caches of sliding-window layers"
+    setting = "keeping a full-size KV cache for sliding-window layers"
     acts_on = Acts.CACHE
     value_type = bool
     spellings = {"llamacpp": Toggle("--swa-full")}
-    requires = "a model with windowed layers, and a workload that returns to its prompts"
+    requires = "a model with sliding-window layers, and a workload that reuses prompt prefixes"
     quality_risk = Risk.ROUNDING
     treats = ("prompt_cache_misses",)
     combines_with = ("chunk_reuse",)
@@ -28,7 +27,7 @@ class FullWindow(Card):
         return situation.demand.reuses_prompts and any(windowed_layers(situation.model))
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "a window cannot be rewound", reading=1.5)
+        yield Offer(True, "a sliding-window cache cannot be rewound", reading=1.5)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return bool(new)

@@ -27,9 +27,8 @@ class _Spelling(Spelling):
 
 
 class Gpu(Card):
-    """Gain: the other GPUs stay free for other work.
-
-    Cost: their memory goes unused.
+    """Using one GPU keeps the others free for other work, but the model cannot use their memory.
+    Only the user sets this card; the search never does.
     """
 
     id = "gpu"
@@ -37,7 +36,7 @@ class Gpu(Card):
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0)]
     spellings = {"llamacpp": _Spelling(), "ollama": _Spelling()}
-    requires = "the user's choice, with --gpu"
+    requires = "you to choose a GPU with --gpu"
     quality_risk = Risk.ROUNDING
 
     def applies(self, situation: Situation) -> bool:

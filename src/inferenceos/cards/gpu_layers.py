@@ -10,9 +10,8 @@ from inferenceos.cards._spelling import Option
 
 
 class GpuLayers(Card):
-    """Gain: each layer that moves to the GPU is read at the GPU's bandwidth.
-
-    Cost: it turns the engine's fitting off; too many layers run out of memory.
+    """Each layer on the GPU runs at the GPU's memory bandwidth. Setting the count turns off the
+    engine's automatic placement (--fit), and too high a count runs out of memory.
     """
 
     id = "gpu_layers"
@@ -35,7 +34,7 @@ class GpuLayers(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for count in range(situation.model.layer_count + 1, 0, -1):
-            yield Offer(count, "whole layers", generating=1.1)
+            yield Offer(count, "offload whole layers", generating=1.1)
 
     def normalise(self, text: str) -> str:
         return str(ALL_LAYERS) if text.lower() == "all" else text

@@ -12,13 +12,12 @@ from inferenceos.units import MIB
 
 
 class HostCache(Card):
-    """Gain: a cache that fits in free memory never causes paging; one that is off reuses nothing.
-
-    Cost: a conversation that was pushed out must be read again.
+    """The engine keeps earlier prompts' KV cache in host memory for reuse. Too large a limit causes
+    paging, while a small one evicts conversations, which must then be prefilled again.
     """
 
     id = "host_cache"
-    setting = "MiB of host memory that keep earlier prompts for reuse"
+    setting = "MiB of host memory for the prompt cache"
     acts_on = Acts.MEMORY
     value_type = Annotated[int, Field(ge=-1)]
     spellings = {"llamacpp": Option("--cache-ram", "-cram")}
@@ -28,13 +27,15 @@ class HostCache(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         spare = situation.free_memory_bytes - situation.loaded.size_of("weights", on_host=True)
-        room_mib, now = max(0, spare // 2 // MIB // 256 * 256), situation.loaded.host_cache_mib
-        if now == 0 and situation.demand.reuses_prompts and room_mib:
-            yield Offer(min(room_mib, 8192), "this workload returns to its prompts", reading=2)
-        elif now and now > room_mib:
-            yield Offer(room_mib, f"{now} MiB is over half of the free memory", memory=1.1)
-        if now and not situation.demand.reuses_prompts:
-            yield Offer(0, "this workload never returns to a prompt", reading=1.05, memory=1.2)
+        # Use at most half of the spare memory, in steps of 256 MiB.
+        room_mib = max(0, spare // 2 // MIB // 256 * 256)
+        current_mib = situation.loaded.host_cache_mib
+        if current_mib == 0 and situation.demand.reuses_prompts and room_mib:
+            yield Offer(min(room_mib, 8192), "this workload reuses prompt prefixes", reading=2)
+        elif current_mib and current_mib > room_mib:
+            yield Offer(room_mib, f"{current_mib} MiB is over half of the free memory", memory=1.1)
+        if current_mib and not situation.demand.reuses_prompts:
+            yield Offer(0, "this workload never reuses a prompt", reading=1.05, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return old == 0

@@ -15,18 +15,17 @@ class _Spelling(Spelling):
 
     def write(self, value: Value, build: Build) -> Arguments:
         if not self.variables:
-            raise Unsupported("this system has no huge pages to ask for")
+            raise Unsupported("this system does not give huge pages on request")
         return Arguments(environment=host.huge_page_environment() if value else {})
 
 
 class HugePages(Card):
-    """Gain: fewer address translations for each token, which counts most in a virtual machine.
-
-    Cost: the weights must be copied, so each load takes longer.
+    """Huge pages reduce TLB misses during decode, which matters most in a virtual machine. The
+    weights must be copied rather than mapped, so each load takes longer.
     """
 
     id = "huge_pages"
-    setting = "asking for huge pages for the engine's own memory"
+    setting = "using huge pages for the engine's memory"
     acts_on = Acts.MEMORY
     value_type = bool
     spellings = {"llamacpp": _Spelling()}
@@ -39,7 +38,7 @@ class HugePages(Card):
         return all_cards()["load_mode"].applies(situation)
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        why = "a mapped file cannot have huge pages, but a copy can"
-        # Beside a GPU the copy is pinned, and the driver picks its pages.
+        why = "copied weights can use huge pages, which a mapped file cannot"
+        # With a GPU, the copy is in pinned memory, whose page size the driver chooses.
         gain = 1.0 if situation.uses_gpu else 1.08
         yield Offer(True, why, generating=gain, together={"load_mode": "none"})

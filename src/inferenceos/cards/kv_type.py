@@ -16,23 +16,23 @@ _KEY, _VALUE = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
 
 
 def key_and_value(value: Value) -> tuple[str, str]:
-    """The value is one type for both halves, or "keys/values"."""
-    key, _, other = str(value).partition("/")
-    return key, other or key
+    """Return the K and V cache types from a value such as "q8_0" (both) or "q8_0/f16"."""
+    k_type, _, v_type = str(value).partition("/")
+    return k_type, v_type or k_type
 
 
 class _Spelling(Spelling):
     flags = (*_KEY, *_VALUE)
 
     def write(self, value: Value, build: Build) -> Arguments:
-        key, other = key_and_value(value)
-        return Arguments({build.flag(*_KEY): key, build.flag(*_VALUE): other})
+        k_type, v_type = key_and_value(value)
+        return Arguments({build.flag(*_KEY): k_type, build.flag(*_VALUE): v_type})
 
     def read(self, given: FlagValues) -> str | None:
-        key, other = take(given, *_KEY) or "f16", take(given, *_VALUE) or "f16"
-        if key == other == "f16":
+        k_type, v_type = take(given, *_KEY) or "f16", take(given, *_VALUE) or "f16"
+        if k_type == v_type == "f16":
             return None
-        return key if key == other else f"{key}/{other}"
+        return k_type if k_type == v_type else f"{k_type}/{v_type}"
 
 
 class _Ollama(Spelling):
@@ -41,7 +41,7 @@ class _Ollama(Spelling):
     def write(self, value: Value, build: Build) -> Arguments:
         if value not in ("f16", "q8_0", "q4_0"):
             raise Unsupported(f"Ollama has no {value} cache")
-        # Without flash attention it ignores the type.
+        # Ollama ignores the cache type unless flash attention is on.
         return Arguments(environment=dict(zip(self.variables, (str(value), "1"), strict=True)))
 
     def read(self, given: FlagValues) -> str | None:
@@ -50,13 +50,12 @@ class _Ollama(Spelling):
 
 
 class KvType(Card):
-    """Gain: q8_0 halves the cache, and what each token reads from it.
-
-    Cost: unpacking costs time, most of all for prompts on a CPU.
+    """q8_0 halves the size of the KV cache, and so the bytes that attention reads for each token.
+    Dequantising takes time, above all during prefill on a CPU.
     """
 
     id = "kv_type"
-    setting = "the number format of the attention cache"
+    setting = "the data type of the KV cache"
     acts_on = Acts.CACHE
     value_type = Annotated[str, Field(pattern=f"^({_TYPE})(/({_TYPE}))?$")]
     spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
@@ -73,11 +72,11 @@ class KvType(Card):
         if situation.setup.get(self.id):
             yield Offer(None, "f16 has the fastest kernels", reading=1.2, generating=1.05)
         cache, features = situation.loaded.size_of("cache"), situation.build.cpu_features or ()
-        # Without instructions for half precision, unpacking f16 is most of attention's work.
+        # Without half-precision instructions, converting f16 takes most of attention's time.
         in_software = not situation.uses_gpu and not {"F16C", "NEON"} & set(features)
         yield Offer(
             "q8_0",
-            "this build unpacks f16 in software" if in_software else "half as much cache to read",
+            "this build converts f16 in software" if in_software else "half as much cache to read",
             generating=1 / (1 - situation.attention_share * (0.8 if in_software else 0.3)),
             memory=1 + cache / 2 / (situation.model.weight_bytes + cache / 2),
         )

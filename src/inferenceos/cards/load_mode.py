@@ -42,10 +42,8 @@ class _Ollama(Spelling):
 
 
 class LoadMode(Card):
-    """Gain: copied weights are not evicted, nor resident twice when repacked, and reach a GPU
-    faster.
-
-    Cost: each load takes longer.
+    """Unlike mapped weights, copied weights are not evicted from the page cache, are not held twice
+    when repacked, and transfer to a GPU faster. Copying makes each load take longer.
     """
 
     id = "load_mode"
@@ -75,6 +73,6 @@ class LoadMode(Card):
         )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        if loaded.complained("failed to mlock"):
+        if loaded.has_complaint("failed to mlock"):
             return False
         return None if value == "dio" else matches(str(value).startswith("mmap"), loaded.mapped)

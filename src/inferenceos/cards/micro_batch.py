@@ -15,13 +15,12 @@ _SIZES = (128, 256, DEFAULT_MICRO_BATCH, 1024, 2048, 4096)
 
 
 class MicroBatch(Card):
-    """Gain: several times the prompt speed when weights travel to a GPU for each pass.
-
-    Cost: a larger pass needs more memory, and falls out of the CPU's caches.
+    """A larger ubatch can make prefill several times as fast when weights are copied to a GPU for
+    each pass. It needs more memory, and may no longer fit in the CPU's caches.
     """
 
     id = "micro_batch"
-    setting = "prompt tokens computed in one pass"
+    setting = "the ubatch size: prompt tokens computed in one forward pass"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
     spellings = {"llamacpp": Option("--ubatch-size", "-ub"), "ollama": Option("num_batch")}
@@ -31,27 +30,27 @@ class MicroBatch(Card):
     recheck_after = ("flash_attention",)
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        now, prompt = (
-            situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
-            situation.demand.longest_prompt,
-        )
+        current = situation.loaded.micro_batch or DEFAULT_MICRO_BATCH
+        prompt_tokens = situation.demand.longest_prompt
 
         def passes(size: int) -> int:
-            return math.ceil(prompt / size)
+            return math.ceil(prompt_tokens / size)
 
         def cost(size: int) -> float:
-            return prompt + passes(size) * situation.batch_overhead_tokens
+            return prompt_tokens + passes(size) * situation.batch_overhead_tokens
 
         for size in _SIZES:
-            useful = passes(size) != passes(now) and passes(size) != passes(size // 2)
+            # Skip a size if the current size, or one half as large, needs the same number of
+            # passes.
+            useful = passes(size) != passes(current) and passes(size) != passes(size // 2)
             if useful and size <= situation.setup.context:
-                # One step down, a CPU may keep the pass in its caches, which no arithmetic shows.
-                fits_cache = 1.08 if size == now // 2 and not situation.uses_gpu else 1.0
+                # Half the current size may fit in the CPU's caches, which `cost` does not model.
+                fits_cache = 1.08 if size == current // 2 and not situation.uses_gpu else 1.0
                 yield Offer(
                     None if size == DEFAULT_MICRO_BATCH else size,
-                    f"{passes(size)} passes over the longest prompt, not {passes(now)}",
-                    reading=cost(now) / cost(size) * fits_cache,
-                    memory=1.05 if size < now else 1.0,
+                    f"{passes(size)} passes over the longest prompt, not {passes(current)}",
+                    reading=cost(current) / cost(size) * fits_cache,
+                    memory=1.05 if size < current else 1.0,
                     together={"batch": size} if size > (situation.loaded.batch or size) else {},
                 )
 

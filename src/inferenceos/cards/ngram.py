@@ -11,14 +11,19 @@ from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.setup import Value
 
-METHODS = ("simple", "map-k", "map-k4v", "mod", "cache")  # In the order that the engine asks them.
+# These are in the order in which the engine tries them.
+METHODS = ("simple", "map-k", "map-k4v", "mod", "cache")
 _PART = re.compile(rf"({'|'.join(METHODS)})(?::([1-9]\d{{0,2}}):([1-9]\d{{0,2}})(?::(\d+))?)?")
 _SHARED_SIZES = ("--spec-ngram-size-n", "--spec-ngram-size-m")
 _MOD_SIZES = ("--spec-ngram-mod-n-match", "--spec-ngram-mod-n-max", "--spec-ngram-mod-n-min")
 
 
 class Lookup(NamedTuple):
-    """Finds the last `match` tokens earlier in the text, and drafts what followed them."""
+    """One n-gram method with its sizes.
+
+    It finds the last `match` tokens earlier in the text, and drafts up to `length` of the tokens
+    that followed them. For the method "mod", `least` is the minimum length of a draft.
+    """
 
     method: str
     match: int = 0
@@ -30,7 +35,7 @@ class Lookup(NamedTuple):
 
 
 def lookups(value: Value) -> list[Lookup]:
-    """A value reads METHOD[:MATCH:LENGTH[:LEAST]], and "+" joins several."""
+    """Parse a value of the form METHOD[:MATCH:LENGTH[:LEAST]], or several joined by "+"."""
     found = []
     for part in str(value).split("+"):
         if not (match := _PART.fullmatch(part)):
@@ -51,7 +56,7 @@ def _size_flags(method: str) -> tuple[str, ...]:
 
 
 def combines_methods(build: Build) -> bool:
-    """Older builds take only one method at a time."""
+    """Whether the build can use several methods at once. Older builds cannot."""
     return build.flag_takes_list(TYPE)
 
 
@@ -87,13 +92,12 @@ class _Spelling(Spelling):
 
 
 class Ngram(Card):
-    """Gain: 2 to 4 times the generation speed where answers repeat their prompt, as edits do.
-
-    Cost: each wrong draft costs a larger batch, which can slow free-running chat.
+    """N-gram drafting makes decode 2 to 4 times as fast when answers repeat their prompt, as edits
+    do. Rejected drafts waste work, which can slow down open-ended chat.
     """
 
     id = "ngram"
-    setting = "drafting tokens by looking up what followed the same words before"
+    setting = "speculative decoding from n-gram matches in earlier text"
     acts_on = Acts.GENERATION
     value_type = str
     spellings = {"llamacpp": _Spelling()}
@@ -106,12 +110,12 @@ class Ngram(Card):
     automatic = ("default", "none", "off")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        # A draft is checked in a batch with one more token, and kernels favour multiples of four.
+        # A draft of n tokens is verified in a batch of n + 1, and kernels favour multiples of 4.
         sizes = list(itertools.product((2, 3, 4, 6, 8, 12), (1, 3, 7, 11, 15, 23, 31, 47, 63)))
         simple = [Lookup("simple", match, length) for match, length in sizes if length >= match]
         maps = [Lookup(method, *size) for method in ("map-k", "map-k4v") for size in sizes]
         mods = [Lookup("mod", *size, least) for size in sizes for least in (0, size[1])]
-        # A long match earns a long draft; failing that, a short match earns a short one.
+        # Pair two methods: a long draft after a long match, else a short draft after a short one.
         pairs = itertools.product(
             [each for each in simple if each.match >= 6 and each.length in (15, 31, 47, 63)],
             [Lookup("mod", *size) for size in itertools.product((2, 3, 4), (3, 7, 11, 15))],

@@ -7,17 +7,16 @@ from inferenceos.cards._spelling import Option
 
 
 class Numa(Card):
-    """Gain: each thread reads weights from its own node.
-
-    Cost: pages that the system has already cached stay on the node that first read them.
+    """NUMA placement lets each thread read weights from its own node's memory. Pages that are
+    already in the page cache stay on the node that first read them.
     """
 
     id = "numa"
-    setting = "how our engine's threads are spread over memory nodes"
+    setting = "how the engine's threads are spread over NUMA nodes"
     acts_on = Acts.CPU
     value_type = Literal["distribute", "isolate", "numactl"]
     spellings = {"llamacpp": Option("--numa")}
-    requires = "several memory nodes, and some of the model on the CPU"
+    requires = "several NUMA nodes, and some of the model on the CPU"
     quality_risk = Risk.NONE
     treats = ("numa_placement",)
     combines_with = ("threads", "load_mode")

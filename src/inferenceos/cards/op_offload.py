@@ -6,13 +6,12 @@ from inferenceos.cards._spelling import Toggle
 
 
 class OpOffload(Card):
-    """Gain: off: a short prompt is read before the weights could have travelled.
-
-    Cost: off: long prompts are read at the CPU's speed.
+    """The engine normally copies host weights to the GPU for prefill, which can take longer than
+    computing a short prompt on the CPU. With that off, long prompts run at the CPU's speed too.
     """
 
     id = "op_offload"
-    setting = "sending host weights to the GPU for each large batch"
+    setting = "copying host weights to the GPU for each large batch"
     acts_on = Acts.READING
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-op-offload", means=False)}
@@ -25,7 +24,7 @@ class OpOffload(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is False:
-            yield Offer(None, "the GPU reads long prompts faster", reading=3)
+            yield Offer(None, "the GPU prefills long prompts faster", reading=3)
         else:
             gain = min(2.0, 128 / situation.demand.longest_prompt)
-            yield Offer(False, "the journey may cost more than a short prompt", reading=gain)
+            yield Offer(False, "short prompts may not repay copying the weights", reading=gain)

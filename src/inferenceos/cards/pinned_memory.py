@@ -8,14 +8,12 @@ from inferenceos.setup import Value
 
 
 class PinnedMemory(Card):
-    """Gain: on: prompts reach the GPU sooner. off: the CPU can repack its weights, and generate
-    faster.
-
-    Cost: off: repacked weights cannot travel, so the CPU reads its part of each prompt.
+    """Weights in pinned memory are copied to the GPU faster, which speeds up prefill. Without it,
+    the CPU can repack its weights and decode faster, but it must then prefill those layers itself.
     """
 
     id = "pinned_memory"
-    setting = "holding copied host weights in memory that the GPU can read directly"
+    setting = "keeping copied host weights in pinned memory, which the GPU reads directly"
     acts_on = Acts.MEMORY
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-host", means=False)}
@@ -28,9 +26,9 @@ class PinnedMemory(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is False:
-            yield Offer(None, "pinned weights travel faster", reading=3, generating=0.9)
+            yield Offer(None, "pinned weights reach the GPU faster", reading=3, generating=0.9)
         else:
-            yield Offer(False, "repacked weights generate faster", reading=0.3, generating=1.15)
+            yield Offer(False, "repacked weights decode faster", reading=0.3, generating=1.15)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         pinned = any(b.use == "weights" and b.place.endswith("_Host") for b in loaded.buffers)

@@ -12,13 +12,12 @@ from inferenceos.setup import Value
 
 
 class Priority(Card):
-    """Gain: background work interrupts generation less often.
-
-    Cost: other programs respond more slowly during a request.
+    """At a higher priority, background work interrupts decode less often. Other programs respond
+    more slowly during a request.
     """
 
     id = "priority"
-    setting = "the scheduling priority of our own engine"
+    setting = "the scheduling priority of the engine's process"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=-1, le=3)]
     spellings = {"llamacpp": Option("--prio")}
@@ -32,4 +31,4 @@ class Priority(Card):
         yield Offer(1, "one step above normal", generating=1.02)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        return False if loaded.complained("priority") else None
+        return False if loaded.has_complaint("priority") else None

@@ -11,13 +11,12 @@ from inferenceos.setup import Value
 
 
 class PromptThreads(Card):
-    """Gain: reading is bound by arithmetic, so it can use the cores that generation cannot.
-
-    Cost: slow cores hold up fast ones.
+    """Prefill is compute-bound, so it can use more cores than decode can. Slow cores can hold up
+    the fast ones, however.
     """
 
     id = "prompt_threads"
-    setting = "threads that read prompts and check drafts"
+    setting = "the number of threads for prefill and draft verification"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
     spellings = {"llamacpp": Option("--threads-batch", "-tb")}
@@ -31,11 +30,11 @@ class PromptThreads(Card):
         return situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        now, usable = situation.loaded.prompt_threads or 1, situation.machine.usable_threads
+        current, usable = situation.loaded.prompt_threads or 1, situation.machine.usable_threads
         for count in dict.fromkeys((usable, *situation.thread_counts[:2])):
-            gain = 2.0 if now > usable else (count / now) ** 0.5
-            if count != now:
-                yield Offer(count, f"{now} threads read prompts on {usable} CPUs", reading=gain)
+            gain = 2.0 if current > usable else (count / current) ** 0.5
+            if count != current:
+                yield Offer(count, f"{current} prefill threads run on {usable} CPUs", reading=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.prompt_threads)

@@ -8,13 +8,12 @@ from inferenceos.setup import Value
 
 
 class Repack(Card):
-    """Gain: off: some builds have faster prompt kernels for the original layout, and memory falls.
-
-    Cost: off: generation is usually slower.
+    """Repacked weights usually decode faster. Turning repacking off saves memory, and some builds
+    have faster prefill kernels for the original layout.
     """
 
     id = "repack"
-    setting = "rearranging the weights in memory for the CPU's vector units, which changes no value"
+    setting = "repacking the weights in memory for the CPU's SIMD kernels, without changing them"
     acts_on = Acts.CPU
     value_type = bool
     spellings = {"llamacpp": Toggle("--no-repack", "-nr", means=False)}
@@ -28,7 +27,7 @@ class Repack(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.loaded.repacked:
-            yield Offer(False, "the original layout has other kernels", reading=1.4, memory=1.5)
+            yield Offer(False, "the original layout may prefill faster", reading=1.4, memory=1.5)
         else:
             yield Offer(None, "repacked weights are usually faster", reading=1.3, generating=1.2)
 

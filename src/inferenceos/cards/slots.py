@@ -21,13 +21,12 @@ class _Ollama(Spelling):
 
 
 class Slots(Card):
-    """Gain: requests share each pass over the weights, and none runs out of context.
-
-    Cost: one whole cache for each slot.
+    """With a slot each, concurrent requests are decoded in one batch and each has the full context.
+    Every slot needs a whole KV cache.
     """
 
     id = "slots"
-    setting = "requests served at once, each with the full context to itself"
+    setting = "how many requests are served at once, each with the full context"
     acts_on = Acts.SERVER
     value_type = Annotated[int, Field(ge=1, le=256)]
     spellings = {"llamacpp": Option("--parallel", "-np"), "ollama": _Ollama()}
@@ -42,7 +41,7 @@ class Slots(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         wanted = situation.demand.concurrency
         gain = max(1.15, wanted / (situation.loaded.slots or 1))
-        yield Offer(wanted, "one slot for each request at once", reading=1.15, generating=gain)
+        yield Offer(wanted, "one slot for each concurrent request", reading=1.15, generating=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.slots)

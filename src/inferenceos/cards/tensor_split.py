@@ -10,13 +10,13 @@ from inferenceos.cards._spelling import Option
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
-_FILLED = 0.8  # Of a device's free memory; the rest is for its compute buffer and the reserve.
+# The share of a device's free memory to fill. The rest is for its compute buffer and the reserve.
+_FILLED = 0.8
 
 
 class TensorSplit(Card):
-    """Gain: the engine splits by memory, and the fastest device should have as much as fits.
-
-    Cost: a full device has no room to spare.
+    """The engine splits layers in proportion to memory, but it is faster to fill the fastest device
+    first. That device is then left with little free memory.
     """
 
     id = "tensor_split"
@@ -46,9 +46,9 @@ class TensorSplit(Card):
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         shares = [float(share) for share in re.split("[,/]", str(value))]
-        held = [
+        weight_buffer_sizes = [
             b.size_bytes
             for b in loaded.buffers
             if b.use == "weights" and not (b.on_host or b.draft)
         ]
-        return 0 < len(held) <= sum(map(bool, shares)) if loaded.buffers else None
+        return 0 < len(weight_buffer_sizes) <= sum(map(bool, shares)) if loaded.buffers else None

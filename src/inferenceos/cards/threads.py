@@ -11,13 +11,12 @@ from inferenceos.setup import Value
 
 
 class Threads(Card):
-    """Gain: many times when threads outnumber usable cores; a little on hybrid or wide CPUs.
-
-    Cost: too few threads leave memory bandwidth unused.
+    """Lowering the count makes decode many times as fast if threads outnumber the usable cores, and
+    slightly faster on hybrid or many-core CPUs. Too few leave memory bandwidth unused.
     """
 
     id = "threads"
-    setting = "threads that generate tokens"
+    setting = "the number of threads for decode"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
     spellings = {"llamacpp": Option("--threads", "-t"), "ollama": Option("num_thread")}
@@ -31,23 +30,28 @@ class Threads(Card):
         return situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        now, usable = situation.loaded.threads or 0, situation.machine.usable_threads
+        current, usable = situation.loaded.threads or 0, situation.machine.usable_threads
         best, *others = situation.thread_counts
-        if now > usable:
-            yield Offer(best, f"{now} threads share {usable} CPUs", reading=2, generating=2)
-        elif now != best:
-            gain = max(1.15, best / max(now, 1))
+        if current > usable:
+            yield Offer(best, f"{current} threads share {usable} CPUs", reading=2, generating=2)
+        elif current != best:
+            gain = max(1.15, best / max(current, 1))
             yield Offer(best, "one thread for each fast core", reading=gain, generating=gain)
         for count in others:
-            # On a few cores each one adds bandwidth; on many, the last ones only add waiting.
+            # With few cores, each adds bandwidth. With many, the last ones add only waiting.
             gain = 1.12 if count >= 6 else count / best
-            # Left alone, the prompt's threads would follow this count down.
-            kept = (
-                {"prompt_threads": situation.loaded.prompt_threads} if count < now <= usable else {}
+            # Prefill threads default to the decode count, so keep them from dropping with it.
+            keep_prefill = (
+                {"prompt_threads": situation.loaded.prompt_threads}
+                if count < current <= usable
+                else {}
             )
-            if count != now:
+            if count != current:
                 yield Offer(
-                    count, "bandwidth may peak at this count", generating=gain, together=kept
+                    count,
+                    "bandwidth may peak at this count",
+                    generating=gain,
+                    together=keep_prefill,
                 )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:

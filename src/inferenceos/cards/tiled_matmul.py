@@ -6,13 +6,12 @@ from inferenceos.cards._spelling import Variable
 
 
 class TiledMatmul(Card):
-    """Gain: off: small batches can be cheaper, which suits short drafts.
-
-    Cost: off: prompts are read more slowly.
+    """Turning the tiled kernels off can make small batches cheaper, which helps short drafts.
+    Prefill becomes slower.
     """
 
     id = "tiled_matmul"
-    setting = "the build's tiled CPU kernels for batches"
+    setting = "using the tiled CPU kernels for batched matrix products"
     acts_on = Acts.CPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_CPU_TILED_MM", means=False)}
@@ -24,4 +23,4 @@ class TiledMatmul(Card):
         return situation.computes_on_cpu and situation.model.main_type.endswith("_k")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(False, "the tiles may not suit this CPU")
+        yield Offer(False, "the tiled kernels may not suit this CPU")

@@ -6,17 +6,16 @@ from inferenceos.cards._spelling import Variable
 
 
 class VulkanPrivateMemory(Card):
-    """Gain: several times the speed where Resizable BAR is off.
-
-    Cost: uploads take an extra copy.
+    """Avoiding host-visible GPU memory is several times as fast when Resizable BAR is off. Each
+    upload then takes an extra copy.
     """
 
     id = "vulkan_private_memory"
-    setting = "using only GPU memory that the host cannot address"
+    setting = "avoiding host-visible GPU memory on Vulkan"
     acts_on = Acts.GPU
     value_type = bool
     spellings = {"llamacpp": Variable("GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM")}
-    requires = "a Vulkan device with memory of its own"
+    requires = "a Vulkan device with dedicated memory"
     quality_risk = Risk.NONE
     treats = ("slow_gpu_memory",)
 

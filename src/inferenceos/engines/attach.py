@@ -1,4 +1,4 @@
-"""Reaches a server that someone else started. Nothing here changes it."""
+"""Connects to a server that someone else started, without changing its settings."""
 
 import contextlib
 import ipaddress
@@ -25,15 +25,18 @@ class Attached:
     endpoint: Endpoint
     local: bool
     model_path: str | None
-    """On the server's machine."""
+    """The model's path on the server's machine."""
     processes: tuple[psutil.Process, ...]
-    """The listener may be a gateway, a wrapper or Ollama's scheduler, with the engine below it."""
+    """The process that listens on the port, and its descendants.
+
+    The listener may be a gateway, a wrapper or Ollama's scheduler, with the engine as its child.
+    """
     model_name: str | None = None
-    """Where the server has several."""
+    """The model that was chosen, on a server that has several."""
 
     @property
     def process(self) -> psutil.Process | None:
-        """The one that holds the model."""
+        """The process with the most resident memory, which is taken to hold the model."""
         return max(self.processes, key=lambda each: resident_bytes([each]) or 0, default=None)
 
 
@@ -47,18 +50,18 @@ def attach(
         endpoint: LlamaClient | OllamaClient
         if properties := _identify(http):
             endpoint, path = LlamaClient(http), properties.get("model_path")
-            endpoint.loaded = Loaded(**endpoint.described_by(properties))
+            endpoint.loaded = Loaded(**endpoint.loaded_fields(properties))
         else:
             with http.failures(timeouts.load_seconds):
                 name = _ollama_model(http, model)
-                endpoint, path = _visit_ollama(http, name, timeouts, dialogue)
+                endpoint, path = _connect_to_ollama(http, name, timeouts, dialogue)
         port = url.port or (443 if url.scheme == "https" else 80)
         processes = tuple(p for each in _listeners(port) for p in family(each)) if local else ()
         yield Attached(endpoint, local, path, processes, name)
 
 
 def parse_url(address: str) -> httpx.URL:
-    """Clients are given the address with /v1, and people leave out the scheme."""
+    """Return the server's base URL. The address may end in /v1, and may lack a scheme."""
     text = address.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
@@ -79,8 +82,8 @@ def is_loopback(name: str) -> bool:
 
 
 def _identify(http: Connection) -> Any:
-    """A llama-server's properties, or None for an Ollama."""
-    for path, mark in (("/props", "total_slots"), ("/api/version", "version")):
+    """Return a llama-server's properties, or None for Ollama. Raise an error for anything else."""
+    for path, expected_key in (("/props", "total_slots"), ("/api/version", "version")):
         try:
             answer = http.get(path)
         except httpx.HTTPError as error:
@@ -89,11 +92,13 @@ def _identify(http: Connection) -> Any:
             continue
         except Refused as error:
             if error.status in (401, 403):
-                raise BadInput(f"{http.url} wants its key. Give it with --api-key-file.") from error
+                raise BadInput(
+                    f"{http.url} needs its API key. Give it with --api-key-file."
+                ) from error
             if error.status == 503:
                 raise EngineFailure(f"{http.url} is still loading. Try again soon.") from error
             continue
-        if isinstance(answer, dict) and mark in answer:
+        if isinstance(answer, dict) and expected_key in answer:
             return answer if path == "/props" else None
     raise BadInput(f"{http.url} is neither a llama-server with one model nor an Ollama.")
 
@@ -110,14 +115,14 @@ def _ollama_model(http: Connection, wanted: str | None) -> str:
     return chosen[0]
 
 
-def _visit_ollama(
+def _connect_to_ollama(
     http: Connection, name: str, timeouts: Timeouts, dialogue: Dialogue
 ) -> tuple[OllamaClient, str | None]:
     client = OllamaClient(http, name)
-    if not client.read_back():
+    if not client.read_loaded():
         dialogue.say(f"Asking Ollama to load {name}, as any request would.")
         http.post("/api/generate", timeouts.load_seconds, model=name)
-    client.loaded = client.read_back() or Loaded()
+    client.loaded = client.read_loaded() or Loaded()
     source = re.search(r"(?m)^FROM (.+)", http.post("/api/show", model=name).get("modelfile", ""))
     return client, source[1] if source else None
 
@@ -129,8 +134,10 @@ def _listeners(port: int) -> Iterator[psutil.Process]:
     try:
         pids = {each.pid for each in psutil.net_connections("tcp") if listens(each)}
     except psutil.AccessDenied:  # macOS lists them only process by process.
-        seen = psutil.process_iter(["net_connections"])
-        pids = {each.pid for each in seen if any(map(listens, each.info["net_connections"] or ()))}
+        processes = psutil.process_iter(["net_connections"])
+        pids = {
+            each.pid for each in processes if any(map(listens, each.info["net_connections"] or ()))
+        }
     for pid in filter(None, pids):
         with contextlib.suppress(psutil.Error):
             yield psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""HTTP to an engine, with each way of failing turned into an EngineFailure."""
+"""An HTTP connection to an engine, which can report any failure as an EngineFailure."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from inferenceos.options import Timeouts
 USER_AGENT = "inferenceos"
 _POLL_SECONDS, _PEEK_SECONDS = 0.02, 2
 
-
+# A request with one of these fields holds the user's text, which an error message could quote.
 _TEXT_FIELDS = {"messages", "prompt", "content", "input", "tokens"}
 _CAUSES = {
     r"context size": "the context was full",
@@ -36,7 +36,7 @@ class Connection:
         stall_seconds: float,
         check_alive: Callable[[float], None] = time.sleep,
     ) -> None:
-        """`check_alive` waits that long for the engine to exit, and raises if it has."""
+        """`check_alive(seconds)` waits that long for the engine to exit, and raises if it has."""
         self.url = url
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._stall_seconds = stall_seconds
@@ -45,7 +45,7 @@ class Connection:
             base_url=url,
             headers={**self.headers, "User-Agent": USER_AGENT},
             timeout=stall_seconds,
-            # Some builds drop a connection after a stream without saying so.
+            # Some builds silently close a connection after a stream, so none is reused.
             limits=httpx.Limits(max_keepalive_connections=0),
             trust_env=False,  # No prompt may go through a proxy.
             verify=url.startswith("https"),  # Loading certificates takes time.
@@ -58,7 +58,7 @@ class Connection:
         return _checked(self._client.get(path, timeout=_PEEK_SECONDS)).json()
 
     def peek(self, path: str) -> Any:
-        """None if there is no good answer at once."""
+        """Return the JSON at this path, or None if the request fails or takes too long."""
         with contextlib.suppress(httpx.HTTPError, ValueError, Refused):
             return self.get(path)
         return None
@@ -81,11 +81,11 @@ class Connection:
     def stream(
         self, path: str, body: Mapping[str, object], limit_seconds: float | None
     ) -> list[tuple[float, str]]:
-        """Each line, with the time that it came."""
+        """Return each line of the response with its arrival time, in seconds since the request."""
         timeout, arrivals = limit_seconds or self._stall_seconds, []
         started = clock.now()
         with self._client.stream("POST", path, json=body, timeout=timeout) as response:
-            # Only the clock runs here; parsing would take CPU time from the engine.
+            # Lines are parsed later, because parsing now would take CPU time from the engine.
             for line in _checked(response, body).iter_lines():
                 arrivals.append((clock.now() - started, line))
                 if arrivals[-1][0] > (limit_seconds or math.inf):
@@ -94,6 +94,7 @@ class Connection:
 
     @contextlib.contextmanager
     def failures(self, limit_seconds: float | None = None) -> Iterator[None]:
+        """Convert timeouts, HTTP errors and malformed answers in the block to EngineFailure."""
         try:
             yield
         except httpx.TimeoutException as error:
@@ -110,19 +111,19 @@ def _checked(response: httpx.Response, body: Mapping[str, object] | None = None)
     if response.is_success:
         return response
     response.read()
-    said = response.text
+    message = response.text
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        said = response.json()["error"]
-        said = said if isinstance(said, str) else said["message"]
+        message = response.json()["error"]
+        message = message if isinstance(message, str) else message["message"]
     if _TEXT_FIELDS & (body or {}).keys():
-        raise refusal(said, response.status_code)
-    raise Refused(f"The server refused: {str(said)[:300]}", response.status_code)
+        raise refusal(message, response.status_code)
+    raise Refused(f"The server refused: {str(message)[:300]}", response.status_code)
 
 
-def refusal(said: object, status: int | None = None) -> Refused:
-    """An engine's error can quote the prompt or the answer, so only our own words are passed on."""
-    if re.search(r"exceeds the (available )?context", str(said)):
+def refusal(message: object, status: int | None = None) -> Refused:
+    """Build an error in our own words, since the engine's can quote the prompt or the answer."""
+    if re.search(r"exceeds the (available )?context", str(message)):
         return PromptTooLong("The engine refused a prompt that is longer than its context.", status)
-    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, str(said), re.I))
+    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, str(message), re.I))
     unknown = f"status {status or 'unknown'}; its message is left out, as it may quote the request"
     return Refused(f"The engine turned a request down ({next(causes, unknown)}).", status)

@@ -1,4 +1,4 @@
-"""Downloads that are checked before they are used."""
+"""Downloads an archive, and checks its SHA-256 before unpacking it."""
 
 import hashlib
 import shutil
@@ -14,7 +14,7 @@ TIMEOUT = httpx.Timeout(120, connect=10)
 
 
 def download_and_unpack(url: str, sha256: str, folder: Path, dialogue: Dialogue) -> None:
-    """Raises httpx.HTTPError when the source is out of reach."""
+    """Unpack the archive at `url` into `folder`. Raise httpx.HTTPError if the download fails."""
     folder.mkdir(parents=True, exist_ok=True)
     archive, digest = folder / Path(httpx.URL(url).path).name, hashlib.sha256()
     with (
@@ -36,6 +36,7 @@ def download_and_unpack(url: str, sha256: str, folder: Path, dialogue: Dialogue)
         shutil.unpack_archive(archive, folder)
     else:
         with tarfile.open(archive) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+            # The filter exists only from Python 3.11.4.
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(folder)
     archive.unlink()

@@ -1,4 +1,4 @@
-"""The engines on this machine: ours in the cache, and the user's own."""
+"""Finds, installs and removes engines. Ours are in the cache; the user's may be anywhere."""
 
 import shutil
 import tempfile
@@ -20,8 +20,8 @@ ADAPTERS: dict[str, type[LlamaBuild | OllamaBuild]] = {
 }
 """Each engine's adapter, by the name of its program."""
 
-# On an instruction set that the engine lacks, its kernels fall back to far slower ones. The
-# wider sets after these add much less.
+# A build without one of these instruction sets falls back to far slower kernels. Wider sets, such
+# as AVX-512, add much less.
 _ESSENTIAL_FEATURES = ("AVX", "AVX2", "FMA", "F16C", "NEON", "DOTPROD")
 
 
@@ -30,7 +30,10 @@ def engines_dir(cache: Path) -> Path:
 
 
 def _adapter_for(program: Path) -> type[LlamaBuild | OllamaBuild]:
-    """People rename and wrap llama-server, so its adapter asks any other program what it is."""
+    """Choose an adapter by the program's name.
+
+    People rename and wrap llama-server, so an unknown name gets that adapter, which probes it.
+    """
     return ADAPTERS.get(program.stem.lower(), LlamaBuild)
 
 
@@ -39,7 +42,7 @@ def _program_in(folder: Path) -> Path | None:
 
 
 def known_programs(cache: Path) -> dict[str, Path]:
-    """By name, in order of preference: the user's own, then ours from the newest."""
+    """Return the engines by name in order of preference: those on PATH, then ours, newest first."""
     on_path = {"path": shutil.which("llama-server"), "ollama": shutil.which("ollama")}
     programs = {name: Path(found).absolute() for name, found in on_path.items() if found}
     folders = engines_dir(cache).glob("[!.]*")
@@ -50,7 +53,7 @@ def known_programs(cache: Path) -> dict[str, Path]:
 
 
 def open_build(reference: str, cache: Path) -> Build:
-    """An installed engine's name, a program, or the folder that holds one."""
+    """Open an engine, given its installed name, its program, or the folder that holds it."""
     known, path = known_programs(cache), Path(reference).expanduser().absolute()
     of_its_kind = (each for each in known.values() if each.stem == reference.lower())
     program = known.get(reference) or (path if path.is_file() else _program_in(path))
@@ -64,14 +67,14 @@ def open_build(reference: str, cache: Path) -> Build:
 
 
 def known_builds(cache: Path, dialogue: Dialogue, takes_flags: bool | None = None) -> list[Build]:
-    """Every engine here that works, or only those that do or do not take flags."""
+    """Return every working engine. If `takes_flags` is given, filter by that capability."""
     builds = []
     for name, program in known_programs(cache).items():
         if takes_flags in (None, _adapter_for(program).capabilities.takes_flags):
             try:
                 builds.append(open_build(name, cache))
             except InferenceOSError as error:
-                dialogue.say(f"Passing over the engine {name}. {error}")
+                dialogue.say(f"Skipping the engine {name}. {error}")
     return distinct(builds)
 
 
@@ -80,17 +83,20 @@ def named_or_all_builds(names: Sequence[str], cache: Path, dialogue: Dialogue) -
 
 
 def modelfile_builds(cache: Path) -> list[Build]:
-    """The engines here that serve a model from Ollama's store whole."""
+    """Return the engines that can serve an Ollama model with its Modelfile."""
     programs = known_programs(cache).items()
     names = (n for n, program in programs if _adapter_for(program).capabilities.serves_modelfiles)
     return [open_build(name, cache) for name in names]
 
 
 def modelfile_build(builds: Sequence[Build], cache: Path) -> Build:
-    """An engine that reads Modelfiles. If none is installed, one that can only spell settings."""
+    """Return an engine that reads Modelfiles, preferably one of `builds`.
+
+    If none is installed, return a placeholder that can write settings but cannot run.
+    """
     given = (build for build in builds if build.capabilities.serves_modelfiles)
-    absent = OllamaBuild("ollama", Path("ollama"), cache)
-    return next(given, None) or next(iter(modelfile_builds(cache)), absent)
+    placeholder = OllamaBuild("ollama", Path("ollama"), cache)
+    return next(given, None) or next(iter(modelfile_builds(cache)), placeholder)
 
 
 def distinct(builds: Sequence[Build]) -> list[Build]:
@@ -131,18 +137,19 @@ def _installed(name: str, cache: Path) -> Build:
 
 
 def remove_engine(name: str, cache: Path) -> None:
-    """Only one that we installed."""
+    """Remove an engine that InferenceOS installed. Any other name is refused."""
     ours = {folder.name: folder for folder in engines_dir(cache).glob("[!.]*")}
     if name not in ours:
         raise BadInput(
             f"InferenceOS installed no {name!r}. It installed: {', '.join(ours) or 'none'}."
         )
-    # Out of sight first, so that half an engine is never found.
-    with tempfile.TemporaryDirectory(prefix=".", dir=engines_dir(cache)) as bin_:
-        ours[name].rename(Path(bin_, name))
+    # Move it to a hidden folder first, so that a half-deleted engine is never listed.
+    with tempfile.TemporaryDirectory(prefix=".", dir=engines_dir(cache)) as trash:
+        ours[name].rename(Path(trash, name))
 
 
 def missing_features(build: Build, machine: Machine) -> list[str]:
+    """List the CPU's instruction sets that the build lacks, if any of them is essential."""
     if build.cpu_features is None:
         return []
     missing = [name for name in machine.cpu_features if name not in build.cpu_features]

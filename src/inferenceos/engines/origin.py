@@ -1,4 +1,7 @@
-"""What an engine that we installed was made from, which is the same on every machine."""
+"""Records the digest of the download or source from which we installed an engine.
+
+Unlike the digest of the installed files, it is the same on every machine.
+"""
 
 from pathlib import Path
 
@@ -13,14 +16,14 @@ def note_origin(folder: Path, sha256: str) -> None:
 
 
 def bind_origin(folder: Path, build: Build) -> None:
-    """Ties a fresh note to the files as they are now, so that replacing them voids it."""
+    """Add the build's digest to a new origin note, so that replacing its files voids the note."""
     note = folder / NOTE
     if note.exists() and len(words := note.read_text().split()) == 1:
         write_text(note, f"{words[0]} {build.digest}")
 
 
 def attested_digests(build: Build) -> list[str]:
-    """The digest of its download or source, if we know it; then that of its own files."""
+    """Return the digest of the build's download or source, if known, then that of its files."""
     notes = (folder / NOTE for folder in Path(build.program).parents[:3])
     words = next((note.read_text().split() for note in notes if note.is_file()), [])
     return [*words[:1], build.digest] if words[1:] == [build.digest] else [build.digest]

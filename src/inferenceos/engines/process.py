@@ -1,4 +1,4 @@
-"""A child process that cannot outlive us, and the end of what it wrote."""
+"""Runs child processes that cannot outlive this one, and keeps their latest output."""
 
 import contextlib
 import signal
@@ -29,7 +29,7 @@ class Child:
         self._started = time.perf_counter()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self.later_lines: deque[str] | None = None
-        """What it wrote once it was ready. These can quote prompts, so they are never copied."""
+        """The output since the load ended. It can quote prompts, so it is never stored or shown."""
         # psutil holds the creation time too, so a reused PID is never mistaken for this child.
         self.process = psutil.Process(popen.pid)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -44,7 +44,7 @@ class Child:
                 self._on_line(line)
 
     def end_load_log(self) -> None:
-        """Keep whatever it writes from now on out of `output`."""
+        """Send all further output to `later_lines`, and keep it out of `output`."""
         self.later_lines = deque(maxlen=_KEPT_LATER_LINES)
 
     @property
@@ -56,13 +56,13 @@ class Child:
         return time.perf_counter() - self._started
 
     def wait_for(self, words: str, seconds: float = _LOG_LAG_SECONDS) -> None:
-        """Briefly: a log is written from another thread, a moment behind the answers."""
+        """Wait briefly for these words in the output, since the log lags behind HTTP answers."""
         deadline = time.monotonic() + seconds
         while words not in self.output and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def wait(self, seconds: float | None) -> int | None:
-        """The exit status, or None if it is still running after that long."""
+        """Return the exit status, or None if the process is still running after `seconds`."""
         try:
             status = self._popen.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -71,7 +71,10 @@ class Child:
         return status
 
     def stop(self) -> bool:
-        """Whether it left when asked. Windows can only terminate, which gives status 1."""
+        """Ask the process to exit, and return whether it did so cleanly.
+
+        Status 1 counts as clean, because Windows can only terminate a process, with that status.
+        """
         if self._popen.poll() is not None:
             return False
         self._popen.terminate()

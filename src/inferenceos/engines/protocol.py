@@ -1,4 +1,8 @@
-"""What the rest of the program knows about an engine."""
+"""The interface between the engine adapters and the rest of the program.
+
+A `Build` is an installed engine. Given a `Launch`, it starts a `Server`, which answers requests and
+reports in `Loaded` which settings it really applied.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -26,58 +30,71 @@ class Chat(Record):
 
 
 Prompt = Chat | str | list[int]
+"""A chat request, plain text, or token ids."""
 
 
 class Reply(Record):
-    # Never stored: an answer can quote the user's prompt.
+    """The answer to one chat request, with its token counts and timings."""
+
+    # These two fields are never stored, because an answer can quote the user's prompt.
     text: str = Field("", exclude=True)
     tool_calls: str = Field("", exclude=True)
     prompt_tokens: int
-    """The whole prompt, cached or not."""
+    """The length of the whole prompt, including the cached tokens."""
     cached_tokens: int = 0
     tokens: int
+    """The number of tokens generated."""
     first_token_seconds: float
     seconds: float
     drafted: int = 0
+    """The number of draft tokens that speculative decoding proposed."""
     accepted: int = 0
+    """The number of those draft tokens that the model accepted."""
     load_seconds: float = 0.0
-    """Spent loading the model for this request."""
+    """The time that the engine spent loading the model for this request."""
 
     @property
     def token_seconds(self) -> float | None:
-        """The time for each token after the first."""
+        """The mean decode time per token, or None if fewer than two tokens were generated."""
         if self.tokens < 2:
             return None
         return (self.seconds - self.first_token_seconds) / (self.tokens - 1)
 
 
 class Timing(NamedTuple):
-    """Of an answer that passed through the gateway."""
+    """The decode timing of one answer that passed through the gateway."""
 
     depth: int
+    """The length of the prompt, in tokens."""
     tokens: int
+    """The number of tokens that were decoded in `seconds`."""
     seconds: float
 
 
 class Device(Record):
+    """A GPU or other accelerator, as the engine lists it."""
+
     id: str
     name: str
     free_bytes: int
 
 
 class Estimate(NamedTuple):
-    """The engine's own reckoning for each device, before it loads any weights."""
+    """The engine's own memory estimate for a launch, with one entry for each device."""
 
     free_bytes: tuple[int, ...]
     needed_bytes: tuple[int, ...]
 
 
 class Buffer(Record):
+    """A block of memory that the engine allocated while loading the model."""
+
     place: str
     """The engine's name for the memory, such as CUDA0, CUDA_Host or CPU_Mapped."""
     use: Literal["weights", "cache", "compute"]
     size_bytes: int
     draft: bool = False
+    """Whether it belongs to a draft model or to multi-token prediction heads."""
 
     @property
     def on_host(self) -> bool:
@@ -85,38 +102,49 @@ class Buffer(Record):
 
 
 class Loaded(Record):
-    """What the engine says it did. None means that it did not say."""
+    """The settings and buffers that the engine reported after loading the model.
+
+    A field is None if the engine did not report it.
+    """
 
     context: int | None = None
     slots: int | None = None
     unified_cache: bool | None = None
+    """Whether all slots share one KV cache."""
     threads: int | None = None
     prompt_threads: int | None = None
     batch: int | None = None
     micro_batch: int | None = None
     flash_attention: bool | None = None
     cache_types: tuple[str, str] | None = None
+    """The KV cache's data types, for keys and for values."""
     full_window: bool = False
+    """Whether sliding-window layers have a full-size KV cache."""
     mapped: bool | None = None
+    """Whether the weights are memory-mapped from their file."""
     host_cache_mib: int | None = None
     checkpoints: int | None = None
     speculating: bool | None = None
     drafters: tuple[str, ...] | None = None
+    """The speculative decoding methods in use, by the engine's names for them."""
     has_draft_model: bool = False
     devices: tuple[Device, ...] = ()
-    """Those in use, with what was free on each before the load."""
+    """The devices in use, each with the memory that was free before the load."""
     buffers: tuple[Buffer, ...] = ()
     graph_splits: int | None = None
-    """How often a pass moves between backends."""
+    """The number of pieces into which a forward pass is split between backends."""
     blas: bool = False
     complaints: tuple[str, ...] = ()
-    """The engine's own words about settings that it dropped."""
+    """The engine's log messages about settings that it could not apply."""
     config_files: tuple[str, ...] = ()
 
     def size_of(self, use: str, on_host: bool | None = None) -> int:
-        """The main model's buffers of one use."""
-        ours = [b for b in self.buffers if b.use == use and not b.draft]
-        return sum(b.size_bytes for b in ours if on_host in (None, b.on_host))
+        """Return the total bytes of the main model's buffers that have this `use`.
+
+        `on_host` counts only host memory if True, only device memory if False, and both if None.
+        """
+        matching = [b for b in self.buffers if b.use == use and not b.draft]
+        return sum(b.size_bytes for b in matching if on_host in (None, b.on_host))
 
     @property
     def device_bytes(self) -> int:
@@ -126,28 +154,33 @@ class Loaded(Record):
     def repacked(self) -> bool:
         return any("REPACK" in buffer.place for buffer in self.buffers)
 
-    def complained(self, words: str) -> bool:
+    def has_complaint(self, words: str) -> bool:
         return any(words in complaint for complaint in self.complaints)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A setup in one engine's own words."""
+    """What is needed to start an engine: a setup, translated into its flags and variables."""
 
     model: Model
     context: int
     options: Mapping[str, str | None] = field(default_factory=dict)
+    """The flags that the cards wrote, with their values. A bare flag has the value None."""
     environment: Mapping[str, str | None] = field(default_factory=dict)
-    """None removes an inherited variable."""
+    """The environment variables to set. A value of None removes an inherited variable."""
     flags: Sequence[str] = ()
+    """The user's own flags, which are passed on unchanged."""
     scratch: Path | None = None
-    """A private folder for the prompt cache during a pause."""
+    """A private folder in which the prompt cache is saved while the service is paused."""
     alias: str | None = None
-    """What to call the configured model, in an engine that keeps such things by name."""
+    """The name for the configured model, in an engine such as Ollama that stores models by name."""
 
 
 class Endpoint(Protocol):
-    """A model that answers. Each call raises EngineFailure if the engine dies or takes too long."""
+    """A loaded model that answers chat requests, in our engine or in someone else's.
+
+    Each call raises EngineFailure if the engine dies or takes too long.
+    """
 
     url: str
     loaded: Loaded
@@ -156,75 +189,93 @@ class Endpoint(Protocol):
 
 
 class Server(Endpoint, Protocol):
-    """A model in an engine that we started."""
+    """A loaded model in an engine process that we started."""
 
     process: psutil.Process
     load_seconds: float
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """Those that a client needs, which only the gateway is told."""
+        """The HTTP headers that authenticate a request to the engine. Clients never see them."""
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
-        """A client's body as the engine is to get it, if it must change; or raises Refused."""
+        """Check a client's request before the gateway forwards it. `fields` is its JSON body.
+
+        Return a rewritten body, or None to forward it unchanged. Raise Refused to reject it.
+        """
 
     def cuts_prompts(self, path: str) -> bool:
-        """Whether this route would fail to refuse an overlong prompt, even after `admit`."""
+        """Whether the gateway must check the prompt's length on this route, with `fits`.
+
+        It must where the engine would truncate or mishandle an overlong prompt, even after `admit`.
+        """
 
     def fits(self, path: str, prompt: Prompt) -> bool:
-        """Whether a prompt for such a route fits in the context. It may ask the engine."""
+        """Whether the prompt fits in the context. Finding out may send requests to the engine."""
 
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
-        """From the last bytes of an answer, which took that long after its first."""
+        """Read the decode timing from `tail`, the last bytes of a response, or return None.
+
+        `seconds` is the time from the response's first bytes to its last.
+        """
 
     def is_healthy(self) -> bool: ...
 
     def save_prompts(self) -> None:
-        """Into the launch's scratch folder, as far as the engine can. It never fails."""
+        """Save the prompt cache in `Launch.scratch`, if the engine can. Failures are ignored."""
 
     def restore_prompts(self) -> None:
-        """Takes up what an earlier engine saved, and deletes it."""
+        """Load the prompt cache that an earlier process saved, and delete the saved files."""
 
-    def prompt_tokens(self, request: Chat) -> list[int]: ...
+    def prompt_tokens(self, request: Chat) -> list[int]:
+        """Apply the chat template to the request, and return the prompt's token ids."""
 
     def tokenize(self, text: str) -> list[int]: ...
 
     def detokenize(self, tokens: Sequence[int]) -> str: ...
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        """The greedy continuation, by the same path as any request, speculation included."""
+        """Return up to `count` tokens of greedy continuation.
+
+        They are decoded in the same way as for any request, including speculative decoding.
+        """
 
     def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
-        """The likeliest next tokens with their probabilities, and whether the text ends here."""
+        """Return the top next tokens with their probabilities, and whether the text ends here."""
 
     def read_seconds(self, tokens: Sequence[int]) -> float:
-        """The engine's time to read whatever follows the prefix that it has cached."""
+        """Return the engine's prefill time for those of the tokens that it has not cached."""
 
-    def check_alive(self) -> None: ...
+    def check_alive(self) -> None:
+        """Raise EngineFailure, with the cause, if the engine's process has exited."""
 
     def stop(self) -> bool:
-        """Whether the engine left by itself when asked."""
+        """Ask the engine to exit, and return whether it did so cleanly."""
 
 
 class Capabilities(NamedTuple):
-    """What an engine can do. Code outside the adapters asks this, never which engine it is."""
+    """What an engine can do. Code outside the adapters checks these, never the engine's kind."""
 
     takes_flags: bool
-    """Whether it is set up by a command line, and so takes the user's flags from after `--`."""
+    """Whether it is configured by command-line flags, and so accepts the user's flags after
+    `--`.
+    """
     serves_modelfiles: bool
-    """Whether it serves a model from Ollama's store whole, with its template and parameters."""
+    """Whether it serves an Ollama model with its Modelfile's template and parameters."""
     can_share_context: bool
     """Whether its slots can share one KV cache."""
     can_be_compiled: bool
     """Whether `engine build` makes an engine of this kind."""
     backend_id: str
-    """Its name in catalogs of reviewed profiles. The next two fields are for catalogs too."""
+    """The engine's name in catalogs of reviewed profiles."""
     adapter_version: str
+    """This adapter's version in those catalogs."""
     max_profile_slots: int
+    """The most slots that a profile from those catalogs may ask for."""
 
 
 class ParsedFlags(NamedTuple):
-    """The user's flags, as one engine reads them."""
+    """The user's flags, as parsed by one engine's adapter."""
 
     options: tuple[tuple[str, ...], ...] = ()
     """Each flag with its values, apart from those that name the model or the context."""
@@ -234,78 +285,100 @@ class ParsedFlags(NamedTuple):
     shares_context: bool = False
     """Whether the slots share that context. Otherwise it is divided among them."""
     limits_slots: bool = False
-    """Whether another flag limits each request's context, so that only a load can show it."""
+    """Whether another flag caps each slot's context, so that its size is known only after a
+    load.
+    """
 
 
 class Build(Protocol):
     """One installed copy of an engine."""
 
     kind: str
-    """The key under which cards give their spelling for this engine."""
+    """The type of engine, such as "llamacpp". It is the key into each card's `spellings`."""
     capabilities: Capabilities
     name: str
     program: str
+    """The path of the executable."""
     cpu_features: tuple[str, ...] | None
+    """The CPU instruction sets that the build uses, or None if they are not known."""
 
     @property
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """A hash of the program and its libraries, which identifies the build."""
 
     def objection_to(self, model: Model) -> str | None:
-        """Why it could not serve this model as its owner knows it, if that is plain already."""
+        """Return why this build cannot serve the model as the user has configured it, or None.
+
+        This does not load the model, so a load may still fail.
+        """
 
     def arguments(self, launch: Launch) -> list[str]:
-        """For a command line that someone else runs; raises Unsupported if there is none."""
+        """Return the launch as command-line arguments, for the user to run the engine with.
+
+        Raise Unsupported if the engine is not configured by a command line.
+        """
 
     def flag(self, *spellings: str) -> str:
-        """The first spelling that this build accepts; raises Unsupported if there is none."""
+        """Return the first of a flag's names that this build accepts, or raise Unsupported."""
 
     def has_flag(self, flag: str) -> bool: ...
 
     def flag_accepts(self, flag: str, value: str) -> bool:
-        """Whether the value is among the choices that the flag lists."""
+        """Whether the engine's help lists this value as a choice for the flag."""
 
     def flag_takes_list(self, flag: str) -> bool:
-        """Whether several values can be given to the flag at once, with commas between them."""
+        """Whether the flag accepts a comma-separated list of values."""
 
     def split_flags(self, arguments: Sequence[str]) -> list[tuple[str, ...]]:
         """Group each flag with its values."""
 
     def parse_flags(self, arguments: Sequence[str]) -> ParsedFlags:
-        """Read the user's flags. Raises BadInput for one that is unknown, incomplete or refused."""
+        """Parse the user's flags. Raise BadInput if one is unknown, incomplete or not allowed."""
 
     def unknown_flag(self, arguments: Sequence[str]) -> str | None:
-        """The first of the flags that this build does not have."""
+        """Return the first of these flags that the build does not have, or None."""
 
     def override_flags(self, saved: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
-        """Join two sets of flags. A given one replaces any saved one that means the same."""
+        """Merge two lists of flags. A flag in `given` replaces the same option in `saved`."""
 
     def without_server_flags(self, arguments: Sequence[str]) -> list[str]:
-        """A running server's flags, without those for its address, its keys and its log."""
+        """Remove the address, key and logging flags from a running server's command line."""
 
     @property
     def users_variables(self) -> Mapping[str, str]:
         """The environment variables with which the user has configured this engine."""
 
     def ignored_variables(self) -> list[str]:
-        """The user's variables that would change the engine's settings, and that we remove."""
+        """List the user's variables that we unset because they would change engine settings."""
 
     def context_for(self, model: Model) -> int | None:
-        """The context that the engine gives a model from its own store. None for other engines."""
+        """Return the context size that the engine itself gives a model from its own store.
 
-    def reads_variable(self, name: str) -> bool: ...
+        Return None if the engine has no model store, or if the size cannot be found out.
+        """
+
+    def reads_variable(self, name: str) -> bool:
+        """Whether this build reads the environment variable."""
 
     def devices(self, launch: Launch | None = None) -> list[Device]:
-        """As they are now; those that the launch would see, if one is given."""
+        """List the devices with their current free memory. A launch can change which are seen."""
 
-    def estimate(self, launch: Launch) -> Estimate | None: ...
+    def estimate(self, launch: Launch) -> Estimate | None:
+        """Ask the engine how much device memory a launch needs. Return None if it cannot say."""
 
     def time_operations(
         self, launch: Launch, timeouts: Timeouts, request: Chat
     ) -> dict[str, float]:
-        """GPU seconds by operation, the most first; raises Unsupported if it cannot say."""
+        """Run the request, and return the GPU seconds for each type of operation, largest first.
+
+        Raise Unsupported if the engine cannot time its operations.
+        """
 
     def serve(self, launch: Launch, timeouts: Timeouts) -> AbstractContextManager[Server]:
-        """On a free loopback port, with a new key."""
+        """Start the engine on a free loopback port and load the model, for a `with` block.
+
+        An engine that supports API keys gets a new one.
+        """
 
 
 def build_for(setup: Setup, builds: Sequence[Build]) -> Build:

@@ -1,4 +1,4 @@
-"""Linux control groups, v1 and v2. A limit on any enclosing group binds us too."""
+"""Reads Linux control groups, v1 and v2. The limits of all enclosing groups apply too."""
 
 from pathlib import Path, PurePosixPath
 
@@ -8,7 +8,7 @@ _NO_MEMORY_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
 
 
 def read_text(path: Path) -> str:
-    """A kernel file's content; empty where this kernel or sandbox does not offer it."""
+    """Return a kernel file's content, or "" if this kernel or sandbox does not provide it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -32,7 +32,7 @@ class Cgroups:
         )
 
     def memory_room_bytes(self) -> int | None:
-        """What is left under the tightest limit, counting cached files as free."""
+        """Return the memory left under the tightest limit, counting the page cache as free."""
         rooms = []
         for group in self._memory:
             if limit := _memory_limit(group):

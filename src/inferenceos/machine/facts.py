@@ -1,4 +1,4 @@
-"""What stays the same about this machine from one minute to the next."""
+"""Facts about this machine that do not change from minute to minute."""
 
 import math
 import platform
@@ -11,7 +11,7 @@ from inferenceos.machine.platform import Adapter, Core, Limits, PowerSource
 from inferenceos.record import Record
 from inferenceos.units import GIB
 
-# The instruction sets that the engine's kernels use, as the system and the engine spell them.
+# The instruction sets that the engine's kernels use, from the system's name to the engine's.
 _KERNEL_FEATURES = {
     "avx": "AVX",
     "avx2": "AVX2",
@@ -54,7 +54,10 @@ class Machine(Record):
 
     @property
     def usable_threads(self) -> int:
-        """A quota is rounded down: one throttled thread stalls all the others."""
+        """The number of CPUs that we may use.
+
+        A CPU quota is rounded down, because one throttled thread stalls all the others.
+        """
         return max(1, math.floor(min(len(self.allowed_cpus), self.limits.cpu_quota or math.inf)))
 
     @property
@@ -67,11 +70,11 @@ class Machine(Record):
 
     @property
     def unified_memory(self) -> bool:
-        """Whether the GPUs have only the host's memory, so that there is one pool."""
+        """Whether all the GPUs share the host's memory."""
         return {gpu.unified_memory for gpu in self.gpus if not gpu.emulated} == {True}
 
     def traits(self) -> dict[str, str]:
-        """What a measured speed depends on, in words, so that a change can be named."""
+        """Describe the hardware that affects speed, so that users can be told what has changed."""
         return {
             "processor": f"{self.cpu} with {self.usable_threads} usable threads",
             "memory": f"{self.usable_memory_bytes / GIB:.0f} GiB",
@@ -82,7 +85,7 @@ class Machine(Record):
 
 
 def describe_machine(pid: int | None = None) -> Machine:
-    """As this process may use it, or the one given."""
+    """Describe the machine with the CPU and memory limits of process `pid`, or of this process."""
     features = host.cpu_features()
     return Machine(
         system=host.name,
@@ -102,5 +105,5 @@ def describe_machine(pid: int | None = None) -> Machine:
 
 
 def assumed_power_source() -> PowerSource:
-    """Setups are saved for each power source. One that cannot be read counts as mains."""
+    """Return the power source under which setups are saved. An unknown one counts as mains."""
     return host.power_source() or "mains"

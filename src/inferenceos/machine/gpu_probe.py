@@ -1,6 +1,7 @@
 """Prints the GPUs that Vulkan and HIP can reach, given those libraries' names.
 
-It is run as a script: a driver takes tens of megabytes for good, and a broken one can crash.
+It runs in a separate process, because a loaded driver never frees its tens of megabytes, and a
+broken driver can crash.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import json
 import struct
 import sys
 
-Found = dict[str, object]
+GpuFields = dict[str, object]
 
 
 def _open_library(*names: str | None) -> ctypes.CDLL | None:
@@ -19,14 +20,14 @@ def _open_library(*names: str | None) -> ctypes.CDLL | None:
     return None
 
 
-def _rocm(names: list[str]) -> list[Found]:
+def _rocm(names: list[str]) -> list[GpuFields]:
     count, version, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     hip = _open_library(*names)
     if not hip or hip.hipGetDeviceCount(ctypes.byref(count)):
         return []
     hip.hipRuntimeGetVersion(ctypes.byref(version))
     major, minor = divmod(version.value // 100_000, 100)
-    gpus: list[Found] = []
+    gpus: list[GpuFields] = []
     for index in range(count.value):
         name = ctypes.create_string_buffer(256)
         hip.hipDeviceGetName(name, len(name), index)
@@ -50,7 +51,7 @@ _HEAP_COUNT_OFFSET, _HEAPS_OFFSET, _HEAP = 260, 264, struct.Struct("=QI4x")
 _INSTANCE_CREATE_INFO, _INTEGRATED, _ON_CPU, _DEVICE_LOCAL, _NVIDIA = 1, 1, 4, 1, 0x10DE
 
 
-def _vulkan(name: str) -> list[Found]:
+def _vulkan(name: str) -> list[GpuFields]:
     vulkan = _open_library(name)
     instance, count = ctypes.c_void_p(), ctypes.c_uint32(32)
     request = ctypes.create_string_buffer(struct.pack("=I", _INSTANCE_CREATE_INFO), 64)
@@ -65,7 +66,7 @@ def _vulkan(name: str) -> list[Found]:
         vulkan.vkDestroyInstance(instance, None)
 
 
-def _vulkan_gpu(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Found:
+def _vulkan_gpu(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> GpuFields:
     buffer = ctypes.create_string_buffer(1024)
     vulkan.vkGetPhysicalDeviceProperties(device, buffer)
     api, driver, vendor, _, kind, name = _PROPERTIES.unpack_from(buffer)

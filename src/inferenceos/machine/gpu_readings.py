@@ -1,4 +1,4 @@
-"""Live readings of GPUs, from NVML and from AMD's sysfs, and the energy that work takes."""
+"""Reads GPU load and memory from NVML and the platform, and measures power use."""
 
 import contextlib
 from collections import Counter
@@ -12,14 +12,14 @@ from inferenceos.machine.platform import EnergyCounter, GpuReading
 
 
 def read_gpus() -> list[GpuReading]:
-    """In the same order each time."""
+    """Return a reading for each GPU, in the same order each time."""
     library = nvml()
     nvidia = [
         GpuReading(
-            free_bytes=_ask(lambda d: library.nvmlDeviceGetMemoryInfo(d).free, device),
-            busy=_ask(lambda d: library.nvmlDeviceGetUtilizationRates(d).gpu / 100, device),
-            watts=_ask(lambda d: library.nvmlDeviceGetPowerUsage(d) / 1000, device),
-            memory_busy=_ask(
+            free_bytes=_try_nvml(lambda d: library.nvmlDeviceGetMemoryInfo(d).free, device),
+            busy=_try_nvml(lambda d: library.nvmlDeviceGetUtilizationRates(d).gpu / 100, device),
+            watts=_try_nvml(lambda d: library.nvmlDeviceGetPowerUsage(d) / 1000, device),
+            memory_busy=_try_nvml(
                 lambda d: library.nvmlDeviceGetUtilizationRates(d).memory / 100, device
             ),
         )
@@ -30,11 +30,11 @@ def read_gpus() -> list[GpuReading]:
 
 
 def gpu_bytes_by_process() -> Counter[int]:
-    """By PID. Only NVIDIA's driver says."""
+    """Return the GPU memory in use, by PID. Only NVIDIA's driver reports this."""
     held: Counter[int] = Counter()
     for device in _nvidia_devices():
-        computing = _ask(nvml().nvmlDeviceGetComputeRunningProcesses, device) or []
-        drawing = _ask(nvml().nvmlDeviceGetGraphicsRunningProcesses, device) or []
+        computing = _try_nvml(nvml().nvmlDeviceGetComputeRunningProcesses, device) or []
+        drawing = _try_nvml(nvml().nvmlDeviceGetGraphicsRunningProcesses, device) or []
         held.update({each.pid: each.usedGpuMemory or 0 for each in (*computing, *drawing)})
     return held
 
@@ -42,24 +42,29 @@ def gpu_bytes_by_process() -> Counter[int]:
 def _nvidia_devices() -> list[Any]:
     library = nvml()
     count = library.nvmlDeviceGetCount() if library else 0
-    return list(filter(None, (_ask(library.nvmlDeviceGetHandleByIndex, n) for n in range(count))))
+    return list(
+        filter(None, (_try_nvml(library.nvmlDeviceGetHandleByIndex, n) for n in range(count)))
+    )
 
 
-def _ask(question: Callable[[Any], Any], about: Any) -> Any:
+def _try_nvml(query: Callable[[Any], Any], argument: Any) -> Any:
+    """Call an NVML function, and return None if it fails."""
     with contextlib.suppress(nvml().NVMLError):
-        return question(about)
+        return query(argument)
     return None
 
 
 def energy_counters() -> list[EnergyCounter]:
-    """Each GPU and CPU package that has one that we may read."""
-    spent = (_ask(nvml().nvmlDeviceGetTotalEnergyConsumption, each) for each in _nvidia_devices())
+    """Return the readable energy counters of the GPUs and CPU packages."""
+    spent = (
+        _try_nvml(nvml().nvmlDeviceGetTotalEnergyConsumption, each) for each in _nvidia_devices()
+    )
     gpus = [EnergyCounter(millijoules / 1000) for millijoules in spent if millijoules is not None]
     return gpus + host.energy_counters()
 
 
 class PowerMeter:
-    """The mean power over the stretches that it was told to watch."""
+    """Measures the mean power over all of its `watching` blocks."""
 
     def __init__(self) -> None:
         self._joules = self._seconds = 0.0

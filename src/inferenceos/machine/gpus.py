@@ -1,4 +1,4 @@
-"""Finds GPUs with no engine, so that the right engine can be installed."""
+"""Finds GPUs without using an engine, so that the right engine can be installed."""
 
 import contextlib
 import json
@@ -26,15 +26,15 @@ class Gpu(Record):
     runtime_version: tuple[int, int] | None = None
     unified_memory: bool = False
     bytes_per_second: float | None = None
-    """Its memory's bandwidth on paper."""
+    """The theoretical memory bandwidth."""
     emulated: bool = False
-    """Software that poses as a GPU."""
+    """Whether it is a software device that runs on the CPU."""
     uuid: str | None = Field(None, exclude=True, repr=False)
 
 
 def find_gpus() -> list[Gpu]:
-    """One entry for each runtime that can reach each device."""
-    gpus = nvidia_gpus() + _probed()
+    """List the GPUs. A device appears once for each runtime that can use it."""
+    gpus = nvidia_gpus() + _vulkan_and_rocm_gpus()
     if budget := host.metal_budget_bytes():
         gpus.append(
             Gpu(name=host.cpu_name(), runtime="metal", memory_bytes=budget, unified_memory=True)
@@ -44,7 +44,7 @@ def find_gpus() -> list[Gpu]:
 
 @cache
 def nvml() -> Any:
-    """NVIDIA's management library, or None with no driver."""
+    """Return NVIDIA's management library, or None if there is no driver."""
     import pynvml
 
     try:
@@ -79,13 +79,13 @@ def nvidia_gpus() -> list[Gpu]:
 def _nvidia_bandwidth(library: Any, device: Any) -> float | None:
     with contextlib.suppress(library.NVMLError):
         megahertz = library.nvmlDeviceGetMaxClockInfo(device, library.NVML_CLOCK_MEM)
-        # Two transfers a clock.
+        # The memory makes two transfers in each clock cycle.
         return float(2e6 * megahertz * library.nvmlDeviceGetMemoryBusWidth(device) / 8) or None
     return None
 
 
 @cache
-def _probed() -> list[Gpu]:
+def _vulkan_and_rocm_gpus() -> list[Gpu]:
     if not host.vulkan_library:
         return []
     script = Path(__file__).with_name("gpu_probe.py")
@@ -93,7 +93,7 @@ def _probed() -> list[Gpu]:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet) as probe:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            # Only as far as its answer: a driver's own helper may keep the pipe open.
+            # Stop reading at the answer, because a driver's helper process may keep the pipe open.
             lines = probe.stdout if probe.wait(_PROBE_SECONDS) == 0 and probe.stdout else ()
             for line in lines:
                 if line.startswith(b"GPUs: "):

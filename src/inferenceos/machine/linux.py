@@ -17,7 +17,7 @@ from inferenceos.units import KIB
 
 assert sys.platform == "linux"
 
-from inferenceos.machine.posix import Posix  # noqa: E402 - it exists only past that line
+from inferenceos.machine.posix import Posix  # noqa: E402 - it needs the platform check above
 
 # Arm's efficiency cores report about half the capacity of the fastest; its middle cores, more.
 _FAST_CAPACITY_SHARE = 0.7
@@ -25,7 +25,7 @@ _MAJOR_FAULTS = 9  # Field 12 of proc_pid_stat(5), counted from field 3.
 
 
 def _cpu_list(text: str) -> list[int]:
-    """Expands the kernel's "0-3,8"."""
+    """Expand a kernel CPU list such as "0-3,8"."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return [cpu for low, high in spans for cpu in range(int(low), int(high or low) + 1)]
 
@@ -93,10 +93,10 @@ class Linux(Posix):
     def power_source(self) -> PowerSource | None:
         for supply in self._root.glob("sys/class/power_supply/*"):
             # The battery of a mouse or a headset has the scope "Device".
-            ours = (
+            is_system_battery = (
                 read_text(supply / "type") == "Battery" and read_text(supply / "scope") != "Device"
             )
-            if ours and read_text(supply / "status") == "Discharging":
+            if is_system_battery and read_text(supply / "status") == "Discharging":
                 return "battery"
         return "mains"
 

@@ -12,12 +12,13 @@ from inferenceos.units import GIB, MIB
 
 assert sys.platform != "win32"
 
-from inferenceos.machine.posix import Posix  # noqa: E402 - it exists only past that line
+from inferenceos.machine.posix import Posix  # noqa: E402 - it needs the platform check above
 
 _FEATURES = {
     "arm.AdvSIMD": "asimd", "neon": "asimd", "arm.FEAT_DotProd": "asimddp", "arm.FEAT_I8MM": "i8mm",
     "avx1_0": "avx", "avx2_0": "avx2", "fma": "fma", "f16c": "f16c", "avx512f": "avx512f",
 }  # fmt: skip
+# From this size up, Metal may use three quarters of memory rather than two thirds.
 _LARGE_MEMORY = 36 * GIB
 
 
@@ -33,8 +34,8 @@ class MacOS(Posix):
 
     @cached_property
     def _facts(self) -> dict[str, str]:
-        said = self._run("/usr/sbin/sysctl", "hw", "machdep.cpu", "iogpu")
-        return dict(re.findall(r"(?m)^(\S+): (.*)$", said))
+        output = self._run("/usr/sbin/sysctl", "hw", "machdep.cpu", "iogpu")
+        return dict(re.findall(r"(?m)^(\S+): (.*)$", output))
 
     def cpu_name(self) -> str:
         return self._facts.get("machdep.cpu.brand_string") or super().cpu_name()
@@ -46,14 +47,16 @@ class MacOS(Posix):
         if "hw.physicalcpu" not in self._facts:
             return super().cores()
         count = int(self._facts["hw.physicalcpu"])
-        each = int(self._facts["hw.logicalcpu"]) // count
+        per_core = int(self._facts["hw.logicalcpu"]) // count
         slow = count - int(self._facts.get("hw.perflevel0.physicalcpu", count))
         # Apple silicon numbers its efficiency cores first.
-        cpus = (tuple(range(n * each, (n + 1) * each)) for n in range(count))
+        cpus = (tuple(range(n * per_core, (n + 1) * per_core)) for n in range(count))
         return [Core(cpus=own, fast=n >= slow) for n, own in enumerate(cpus)]
 
     def metal_budget_bytes(self) -> int | None:
-        """The user's own limit, or else Metal's usual share. The engine reports the exact one."""
+        """Return the user's limit, or estimate Metal's default. Only the engine knows it
+        exactly.
+        """
         if self._facts.get("hw.optional.arm64") != "1":
             return None
         memory = int(self._facts["hw.memsize"])

@@ -15,7 +15,7 @@ _CLOCK_SLACK_SECONDS = 2  # A start time is worked out from the boot time, which
 
 
 class ProcessId(Record):
-    """A PID alone may since have passed to another process."""
+    """Identifies a process by its PID and start time, because PIDs are reused."""
 
     pid: int
     started: int
@@ -25,11 +25,11 @@ class ProcessId(Record):
         return cls(pid=process.pid, started=round(process.create_time()))
 
     def is_gone(self) -> bool:
-        """False if it cannot be checked."""
+        """Whether the process has ended. This is False if it cannot be checked."""
         try:
             process = psutil.Process(self.pid)
-            other = abs(process.create_time() - self.started) > _CLOCK_SLACK_SECONDS
-            return other or process.status() == psutil.STATUS_ZOMBIE
+            pid_reused = abs(process.create_time() - self.started) > _CLOCK_SLACK_SECONDS
+            return pid_reused or process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
         except (psutil.AccessDenied, OSError):
@@ -37,7 +37,7 @@ class ProcessId(Record):
 
 
 def owned_path(folder: Path, suffix: str) -> Path:
-    """The name says whose it is, so that one orphaned by a kill can be told from one in use."""
+    """Return a new path whose name identifies this process, so that `sweep` can find orphans."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     owner = ProcessId.of(psutil.Process())
     return folder / f"{owner.pid}-{owner.started}-{secrets.token_hex(4)}{suffix}"
@@ -51,12 +51,12 @@ def owners(folder: Path) -> Iterator[tuple[Path, ProcessId]]:
 
 
 def sweep(folder: Path) -> list[Path]:
-    """Removes what has lost its owner, and returns whatever would not go."""
+    """Remove the files whose owners have ended, and return those that could not be removed."""
     return [path for path, owner in owners(folder) if owner.is_gone() and not remove(path)]
 
 
 def remove(path: Path) -> bool:
-    """Whether it is gone."""
+    """Remove a file or a scratch folder, and return whether it is gone."""
     try:
         if path.suffix == ".scratch" and not path.is_symlink() and path.is_dir():
             shutil.rmtree(path)

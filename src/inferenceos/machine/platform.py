@@ -1,4 +1,7 @@
-"""What each operating system must provide. A reading that it cannot give is None."""
+"""The interface that each operating system implements.
+
+A reading that the system cannot give is None. An optional `pid` defaults to this process.
+"""
 
 import os
 import platform
@@ -23,7 +26,7 @@ class Core(Record):
 
 
 class Limits(Record):
-    """What a container or a control group allows us."""
+    """The CPU and memory limits of a container or control group."""
 
     cpu_quota: float | None = None
     memory_bytes: int | None = None
@@ -38,13 +41,15 @@ class GpuReading(Record):
 
 
 class Adapter(Record):
+    """A display adapter, as the operating system lists it."""
+
     name: str
     driver: str | None = None
     memory_bytes: int | None = None
 
 
 class PageIns(NamedTuple):
-    """Counters of what a process has waited on the disk for."""
+    """A process's cumulative major page faults and bytes read from disk."""
 
     faults: int | None = None
     read_bytes: int | None = None
@@ -66,22 +71,22 @@ class Platform(ABC):
     def contained(
         self, command: Sequence[str], environment: Mapping[str, str]
     ) -> AbstractContextManager[subprocess.Popen[bytes]]:
-        """Starts a program, with all its output on `stdout`.
+        """Start a program, with all its output on `stdout`.
 
-        It and its descendants die when the block ends or this process does, however that happens.
+        It and its descendants are killed when the block ends or this process dies, for any reason.
         """
 
     @abstractmethod
     def discard_typed_input(self) -> None: ...
 
     def write_private(self, path: Path, text: str) -> None:
-        """Creates a file that only its owner can read."""
+        """Create a file that only its owner can read."""
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
 
-    def allow_holes(self, file: IO[bytes]) -> None:  # noqa: B027 - most file systems always do
-        """So that a stretch which is never written takes no time and no room."""
+    def make_sparse(self, file: IO[bytes]) -> None:  # noqa: B027 - only Windows has to be asked
+        """Make the file sparse, so that ranges which are never written cost no time or space."""
 
     def is_private(self, path: Path) -> bool:
         return not path.stat().st_mode & 0o077
@@ -90,18 +95,17 @@ class Platform(ABC):
         return platform.processor() or platform.machine()
 
     def cpu_features(self) -> set[str]:
-        """By the CPUID instruction."""
+        """Return the CPU's instruction sets, as the CPUID instruction reports them."""
         from archspec.cpu.detect import detected_info
 
         return set(detected_info().features)
 
     def cores(self) -> list[Core]:
         logical = psutil.cpu_count() or 1
-        each = logical // (psutil.cpu_count(logical=False) or logical)
-        return [Core(cpus=tuple(range(cpu, cpu + each))) for cpu in range(0, logical, each)]
+        per_core = logical // (psutil.cpu_count(logical=False) or logical)
+        return [Core(cpus=tuple(range(cpu, cpu + per_core))) for cpu in range(0, logical, per_core)]
 
     def allowed_cpus(self, pid: int | None = None) -> list[int]:
-        """Here and below, no `pid` means this process."""
         return list(range(psutil.cpu_count() or 1))
 
     def numa_nodes(self) -> int | None:
@@ -114,11 +118,11 @@ class Platform(ABC):
         return psutil.virtual_memory().available
 
     def throttled_seconds(self, pid: int | None = None) -> float | None:
-        """A counter of the time that a CPU quota has held us back."""
+        """Return the cumulative time for which a CPU quota has throttled the process."""
         return None
 
     def clock_ratio(self) -> float | None:
-        """The fastest core's clock as a share of its ceiling."""
+        """Return the fastest core's clock as a share of its maximum."""
         return None
 
     def power_source(self) -> PowerSource | None:
@@ -133,45 +137,45 @@ class Platform(ABC):
         return None
 
     def peak_memory_bytes(self, pid: int) -> int | None:
-        """The system's own record of a process's highest resident memory."""
+        """Return the process's peak resident memory, as the system recorded it."""
         return None
 
     def page_ins(self, pid: int) -> PageIns:
         return PageIns()
 
     def memory_stall_seconds(self) -> float | None:
-        """A counter of the time that some task has waited for memory."""
+        """Return the cumulative time for which at least one task was stalled on memory."""
         return None
 
     def in_efficiency_mode(self, pid: int) -> bool | None:
         return None
 
     def spilled_gpu_bytes(self, pid: int) -> int | None:
-        """A process's GPU memory that the driver keeps in system RAM."""
+        """Return how much of the process's GPU memory the driver keeps in system RAM."""
         return None
 
     def gpu_readings(self) -> list[GpuReading]:
-        """Of the GPUs that NVIDIA's library does not cover."""
+        """Return readings for the GPUs that NVML does not cover."""
         return []
 
     def display_adapters(self) -> list[Adapter]:
-        """As the system lists them, whether or not an engine could use them."""
+        """List the display adapters, whether or not an engine could use them."""
         return []
 
     def metal_budget_bytes(self) -> int | None:
-        """How much of the unified memory an Apple GPU may take."""
+        """Return how much of the unified memory an Apple GPU may use."""
         return None
 
     def counters(self) -> dict[str, float | None]:
-        """The system's own performance counters, where it has such things."""
+        """Return the system's performance counters by name, if it has any."""
         return {}
 
     def energy_counters(self) -> list[EnergyCounter]:
-        """One for each CPU package."""
+        """Return one energy counter for each CPU package."""
         return []
 
     def huge_page_environment(self) -> dict[str, str]:
-        """Variables that give a program huge pages, where it would not have them anyway."""
+        """Return the variables that give a program huge pages, if it has to ask for them."""
         return {}
 
     def may_raise_priority(self) -> bool:

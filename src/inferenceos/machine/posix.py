@@ -11,8 +11,8 @@ from inferenceos.machine.platform import Platform
 
 assert sys.platform != "win32"
 
-# Leads a process group, and kills the whole group when its input ends. Only we hold the other
-# end of that pipe, so the kernel closes it even if we are killed outright.
+# This shell leads a process group, and kills the whole group when its input ends. Only we hold the
+# other end of that pipe, so the kernel closes it even if we get SIGKILL.
 _GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
 
 
@@ -42,6 +42,6 @@ class Posix(Platform):
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
     def may_raise_priority(self) -> bool:
-        # The limit counts down from nice 20; the engine's "medium" priority is nice -5.
+        # The engine's "medium" priority is nice -5, and RLIMIT_NICE counts down from nice 20.
         nice_limit = getattr(resource, "RLIMIT_NICE", None)
         return nice_limit is not None and resource.getrlimit(nice_limit)[0] >= 25

@@ -1,4 +1,4 @@
-"""Live readings, taken often enough to judge a run and lightly enough not to disturb it."""
+"""Samples the machine's load during a run, cheaply enough not to disturb the run."""
 
 import contextlib
 import threading
@@ -20,11 +20,12 @@ T = TypeVar("T")
 
 
 class Reading(Record):
-    """The machine over one interval. Shares are of the CPUs that we may use."""
+    """The machine's state over one interval. Loads are shares of the CPUs that we may use."""
 
     power_source: PowerSource | None = None
     clock_ratio: float | None = None
     foreign_load: float | None = None
+    """The CPU load from programs other than InferenceOS and its engine."""
     steal: float | None = None
     throttled: float | None = None
     gpus: tuple[GpuReading, ...] = ()
@@ -40,7 +41,10 @@ class _Counters:
 
 
 class Meter:
-    """Each reading covers the time since the one before. `ours` is not foreign load."""
+    """Takes readings, each of which covers the time since the previous one.
+
+    The CPU time of this process and of `ours` does not count as foreign load.
+    """
 
     def __init__(self, ours: Sequence[psutil.Process] = ()) -> None:
         self._ours = [psutil.Process(), *ours]
@@ -95,7 +99,7 @@ def sampling(ours: Sequence[psutil.Process]) -> contextlib.AbstractContextManage
 
 @contextlib.contextmanager
 def repeatedly(read: Callable[[], T], seconds: float) -> Iterator[list[T]]:
-    """Fills the list for as long as the block runs."""
+    """Call `read` at this interval while the block runs, and append the results to the list."""
     done, readings = threading.Event(), list[T]()
 
     def sample() -> None:

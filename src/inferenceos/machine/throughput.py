@@ -1,4 +1,4 @@
-"""How fast this machine reads memory and multiplies, which cap generation and prompt reading."""
+"""Measures memory bandwidth, which limits decode, and arithmetic speed, which limits prefill."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from inferenceos.machine.host import host
 from inferenceos.units import GIB
 
-_BUFFER_BYTES = GIB  # Past the largest caches.
+_BUFFER_BYTES = GIB  # This is larger than any CPU cache.
 _PASSES = 4
-_MATRIX = 1536
+_MATRIX_SIZE = 1536
 
 
 def measure_bandwidth(threads: int) -> float:
-    """Bytes a second, the best of a few passes. numpy releases the GIL while it scans."""
+    """Return the bytes read per second in the best pass. numpy releases the GIL while it scans."""
     import numpy as np
 
     words = min(_BUFFER_BYTES, host.available_memory_bytes() // 4) // 8 // threads
@@ -27,12 +27,12 @@ def measure_bandwidth(threads: int) -> float:
 
 
 def measure_arithmetic() -> float:
-    """Operations a second in a large matrix product, on every core: the best of a few."""
+    """Return the FLOPS of a large matrix product on all cores, in the best of several runs."""
     import numpy as np
 
-    matrix, seconds = np.ones((_MATRIX, _MATRIX), np.float32), []
+    matrix, seconds = np.ones((_MATRIX_SIZE, _MATRIX_SIZE), np.float32), []
     for _ in range(2 * _PASSES):
         started = time.perf_counter()
         np.matmul(matrix, matrix)
         seconds.append(time.perf_counter() - started)
-    return 2 * _MATRIX**3 / min(seconds)
+    return 2 * _MATRIX_SIZE**3 / min(seconds)

@@ -1,4 +1,4 @@
-"""What an engine and the machine did while some requests ran."""
+"""Measures the CPU, memory, disk and GPU use of an engine and the machine while requests run."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ _MEMORY_INTERVAL_SECONDS = 0.1
 
 
 class Usage(Record):
-    """Shares are of the time. None means that it could not be read."""
+    """Resource use over a period. Shares are of that period, and None means unreadable."""
 
     busy_by_cpu: tuple[float, ...] = ()
     engine_cpus: float | None = None
@@ -28,11 +28,11 @@ class Usage(Record):
     available_memory_bytes: int | None = None
     sampled_peak_bytes: int | None = None
     peak_memory_bytes: int | None = None
-    """The samples' peak, or the system's own record if that is higher."""
+    """The sampled peak, or the peak that the system recorded if that is higher."""
     final_memory_bytes: int | None = None
     efficiency_mode: bool | None = None
     gpu_busy: float | None = None
-    """Of the busiest GPU."""
+    """The utilisation of the busiest GPU. The next two fields are for the same GPU."""
     gpu_memory_busy: float | None = None
     gpu_free_bytes: int | None = None
     gpu_spilled_bytes: int | None = None
@@ -40,7 +40,7 @@ class Usage(Record):
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:
-    """An engine may be a wrapper, or do its work in a child."""
+    """Return the process and its descendants, since an engine may do its work in a child."""
     with contextlib.suppress(psutil.Error):
         return [process, *process.children(recursive=True)]
     return []
@@ -88,27 +88,34 @@ class _Counters(NamedTuple):
 
 @contextlib.contextmanager
 def watching(process: psutil.Process | None) -> Iterator[Callable[[], Usage]]:
-    """Yields a function that sums up the time so far. Without the process, no load is foreign."""
+    """Sample while the block runs, and yield a function that returns the usage so far.
+
+    Without the engine's process, foreign load cannot be told from its own, and is left unknown.
+    """
     engine = family(process) if process else []
     started, before, meter = time.perf_counter(), _Counters.of(engine), Meter(engine)
     psutil.cpu_percent(percpu=True)
 
     def usage() -> Usage:
-        seconds, whole, final = time.perf_counter() - started, meter.read(), resident_bytes(engine)
+        seconds, overall, final = (
+            time.perf_counter() - started,
+            meter.read(),
+            resident_bytes(engine),
+        )
         cpu, faults, disk, stalled = (
             None if old is None or new is None else max(0.0, new - old) / seconds
             for old, new in zip(before, _Counters.of(engine), strict=True)
         )
-        sampled = max(filter(None, [*sizes, final]), default=None)
+        sampled = max(filter(None, [*resident_sizes, final]), default=None)
         recorded = peak_memory_bytes(process) if process else None
-        by_gpu = zip(*(each.gpus for each in (*readings, whole)), strict=False)
-        gpu = max(by_gpu, key=lambda seen: sum(each.busy or 0 for each in seen), default=())
+        by_gpu = zip(*(each.gpus for each in (*readings, overall)), strict=False)
+        gpu = max(by_gpu, key=lambda samples: sum(each.busy or 0 for each in samples), default=())
         spilled = _total(engine, lambda each: host.spilled_gpu_bytes(each.pid))
         return Usage(
             busy_by_cpu=tuple(share / 100 for share in psutil.cpu_percent(percpu=True)),
             engine_cpus=cpu,
-            foreign_load=None if cpu is None else whole.foreign_load,
-            throttled=whole.throttled if engine else None,
+            foreign_load=None if cpu is None else overall.foreign_load,
+            throttled=overall.throttled if engine else None,
             faults_per_second=faults,
             disk_bytes_per_second=disk,
             memory_stall=stalled,
@@ -126,7 +133,7 @@ def watching(process: psutil.Process | None) -> Iterator[Callable[[], Usage]]:
 
     with (
         sampling(engine) as readings,
-        repeatedly(lambda: resident_bytes(engine), _MEMORY_INTERVAL_SECONDS) as sizes,
+        repeatedly(lambda: resident_bytes(engine), _MEMORY_INTERVAL_SECONDS) as resident_sizes,
     ):
         yield usage
 

@@ -1,4 +1,4 @@
-"""Windows's structures and counter names, read by code that runs, and is tested, anywhere."""
+"""Parses Windows structures and counter names. It calls no Windows API, so tests run anywhere."""
 
 import re
 import struct
@@ -25,7 +25,7 @@ def parse_cores(data: bytes) -> list[Core]:
 
 
 def gpu_loads(percent_by_instance: Mapping[str, float]) -> dict[str, float]:
-    """For each adapter, its busiest engine over all processes, as Task Manager shows it."""
+    """Return each adapter's load as Task Manager shows it: that of its busiest GPU engine."""
     by_engine: dict[tuple[str, str], float] = defaultdict(float)
     for instance, percent in percent_by_instance.items():
         if name := _GPU_ENGINE.match(instance):

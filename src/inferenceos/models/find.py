@@ -1,4 +1,4 @@
-"""Turns what the user typed, or nothing, into a model."""
+"""Finds the model that the user named, or offers a choice if they named none."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,9 @@ _OLLAMA_ADVICE = "Get read access to Ollama's folder; on Linux, join the group `
 
 
 def find_model(reference: str, cache: Path, dialogue: Dialogue) -> Model:
-    """A path, else an installed Ollama name, else a Hugging Face `owner/repo[:quant]`."""
+    """Try the reference as a path, then an Ollama name, then a Hugging Face
+    `owner/repo[:quant]`.
+    """
     path = Path(reference).expanduser()
     # Unlike Path.exists, this raises no error in a folder that we may not read.
     if os.path.exists(path) or path.is_absolute() or path.suffix.lower() == ".gguf":  # noqa: PTH110
@@ -48,7 +50,7 @@ def _unreadable_ollama_advice() -> str:
 
 
 def offer_model(cache: Path, dialogue: Dialogue) -> Model:
-    """Lets the user pick among the models here; with none, or no user, takes the starter."""
+    """Let the user pick a local model. Use the starter if there is none, or nobody to ask."""
     if found := local_models(cache):
         names = [*(model.name for model in found), f"the starter, {hub.STARTER}"]
         choice = dialogue.choose("Which model?", names)

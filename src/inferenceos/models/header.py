@@ -1,4 +1,4 @@
-"""Reads one GGUF file's header. Vocabularies are stepped over, never decoded."""
+"""Reads one GGUF file's header. Vocabularies are skipped for speed, and decoded only on request."""
 
 import hashlib
 import math
@@ -19,7 +19,8 @@ MAX_LAYERS = 4096
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-# The engine lets a draft's first few tokens, and the very end of its vocabulary, differ.
+# Vocabularies are compared on these tokens only, because the engine lets a draft model's first few
+# and last few tokens differ.
 _COMPARED_TOKENS = range(5, 20_000)
 
 # Type id: name, elements in a block, bytes in a block.
@@ -34,7 +35,7 @@ TENSOR_TYPES = {
     29: ("iq1_m", 256, 56), 30: ("bf16", 1, 2), 34: ("tq1_0", 256, 54), 35: ("tq2_0", 256, 66),
     39: ("mxfp4", 32, 17), 40: ("nvfp4", 64, 36), 41: ("q1_0", 128, 18),
 }  # fmt: skip
-_MARK_TOKENS = 64
+_SAMPLE_TOKENS = 64
 
 
 class Tensor(NamedTuple):
@@ -45,6 +46,10 @@ class Tensor(NamedTuple):
 
 
 class LongArray(NamedTuple):
+    """Stands for a metadata array that was skipped. A list of strings has a digest and an
+    offset.
+    """
+
     length: int
     digest: str | None = None
     offset: int = 0
@@ -57,12 +62,12 @@ class Header:
     size_bytes: int
 
 
-class _Cut(Exception):
+class _Truncated(Exception):
     """The file ends too soon."""
 
 
 class _Damaged(Exception):
-    """The header cannot be right."""
+    """The header holds an impossible value."""
 
 
 def read_header(path: Path) -> Header:
@@ -74,15 +79,15 @@ def read_header(path: Path) -> Header:
                 return _Reader(data).header()
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-    except (_Cut, struct.error, OverflowError) as error:
-        detail = error if isinstance(error, _Cut) else "it ends inside its header"
+    except (_Truncated, struct.error, OverflowError) as error:
+        detail = error if isinstance(error, _Truncated) else "it ends inside its header"
         raise BadInput(f"{path} is incomplete: {detail}. Download it again.") from error
     except _Damaged as error:
         raise BadInput(f"{path} has a damaged header: {error}. Download it again.") from error
 
 
 def read_strings(path: Path, array: LongArray) -> list[str]:
-    """A list that reading the header skipped."""
+    """Read a list of strings that `read_header` skipped."""
     return [each.decode(errors="replace") for each in _raw_strings(path, array)]
 
 
@@ -92,18 +97,20 @@ def _raw_strings(path: Path, array: LongArray) -> list[bytes]:
         return [file.read(int.from_bytes(file.read(8), "little")) for _ in range(array.length)]
 
 
-def vocabulary_mark(path: Path, tokens: LongArray) -> bytes:
-    """A few tokens as they are stored, which any file with the same tokenizer holds too."""
+def vocabulary_sample(path: Path, tokens: LongArray) -> bytes:
+    """Return the stored bytes of a few tokens, which any file with the same tokenizer also has."""
     first = min(tokens.length, _COMPARED_TOKENS.start)
-    raw = _raw_strings(path, tokens._replace(length=min(tokens.length, first + _MARK_TOKENS)))
+    raw = _raw_strings(path, tokens._replace(length=min(tokens.length, first + _SAMPLE_TOKENS)))
     return b"".join(len(each).to_bytes(8, "little") + each for each in raw[first:])
 
 
-def holds_mark(path: Path, mark: bytes) -> bool:
-    """Far quicker than reading a header, which walks the whole vocabulary."""
+def has_vocabulary_sample(path: Path, sample: bytes) -> bool:
+    """Whether the file has this `vocabulary_sample`. This is far quicker than reading its
+    header.
+    """
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         key = data.find(b"tokenizer.ggml.tokens", 0, MAX_TEXT_BYTES)
-        return key >= 0 and data.find(mark, key, key + (1 << 16)) >= 0
+        return key >= 0 and data.find(sample, key, key + (1 << 16)) >= 0
 
 
 def _not_gguf(start: bytes) -> str | None:
@@ -170,7 +177,7 @@ class _Reader:
             tensors.append(Tensor(name, type_name, elements, size))
             needed = max(needed, data_start + offset + size)
         if needed > len(self._data):
-            raise _Cut(f"it has {len(self._data):,} of {needed:,} bytes")
+            raise _Truncated(f"it has {len(self._data):,} of {needed:,} bytes")
         return tensors
 
     def _value(self, kind: int) -> Any:
@@ -192,16 +199,16 @@ class _Reader:
         if self._strings > MAX_STRINGS:
             raise _Damaged(f"it holds over {MAX_STRINGS:,} strings")
         data, at, length_at = self._data, self._at, struct.Struct("<Q").unpack_from
-        marks, done = [], 0
+        offsets, done = [], 0
         for stop in (min(count, _COMPARED_TOKENS.start), min(count, _COMPARED_TOKENS.stop), count):
             for _ in range(stop - done):
                 at += 8 + length_at(data, at)[0]
-            marks.append(at)
+            offsets.append(at)
             done = stop
         if at - self._at > MAX_TEXT_BYTES:
             raise _Damaged("a list of strings is absurdly long")
         start, self._at = self._at, at
-        return LongArray(count, hashlib.sha256(data[marks[0] : marks[1]]).hexdigest(), start)
+        return LongArray(count, hashlib.sha256(data[offsets[0] : offsets[1]]).hexdigest(), start)
 
     def _scalar_code(self, kind: int) -> str:
         if kind not in _SCALARS:

@@ -14,7 +14,7 @@ STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE = re.compile(r"(?:hf\.co/)?([\w][\w.-]*/[\w][\w.-]*)(?::([\w.-]+))?", re.ASCII)
 
 _CONVERTIBLE = re.compile(r"HuggingFaceTB/(SmolLM2-(?:135M|360M|1\.7B)-Instruct)")
-_USUAL_QUANT = "Q4_K_M"  # What llama.cpp takes when a reference names none.
+_USUAL_QUANT = "Q4_K_M"  # This is llama.cpp's default too.
 
 
 def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -> Path:
@@ -34,7 +34,7 @@ def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -
 
 
 def pick_files(names: Iterable[str], quant: str | None) -> list[str]:
-    """Every shard of the first model of that quantization, or of any."""
+    """Return all shards of the first model with this quantization, or with any if it is None."""
     label = re.compile(rf"(^|[-_./]){re.escape(quant)}[-./]" if quant else "", re.IGNORECASE)
     models = [n for n in sorted(names) if n.lower().endswith(".gguf") and "mmproj" not in n.lower()]
     first = next(filter(label.search, models), None)
@@ -50,7 +50,7 @@ def _published_files(repository: str, quant: str | None) -> list[str]:
         names = huggingface_hub.list_repo_files(repository)
     except Exception as error:  # The library passes on whatever its HTTP client raises.
         raise BadInput(
-            f"{repository} is no file here, no installed Ollama model, and Hugging Face did not "
+            f"{repository} is not a local file or an Ollama model, and Hugging Face did not "
             f"list it ({str(error).splitlines()[0]}). Check the name, or log in for a gated model."
         ) from error
     files = pick_files(names, quant or _USUAL_QUANT) or pick_files(names, quant)

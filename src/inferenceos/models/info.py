@@ -29,7 +29,9 @@ class ModelInfo(Record):
     context: int
     kv_type: str
     kv_cache_bytes: int
-    """Predicted from the file, at the engine's default slots; it includes recurrent state."""
+    """The size predicted from the file for the engine's default slots, including recurrent
+    state.
+    """
 
 
 def _role(name: str) -> str:

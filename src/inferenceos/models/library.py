@@ -1,7 +1,7 @@
 """The models that are already on this machine.
 
 These folders belong to other programs, and we may not be allowed into them. `glob` and `os.path`
-pass over such places, where the methods of `Path` raise an error.
+skip unreadable paths, whereas the methods of `Path` raise an error.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import platformdirs
 
 from inferenceos.digests import files_digest
 from inferenceos.errors import BadInput
-from inferenceos.models.header import holds_mark, vocabulary_mark
+from inferenceos.models.header import has_vocabulary_sample, vocabulary_sample
 from inferenceos.models.model import SHARD_NAME, Model, open_model
 
 _OLLAMA_REGISTRY = "registry.ollama.ai/"
@@ -29,7 +29,7 @@ class LocalModel(NamedTuple):
 
 
 def local_models(cache: Path) -> list[LocalModel]:
-    """By name only; no file is opened, so some may prove not to be models."""
+    """List the models by their file names. No GGUF is opened, so some may not be valid models."""
     files = [path for folder in _gguf_folders(cache) for path in _ggufs(files_under(folder))]
     found = [LocalModel(path.name, path) for path in files] + list(ollama_models())
     readable = (model for model in found if _is_readable_file(model.path))
@@ -37,7 +37,7 @@ def local_models(cache: Path) -> list[LocalModel]:
 
 
 def neighbours(path: Path, cache: Path) -> list[Path]:
-    """Model files beside `path`, then those in the usual folders."""
+    """List the model files in the same folder as `path`, and then those in the usual folders."""
     known = [model.path for model in local_models(cache)]
     beside = filter(_is_readable_file, _ggufs(matching(path.parent, "*")))
     return list(dict.fromkeys([*beside, *known]))
@@ -71,22 +71,28 @@ def find_by_digest(
 
 
 def drafts_for(model: Model, cache: Path) -> Iterator[Model]:
-    """Models with the same tokenizer and at most a third of the work a token, smallest first."""
+    """Yield the possible draft models, smallest first.
+
+    They have the same tokenizer, and at most about a third of the bytes that `model` reads per
+    token.
+    """
     if model.vocabulary is None:
         return
-    sizes, mark = {}, vocabulary_mark(model.path, model.vocabulary)
+    sizes, sample = {}, vocabulary_sample(model.path, model.vocabulary)
     for path in set(neighbours(model.path, cache)) - {model.path}:
         with contextlib.suppress(OSError):
             sizes[path] = path.stat().st_size
     for path in sorted(sizes, key=lambda each: (sizes[each], each)):
         if 0 < sizes[path] * 3 <= model.bytes_per_token * 1.1:
             with contextlib.suppress(BadInput, OSError):
-                if holds_mark(path, mark) and model.shares_tokenizer(draft := open_model(path)):
+                if has_vocabulary_sample(path, sample) and model.shares_tokenizer(
+                    draft := open_model(path)
+                ):
                     yield draft
 
 
 def hub_cache() -> Path:
-    """As huggingface_hub finds it; importing that takes longer than reading a header."""
+    """Find the Hugging Face cache as huggingface_hub does, without the cost of importing it."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
     return Path(os.environ.get("HF_HUB_CACHE") or home / "hub")
@@ -146,7 +152,7 @@ def ollama_name(manifest: Path) -> str:
 
 
 def ollama_layers(manifest: Path) -> list[tuple[str, Path]]:
-    """Each part of an Ollama model, such as its model, template or system, with its file."""
+    """List an Ollama model's parts, such as "model", "template" or "system", with their files."""
     blobs = manifest.parents[4] / "blobs"
     return [
         (each["mediaType"].rpartition(".")[2], blobs / Path(each["digest"].replace(":", "-")).name)

@@ -1,4 +1,4 @@
-"""The cache that llama.cpp allocates for a model, from the file alone."""
+"""Predicts the size of the KV cache that llama.cpp allocates, from the model's header alone."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ CELL_PADDING = 256
 DEFAULT_BATCH, DEFAULT_MICRO_BATCH = 2048, 512
 
 _BLOCKS = {name: (block, size) for name, block, size in TENSOR_TYPES.values()}
-# The period of windowed and full layers is in the engine's code, not in these models' files.
+# In these architectures, one layer in every N has full attention and the rest have a sliding
+# window. N is in the engine's code, and not in the model's file.
 _WINDOW_PERIODS = {
     "afmoe": 4, "cohere2": 4, "cohere2moe": 4, "exaone-moe": 4, "exaone4": 4, "gemma2": 2,
     "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "laguna": 4, "llama4": 4, "mellum": 4, "olmo2": 4,
@@ -42,7 +43,7 @@ def cache_bytes(model: Model, shape: CacheShape) -> int:
 
 
 def layer_cache_bytes(model: Model, shape: CacheShape) -> list[int]:
-    """Attention cache plus recurrent state, for each layer."""
+    """Return the bytes of KV cache plus recurrent state for each layer."""
     state = _state_bytes(model) * shape.slots
     recurrent = recurrent_layers(model)
     main_layers = model.layer_count - model.number("nextn_predict_layers")
@@ -58,7 +59,7 @@ def kv_heads(model: Model) -> list[int]:
 
 
 def head_sizes(model: Model, windowed: bool = False) -> tuple[int, int]:
-    """The width of one head's key and value. With MLA, only the compressed key is cached."""
+    """Return the width of one head's key and value. With MLA, only the compressed key is cached."""
     heads = model.number("attention.head_count")
     plain = model.number("embedding_length") // heads if heads else 0
     key = model.number("attention.key_length", plain)
@@ -123,7 +124,7 @@ def _attention_bytes(model: Model, shape: CacheShape) -> list[int]:
 
 
 def _cached_layers(model: Model) -> list[bool]:
-    """Layers with an attention cache of their own."""
+    """Return whether each layer has a KV cache of its own."""
     owners = model.layer_count - model.number("attention.shared_kv_layers")
     if model.architecture == "gemma3n":
         owners = 20
@@ -137,7 +138,7 @@ def _cached_layers(model: Model) -> list[bool]:
 
 
 def _state_bytes(model: Model) -> int:
-    """One recurrent layer's state for one slot, in float32."""
+    """Return the bytes of one recurrent layer's float32 state for one slot."""
     number, width = model.number, model.number("embedding_length")
     if head := number("wkv.head_size"):
         return 4 * width * (number("token_shift_count", 2) + head)

@@ -22,7 +22,7 @@ class Model:
     metadata: dict[str, Any]
     tensors: list[Tensor]
     manifest: str | None = None
-    """Ollama's, for a model that was named as one of its own."""
+    """The path of its Ollama manifest, if the user named it as an Ollama model."""
 
     @property
     def path(self) -> Path:
@@ -41,7 +41,7 @@ class Model:
         return str(self.metadata.get("general.name") or self.path.stem)[:120]
 
     def number(self, key: str, default: int = 0) -> int:
-        """One of the architecture's own numbers; the largest, where layers differ."""
+        """Return the metadata value `<architecture>.<key>`, or the largest if layers differ."""
         return max(self._numbers(key, default), default=default)
 
     def per_layer(self, key: str, default: int = 0) -> list[int]:
@@ -65,7 +65,7 @@ class Model:
 
     @property
     def head_layers(self) -> int:
-        """Multi-token heads, which are counted as layers but only draft."""
+        """The number of multi-token prediction layers. `layer_count` includes them."""
         has_weights = any(".nextn." in tensor.name for tensor in self.tensors)
         return self.number("nextn_predict_layers") if has_weights else 0
 
@@ -93,7 +93,7 @@ class Model:
 
     @cached_property
     def output_bytes(self) -> int:
-        """With tied embeddings, the input table is also the output layer."""
+        """The size of the output layer, which is the input table if the embeddings are tied."""
         sizes = {tensor.name: tensor.size_bytes for tensor in self.tensors}
         return sizes.get("output.weight", sizes.get("token_embd.weight", 0))
 
@@ -108,7 +108,7 @@ class Model:
 
     @cached_property
     def bytes_per_token(self) -> int:
-        """The weights that one generated token reads: no input table, only the chosen experts."""
+        """The bytes read to decode one token, without the input table and inactive experts."""
         share = self.active_expert_share
         return self.output_bytes + sum(
             round(tensor.size_bytes * (share if EXPERT_TENSOR.match(tensor.name) else 1))
@@ -118,7 +118,7 @@ class Model:
 
     @cached_property
     def operations_per_token(self) -> int:
-        """To read one prompt token: a multiplication and an addition for each weight in use."""
+        """The operations to prefill one token: a multiply and an add for each active weight."""
         share = self.active_expert_share
         return 2 * sum(
             round(tensor.elements * (share if EXPERT_TENSOR.match(tensor.name) else 1))
@@ -141,7 +141,7 @@ class Model:
 
 
 def label_of(path: str, manifest: str | None) -> str:
-    """What its owner calls a model. Ollama names its files by their digests."""
+    """Return the name that the user knows: the file's, or `name:tag` for an Ollama model."""
     return ":".join(Path(manifest).parts[-2:]) if manifest else Path(path).name
 
 

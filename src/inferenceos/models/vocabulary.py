@@ -1,4 +1,4 @@
-"""A model's tokens as bytes, for an engine that speaks only text."""
+"""An approximate tokenizer, for engines whose API takes only text."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,8 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_MARKER = re.compile(r"(<[^<>\s]+>)")  # Such as <|im_end|>; no match may run into one.
+# Text is split at special tokens such as <|im_end|>, so that no match overlaps one.
+_MARKER = re.compile(r"(<[^<>\s]+>)")
 _LONGEST_MATCH = 40
 
 
@@ -20,18 +21,20 @@ class Vocabulary:
     def __init__(self, model: Model) -> None:
         if model.vocabulary is None:
             raise EngineFailure(f"{model.path} has no vocabulary.")
-        said = {key.removeprefix("tokenizer.ggml."): v for key, v in model.metadata.items()}
-        byte_level = said.get("model") == "gpt2"
+        tokenizer = {key.removeprefix("tokenizer.ggml."): v for key, v in model.metadata.items()}
+        byte_level = tokenizer.get("model") == "gpt2"
         self._pieces = [_bytes(t, byte_level) for t in read_strings(model.path, model.vocabulary)]
         self.ids = {piece: number for number, piece in enumerate(self._pieces)}
-        usual = said.get("model") == "llama" or said.get("pre") == "llama-bpe"
-        self.start: int | None = (
-            said.get("bos_token_id") if said.get("add_bos_token", usual) else None
+        bos_by_default = tokenizer.get("model") == "llama" or tokenizer.get("pre") == "llama-bpe"
+        self.bos_token: int | None = (
+            tokenizer.get("bos_token_id")
+            if tokenizer.get("add_bos_token", bos_by_default)
+            else None
         )
-        """The token that the engine puts before every prompt."""
+        """The token that the engine puts before every prompt, if any."""
 
-    def cut(self, text: str) -> list[int]:
-        """By longest match. It loses no text, but may not be the model's own way to cut it."""
+    def tokenize(self, text: str) -> list[int]:
+        """Tokenize by longest match. The result may differ from the model's own tokenization."""
         return [token for part in _MARKER.split(text) for token in self._longest(part.encode())]
 
     def _longest(self, data: bytes) -> Iterator[int]:
@@ -42,7 +45,7 @@ class Vocabulary:
                 yield self.ids[data[at:end]]
             at = end or at + 1
 
-    def join(self, tokens: Sequence[int]) -> str:
+    def detokenize(self, tokens: Sequence[int]) -> str:
         return b"".join(self._pieces[token] for token in tokens).decode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""Every setting: from a flag, else an INFERENCEOS_* variable, else .env, else the settings file."""
+"""All settings. Flags override INFERENCEOS_* variables, then .env, then the settings file."""
 
 import os
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class Settings(BaseSettings):
     gpu: int | None = Field(None, ge=0)
     rpc: str | None = Field(None, pattern=r"^\w[\w.-]*:\d{1,5}(,\w[\w.-]*:\d{1,5})*$")
     reserve_vram: int = Field(512, ge=0, le=1 << 20)
-    """MiB."""
+    """The GPU memory to leave free, in MiB."""
     port: int = Field(8080, ge=0, le=65535)
     api_key_file: Path | None = None
 
@@ -107,7 +107,7 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """The library's own reader of .env would trust every line, and expand variables."""
+        """Use our own .env reader, since pydantic's trusts every line and expands variables."""
         from_files = files.read_settings_file(cls.model_fields) | files.read_dot_env().values
         return init_settings, env_settings, InitSettingsSource(settings_cls, from_files)
 
@@ -193,7 +193,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(**options: Any) -> Settings:
-    """Options that are None count as not given."""
+    """Load the settings, with these options on top. An option that is None is ignored."""
     if unknown := options.keys() - Settings.model_fields.keys():
         raise BadInput(f"There is no option named {', '.join(sorted(unknown))}.")
     try:

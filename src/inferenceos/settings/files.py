@@ -1,4 +1,4 @@
-"""The two files of settings: the user's own, and the current folder's .env, which is anyone's."""
+"""Reads the user's settings file, which is trusted, and the current folder's .env, which is not."""
 
 import io
 import json
@@ -20,26 +20,29 @@ DOT_ENV = Path(".env")
 HARMLESS = frozenset(
     {"concurrency", "context", "duration", "effort", "goal", "gpu", "port", "skip", "time"}
 )
-"""What a .env may set. None names a program, host or file, deletes, consents or drops a check."""
+"""The settings that a .env may set.
+
+None of them names a program, host or file, deletes anything, gives consent or disables a check.
+"""
 BUILT_IN_WORKLOADS = frozenset({"agent", "chat", "edit", "long", "mixed"})
 
 _MAX_BYTES = MIB
-_MOST_NAMED = 20
+_MAX_IGNORED_TO_LIST = 20
 _OUR_LINE = re.compile(rf"(?:export\s+)?'?{PREFIX}(\w{{1,40}})", re.IGNORECASE | re.ASCII)
 
 
 class DotEnv(NamedTuple):
     values: dict[str, str]
     ignored: list[str]
-    """The variables that it may not set."""
+    """The variables that the file has but is not allowed to set."""
 
 
 class _Line(NamedTuple):
     number: int
     setting: str | None
-    """None if the line is for another program."""
+    """The setting's name, or None if the line is for another program."""
     value: str | None
-    """None if the line is not NAME=value."""
+    """The value, or None if the line is not of the form NAME=value."""
 
 
 def variable_for(setting: str) -> str:
@@ -51,7 +54,7 @@ def settings_file() -> Path:
 
 
 def read_dot_env() -> DotEnv:
-    """Take the harmless values. The file may be another project's, so nothing in it is an error."""
+    """Read the harmless values. The file may be another project's, so bad lines are not errors."""
     try:
         # Some password managers make .env a pipe, and reading that would wait for them.
         usable = DOT_ENV.is_file() and DOT_ENV.stat().st_size <= _MAX_BYTES
@@ -66,7 +69,7 @@ def read_dot_env() -> DotEnv:
             values[setting] = value
         elif value is None or value != os.environ.get(variable_for(setting)):
             ignored[variable_for(setting)] = True
-    return DotEnv(values, list(ignored)[:_MOST_NAMED])
+    return DotEnv(values, list(ignored)[:_MAX_IGNORED_TO_LIST])
 
 
 def _is_harmless(setting: str, value: str) -> bool:
@@ -118,13 +121,13 @@ def _paths(line: _Line) -> list[Path]:
 
 
 def _read_text(path: Path, errors: str) -> str:
-    """Windows PowerShell writes UTF-16, and Notepad may add a byte-order mark."""
+    """Detect the encoding, since PowerShell writes UTF-16 and Notepad may add a byte-order mark."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data), errors)
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    """The parser is used directly, because `dotenv_values` prints warnings."""
+    """Parse the lines with dotenv's parser directly, because `dotenv_values` prints warnings."""
     for key, value, (source, number), malformed in parse_stream(io.StringIO(text, newline=None)):
         if key or malformed:
             # The parser counts the blank lines above a line as part of it.

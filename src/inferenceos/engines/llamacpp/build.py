@@ -1,4 +1,4 @@
-"""One llama-server program, and what it can do, learned by asking it."""
+"""One llama-server build. Its flags and CPU features are found by running it."""
 
 import contextlib
 import mmap
@@ -36,9 +36,10 @@ from inferenceos.units import MIB
 _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
 _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _ESTIMATE_SECONDS = 60
-_SLOTS = "--slot-save-path"
-_TRACE = ("-lv", "4")
-# These take llama-server's main flags, but log and behave differently. Each has a mark in its help.
+_SLOT_SAVE_PATH = "--slot-save-path"
+_VERBOSE_LOG_FLAGS = ("-lv", "4")
+# These forks accept llama-server's main flags, but log and behave differently. Each is recognised
+# by a string in its --help.
 _FORKS = {"ik_llama.cpp": "--run-time-repack", "llamafile": "llamafile", "KoboldCpp": "koboldcpp"}
 
 
@@ -49,7 +50,7 @@ def program_in(folder: Path, name: str = "llama-server") -> Path | None:
 
 
 def _option_variables() -> list[str]:
-    """Variables that would set the engine's flags behind our back."""
+    """List the environment variables that llama-server would read as flags."""
     prefixes = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY")
     return sorted(name for name in os.environ if name.upper().startswith(prefixes))
 
@@ -60,7 +61,7 @@ def clean_environment() -> dict[str, str]:
 
 
 def _environment(launch: Launch | None, key: str | None = None) -> dict[str, str]:
-    # Other users can read a command line, but not an environment.
+    # The key goes in the environment, because other users can read a command line.
     variables = {
         **clean_environment(),
         **(launch.environment if launch else {}),
@@ -97,19 +98,19 @@ class LlamaBuild:
         )
         self.cpu_features = self._probed.cpu_features
 
-    def _probe_once(self, note: Path) -> _Probed:
+    def _probe_once(self, cache_file: Path) -> _Probed:
         with contextlib.suppress(OSError, ValueError):
-            return _Probed.model_validate_json(note.read_bytes())
+            return _Probed.model_validate_json(cache_file.read_bytes())
         probed = self._probe()
         with self._files[0].open("rb") as file:
-            # What a wrapper script starts can change while the script does not.
+            # Do not cache a wrapper script's result: the program that it starts can change.
             if file.read(2) != b"#!":
-                write_text(note, probed.model_dump_json())
+                write_text(cache_file, probed.model_dump_json())
         return probed
 
     def _probe(self) -> _Probed:
         try:
-            usage = self._ask("--help")
+            usage = self._run("--help")
         except EngineFailure as error:
             raise BadInput(f"{error} --engine takes a llama-server program.") from error
         if fork := next((name for name, mark in _FORKS.items() if mark in usage), None):
@@ -120,15 +121,16 @@ class LlamaBuild:
                 f"{self.program} is not an engine that InferenceOS knows: it is neither Ollama nor "
                 f"a working llama-server. It said: {log.cause_of_failure(usage) or 'nothing'}"
             )
-        # A build names its CPU features before it looks for the model. Newer builds log that, and
-        # the details of a load, only at level 4, and say so. In older ones level 4 floods the log.
+        # A build logs its CPU features before it opens the model, so no real model is needed. Newer
+        # builds log them, and the details of a load, only at verbosity 4, and print a hint about
+        # -lv. In older builds, verbosity 4 floods the log.
         no_model = ("--model", os.devnull, "--host", LOOPBACK, "--port", "0")
-        plain = self._ask(*no_model)
-        log_flags = _TRACE if "adjust with the `-lv N`" in plain else ()
-        features = log.cpu_features(plain) or log.cpu_features(self._ask(*no_model, *log_flags))
+        plain = self._run(*no_model)
+        log_flags = _VERBOSE_LOG_FLAGS if "adjust with the `-lv N`" in plain else ()
+        features = log.cpu_features(plain) or log.cpu_features(self._run(*no_model, *log_flags))
         return _Probed(flags=known, cpu_features=features, log_flags=log_flags)
 
-    def _ask(self, *arguments: str) -> str:
+    def _run(self, *arguments: str) -> str:
         return output_of([self.program, *arguments], clean_environment())
 
     def flag(self, *spellings: str) -> str:
@@ -184,11 +186,14 @@ class LlamaBuild:
         return False
 
     def objection_to(self, model: Model) -> str | None:
-        """It takes only the weights of an Ollama model, with the chat template inside them."""
+        """Name any part of an Ollama model that would be lost.
+
+        llama-server uses only the GGUF file and the chat template inside it.
+        """
         template = str(model.metadata.get("tokenizer.chat_template", ""))
         for kind, blob in ollama_layers(Path(model.manifest)) if model.manifest else ():
-            own_words = kind == "system" and blob.read_text("utf-8").strip() not in template
-            if own_words or kind in ("adapter", "projector", "messages"):
+            custom_system = kind == "system" and blob.read_text("utf-8").strip() not in template
+            if custom_system or kind in ("adapter", "projector", "messages"):
                 return f"it would lack the {kind} of the Modelfile"
             if kind == "template" and not template:
                 return "the weights have no chat template of their own"
@@ -207,19 +212,22 @@ class LlamaBuild:
         ]
 
     def estimate(self, launch: Launch) -> Estimate | None:
-        """The server reckons before it loads, draft and projector included; it is stopped there."""
+        """Start the server, and stop it as soon as it has logged its memory estimate.
+
+        The estimate comes before the weights are loaded, and includes any draft model or projector.
+        """
         if not self.has_flag("--fit-target"):
             return None
-        reckoned = threading.Event()
+        logged = threading.Event()
 
-        def listen(line: str) -> None:
+        def on_line(line: str) -> None:
             if "projected to use" in line:
-                reckoned.set()
+                logged.set()
 
         command = [*self._command(launch, port=0), "--fit", "on"]
-        with supervised(command, _environment(launch, secrets.token_urlsafe(32)), listen) as child:
+        with supervised(command, _environment(launch, secrets.token_urlsafe(32)), on_line) as child:
             deadline = time.monotonic() + _ESTIMATE_SECONDS
-            while not reckoned.wait(0.02) and child.wait(0) is None and time.monotonic() < deadline:
+            while not logged.wait(0.02) and child.wait(0) is None and time.monotonic() < deadline:
                 pass
             return log.parse_estimate(child.output)
 
@@ -230,7 +238,8 @@ class LlamaBuild:
         arguments = ["--model", str(launch.model.path)]
         # With a context of 0, the engine chooses.
         arguments += ["--ctx-size", str(launch.context * slots)] if launch.context else []
-        # The user's come first: --rpc makes devices that ours may name, and the first pattern wins.
+        # The user's flags come first: their --rpc adds devices that our flags may name, and the
+        # first matching --override-tensor pattern wins.
         arguments += launch.flags
         for flag, value in launch.options.items():
             arguments += [flag] if value is None else [flag, value]
@@ -238,8 +247,14 @@ class LlamaBuild:
 
     def _command(self, launch: Launch, port: int) -> list[str]:
         address = ("--host", LOOPBACK, "--port", str(port))
-        ours = [_SLOTS, str(launch.scratch)] if launch.scratch else []
-        return [self.program, *self.arguments(launch), *ours, *self._probed.log_flags, *address]
+        save_path = [_SLOT_SAVE_PATH, str(launch.scratch)] if launch.scratch else []
+        return [
+            self.program,
+            *self.arguments(launch),
+            *save_path,
+            *self._probed.log_flags,
+            *address,
+        ]
 
     def time_operations(
         self, launch: Launch, timeouts: Timeouts, request: Chat
@@ -247,7 +262,7 @@ class LlamaBuild:
         lines: list[str] = []
         timed = replace(launch, environment={**launch.environment, "GGML_VK_PERF_LOGGER": "1"})
         with self.serve(timed, timeouts, on_line=lines.append) as server:
-            lines.clear()  # The load ran the model too.
+            lines.clear()  # Discard the timings of the warm-up run during the load.
             server.chat(request, timeouts.stall_seconds)
         if not (seconds := log.operation_seconds(lines)):
             raise Unsupported("only a model on a Vulkan device has its operations timed")
@@ -257,11 +272,11 @@ class LlamaBuild:
     def serve(
         self, launch: Launch, timeouts: Timeouts, on_line: Callable[[str], None] = lambda _: None
     ) -> Iterator[Server]:
-        if _SLOTS in launch.flags or not self.has_flag(_SLOTS):
+        if _SLOT_SAVE_PATH in launch.flags or not self.has_flag(_SLOT_SAVE_PATH):
             launch = replace(launch, scratch=None)  # No prompt is saved in the user's own folder.
         port, key = free_port(), secrets.token_urlsafe(32)
         with supervised(self._command(launch, port), _environment(launch, key), on_line) as child:
-            # Only now, so that the engine loads while the HTTP library does.
+            # The HTTP library is slow to import, so it is imported while the engine loads.
             from inferenceos.engines.llamacpp.server import LlamaServer
 
             with contextlib.closing(
@@ -272,7 +287,10 @@ class LlamaBuild:
 
 
 def _program_files(program: Path) -> list[Path]:
-    """The program and its own libraries: builds all call themselves build 1, but these differ."""
+    """List the program and its libraries, which identify a build.
+
+    The version number cannot, because many builds report themselves as build 1.
+    """
     folders = (program.parent, program.parent.parent / "lib")
     paths = (path for folder in folders for path in folder.glob("*"))
     libraries = {p.resolve() for p in paths if _SHARED_LIBRARY.fullmatch(p.name) and p.is_file()}

@@ -1,4 +1,4 @@
-"""Chat with any llama-server, ours or the user's."""
+"""Sends chat requests to any llama-server, whether ours or the user's."""
 
 import json
 from typing import Any
@@ -13,8 +13,8 @@ class LlamaClient:
         self.url = http.url
         self.loaded = Loaded()
 
-    def described_by(self, properties: Any) -> dict[str, Any]:
-        """What the API says of the load, as fields of Loaded."""
+    def loaded_fields(self, properties: Any) -> dict[str, Any]:
+        """Return the fields of `Loaded` that the server's /props and /slots report."""
         slots = self._http.peek("/slots")
         return {
             "context": properties.get("default_generation_settings", {}).get("n_ctx"),
@@ -26,7 +26,8 @@ class LlamaClient:
         body = {**chat_body(request), "max_tokens": request.max_tokens, "stream": True}
         with self._http.failures(limit_seconds):
             arrivals = self._http.stream("/v1/chat/completions", body, limit_seconds)
-            return _reply([(at, json.loads(ln[6:])) for at, ln in arrivals if ln[:7] == "data: {"])
+            events = [(at, line) for at, line in arrivals if line.startswith("data: {")]
+            return _reply([(at, json.loads(line.removeprefix("data: "))) for at, line in events])
 
 
 def chat_body(request: Chat) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def _reply(events: list[tuple[float, Any]]) -> Reply:
         prompt_tokens=timings["prompt_n"] + timings.get("cache_n", 0),
         cached_tokens=timings.get("cache_n", 0),
         tokens=timings["predicted_n"],
-        # A reply with no visible text still had a first token: the stream opened with it.
+        # If the reply has no visible text, its first event marks the first token.
         first_token_seconds=times[0] if times else events[0][0],
         seconds=ended,
         drafted=timings.get("draft_n", 0),

@@ -45,13 +45,13 @@ _OPTIONS = {
     "LLAMA_OPENSSL": "OFF",
     "LLAMA_USE_PREBUILT_UI": "OFF",
 }
-_COMPILED = ("common", "ggml", "include", "src", "tools/server", "tools/mtmd", "vendor")
-_CODE = (".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".m", ".metal", ".txt")
+_SOURCE_FOLDERS = ("common", "ggml", "include", "src", "tools/server", "tools/mtmd", "vendor")
+_SOURCE_SUFFIXES = (".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".m", ".metal", ".txt")
 _MEMORY_FOR_EACH_JOB = GIB
 
 
 def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> str:
-    """The new engine's name. Building again replaces it, once the new one is whole."""
+    """Compile an engine and return its name. An earlier one is replaced only after success."""
     if source and not (source / "ggml" / "CMakeLists.txt").is_file():
         raise BadInput(f"{source} is not a llama.cpp source tree. --source takes its top folder.")
     if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl"))):
@@ -66,9 +66,9 @@ def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> st
     jobs = min(machine.usable_threads, host.available_memory_bytes() // _MEMORY_FOR_EACH_JOB) or 1
     name = "source-cuda" if cuda else "source"
     with staged(engines / name) as folder:
-        workshop = folder.parent
-        cmake, ninja = _build_tools(workshop / "tools", engines, dialogue)
-        tree, objects = source or _fetch_source(workshop / "tree", dialogue), workshop / "objects"
+        work_dir = folder.parent
+        cmake, ninja = _build_tools(work_dir / "tools", engines, dialogue)
+        tree, objects = source or _fetch_source(work_dir / "tree", dialogue), work_dir / "objects"
         configure = [cmake, "-S", str(tree), "-B", str(objects), "-G", "Ninja"]
         configure += [f"-D{key}={value}" for key, value in options.items()]
         # Ninja would reconfigure for ever in a tree whose .git points at nothing.
@@ -84,10 +84,12 @@ def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> st
 
 
 def source_digest(tree: Path, cuda: bool) -> str:
-    """Of the code that is compiled, since the program itself differs from machine to machine."""
-    files = (path for part in _COMPILED for path in (tree / part).rglob("*"))
+    """Hash the source files, since the compiled program differs from machine to machine."""
+    files = (path for part in _SOURCE_FOLDERS for path in (tree / part).rglob("*"))
     names = sorted(
-        p.relative_to(tree).as_posix() for p in files if p.suffix in _CODE and p.is_file()
+        p.relative_to(tree).as_posix()
+        for p in files
+        if p.suffix in _SOURCE_SUFFIXES and p.is_file()
     )
     hashes = (hashlib.sha256((tree / name).read_bytes()).hexdigest() for name in names)
     return text_digest(cuda, *zip(names, hashes, strict=True))

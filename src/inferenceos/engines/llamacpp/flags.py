@@ -1,4 +1,4 @@
-"""Reads from a build's `--help` which flags it takes, and parses the user's flags with that."""
+"""Learns a build's flags from its `--help`, and uses them to parse the user's flags."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ _REFUSED = {
             "--verbosity",
             "--log-verbosity",
         ),
-        "InferenceOS reads the engine's log, and sets its form.",
+        "InferenceOS reads the engine's log, so it sets the log's format itself.",
     ),
     **dict.fromkeys(("-mu", "--model-url", "-hff", "--hf-file"), "Name the model with --model."),
 }
@@ -43,6 +43,7 @@ _REFUSED = {
 
 class Flag(NamedTuple):
     values: int
+    """How many values follow the flag."""
     help: str
 
 
@@ -134,7 +135,7 @@ def without_server_flags(arguments: Sequence[str], known: Mapping[str, Flag]) ->
 
 
 def _absolute_if_file(value: str, help_text: str) -> str:
-    """The setup may later be started from another folder."""
+    """Make a file's path absolute, because the setup may later be started from another folder."""
     hint = help_text.split()[0]
     names_file = any(word in hint for word in ("FNAME", "FILE", "PATH"))
     return str(Path(value).absolute()) if names_file and Path(value).exists() else value

@@ -1,4 +1,4 @@
-"""Reads from a load log what the engine really did. Builds differ in prefixes, not messages."""
+"""Parses llama-server's log. Builds differ in their line prefixes, but not in their messages."""
 
 import re
 import signal
@@ -34,10 +34,10 @@ _SIGNALS = {-each.value: each.name for each in signal.Signals}
 
 
 def parse_load_log(log: str) -> Loaded:
-    # Text from the model's file is echoed in these lines, and must not pass for the engine's.
+    # Drop the lines that echo the model's metadata, which could be mistaken for engine messages.
     log = re.sub(r"(?m)^.*(?:llama_model_loader|print_info): .*$", "", log)
     before_draft, has_draft, draft = log.partition("loading draft model")
-    # Fitting logs dry runs first; the last load is the real one.
+    # --fit logs its dry runs first, so only the last load is the real one.
     real = before_draft[max(before_draft.rfind(_LOAD_START), 0) :]
     # Multi-token heads get a second context on the same weights.
     weights, *contexts = real.split("constructing llama_context")
@@ -74,19 +74,23 @@ def parse_load_log(log: str) -> Loaded:
 
 
 def parse_estimate(log: str) -> Estimate | None:
-    """From the fitting's first reckoning, which is of the settings as they were given."""
+    """Parse the first memory estimate of --fit, which is for the settings before it adjusts any."""
     total = re.search(r"projected to use (\d+) MiB of device memory vs\. (\d+) MiB", log)
     if not total:
         return None
-    each = re.findall(r"(-?\d+) used, +(-?\d+) free vs", log[: total.start()])
-    pairs = [(int(used) + int(left), int(used)) for used, left in each] or [
+    per_device = re.findall(r"(-?\d+) used, +(-?\d+) free vs", log[: total.start()])
+    free_and_needed = [(int(used) + int(left), int(used)) for used, left in per_device] or [
         (int(total[2]), int(total[1]))
     ]
-    return Estimate(*(tuple(mib * MIB for mib in column) for column in zip(*pairs, strict=True)))
+    return Estimate(
+        *(tuple(mib * MIB for mib in column) for column in zip(*free_and_needed, strict=True))
+    )
 
 
 def operation_seconds(lines: Iterable[str]) -> dict[str, float]:
-    """From the Vulkan backend's timings, whose names go on to give types and sizes."""
+    """Sum the Vulkan backend's timings by operation, ignoring the types and sizes in their
+    names.
+    """
     totals: Counter[str] = Counter()
     for timing in filter(None, map(_TIMING.match, lines)):
         totals[timing[1]] += round(float(timing[2]) * 1000)
@@ -99,7 +103,10 @@ def cpu_features(log: str) -> tuple[str, ...] | None:
 
 
 def cause_of_exit(child: Child, status: int) -> str:
-    """Quote a failed load, but give a later exit in our own words, since the log has prompts."""
+    """Explain why the engine exited.
+
+    The log of a failed load is quoted. Later output can hold prompts, so it is only classified.
+    """
     if child.later_lines is None:
         return cause_of_failure(child.output)
     name = _SIGNALS.get(status)
@@ -112,7 +119,7 @@ def cause_of_exit(child: Child, status: int) -> str:
 
 
 def cause_of_failure(log: str) -> str:
-    """The first lines that sound like a cause; later ones only pass the failure on."""
+    """Return the first two error lines near the log's end. Later ones only repeat the failure."""
     lines = [
         line
         for line in log.splitlines()[-60:]
@@ -149,4 +156,5 @@ def _number(pattern: str, log: str) -> int | None:
 
 
 def _limit(pattern: str, log: str) -> int | None:
+    """Return the number that the pattern captures, 0 if it matches without one, or else None."""
     return int(match[1] or 0) if (match := re.search(pattern, log)) else None

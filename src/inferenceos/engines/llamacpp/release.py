@@ -32,9 +32,9 @@ _ARCHIVE = re.compile(r"(cudart-)?llama-(?:([\w.]+)-)?bin-([\w.-]+)\.(?:zip|tar\
 
 
 def install_release(url: str, machine: Machine, engines: Path, dialogue: Dialogue) -> str | None:
-    """The installed engine's name; None if no release can be had or run here."""
+    """Install the newest release and return its name, or None if none is available or runs here."""
     try:
-        # The builds are marked as pre-releases, which the address of the "latest" leaves out.
+        # The builds are marked as pre-releases, which GitHub's /latest route leaves out.
         listing = httpx.get(url, params={"per_page": 5}, follow_redirects=True, timeout=TIMEOUT)
         for release in TypeAdapter(list[_Release]).validate_json(
             listing.raise_for_status().content
@@ -51,7 +51,7 @@ def install_release(url: str, machine: Machine, engines: Path, dialogue: Dialogu
 
 
 def best_target(targets: list[str], machine: Machine) -> str | None:
-    """The fastest backend that this machine's drivers can run."""
+    """Return the release target with the fastest backend that this machine's drivers can run."""
     system = {"linux": "ubuntu", "windows": "win", "darwin": "macos"}[machine.system]
     drivers = {gpu.runtime: gpu.runtime_version for gpu in machine.gpus if not gpu.emulated}
 
@@ -67,7 +67,7 @@ def best_target(targets: list[str], machine: Machine) -> str | None:
         if match[1] == "vulkan":
             return (1,)
         needs = (int(match[2] or 0), int(match[3] or 0))
-        # CUDA 13 dropped older cards, and a driver runs every earlier toolkit: take the oldest.
+        # Prefer the oldest toolkit: CUDA 13 dropped older GPUs, and a driver runs any earlier one.
         fits = needs <= runtime if match[1] == "cuda" else needs[0] == runtime[0]
         return (2, -needs[0]) if fits else None
 
@@ -98,7 +98,7 @@ def _install(name: str, assets: list[_Asset], engines: Path, dialogue: Dialogue)
         engine = next(asset for asset in assets if not asset.name.startswith("cudart"))
         note_origin(folder, str(engine.digest).removeprefix("sha256:"))
         program = program_in(folder)
-        said = output_of([str(program), "--version"], clean_environment()) if program else "empty"
-        if "version:" not in said:
-            raise EngineFailure(said[-200:])
+        output = output_of([str(program), "--version"], clean_environment()) if program else "empty"
+        if "version:" not in output:
+            raise EngineFailure(output[-200:])
     return name

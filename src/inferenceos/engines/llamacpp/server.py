@@ -19,10 +19,11 @@ from inferenceos.options import Timeouts
 
 _TOP_TOKENS = 20
 _TIMINGS = re.compile(rb'"timings": ?(\{[^{}]*\})')
-# Builds fail, or report nothing, when the one token is only part of a character. This changes the
-# token, and not the probabilities, which are taken before sampling.
+# Builds fail, or report nothing, when the only generated token is part of a UTF-8 character. This
+# bias forces a whole character. It does not affect the probabilities, which are taken before
+# sampling.
 _WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
-_LOG_CAUGHT_UP = "model loaded"
+_END_OF_LOAD_LOG = "model loaded"
 _LOG_FORMAT = re.compile(r"n_ubatch += \d+")
 _LATE_LOG_SECONDS = 5
 
@@ -45,16 +46,19 @@ class LlamaServer(LlamaClient):
     def wait_until_ready(self) -> None:
         properties = self._http.wait_for("/props", self._timeouts)
         self.load_seconds = self._child.age_seconds
-        self._child.wait_for(_LOG_CAUGHT_UP)
+        self._child.wait_for(_END_OF_LOAD_LOG)
         if not _LOG_FORMAT.search(self._child.output):
             self._child.wait_for("n_ubatch", _LATE_LOG_SECONDS)
         self._child.end_load_log()
         self._check_that_it_is_llama_server()
-        described = self.described_by(properties)
+        described = self.loaded_fields(properties)
         self.loaded = parse_load_log(self._child.output).model_copy(update=described)
 
     def _check_that_it_is_llama_server(self) -> None:
-        """With another log format, every setting would pass its read-back check unread."""
+        """Refuse an engine whose log we cannot parse, or that answers without its API key.
+
+        With an unknown log format, the checks that settings took effect would all pass vacuously.
+        """
         if not _LOG_FORMAT.search(self._child.output):
             raise EngineFailure("The engine's log is not llama-server's, so it cannot be checked.")
         with (
@@ -81,7 +85,7 @@ class LlamaServer(LlamaClient):
         return self._http.headers
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
-        """It ignores the fields that it does not know, and no field makes it load again."""
+        """Change nothing: llama-server ignores unknown fields, and none makes it reload."""
         return None
 
     def cuts_prompts(self, path: str) -> bool:
@@ -92,9 +96,9 @@ class LlamaServer(LlamaClient):
 
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = json.loads(_TIMINGS.findall(tail)[-1])
-            depth = said["prompt_n"] + said.get("cache_n", 0)
-            return Timing(int(depth), int(said["predicted_n"]), said["predicted_ms"] / 1000)
+            timings = json.loads(_TIMINGS.findall(tail)[-1])
+            depth = timings["prompt_n"] + timings.get("cache_n", 0)
+            return Timing(int(depth), int(timings["predicted_n"]), timings["predicted_ms"] / 1000)
         return None
 
     def is_healthy(self) -> bool:
@@ -110,7 +114,7 @@ class LlamaServer(LlamaClient):
             saved.unlink()
 
     def _slot(self, action: str, slot: str) -> None:
-        # A cache is only a convenience, and one of another type or size is refused.
+        # Failure is harmless. The engine refuses a saved cache of another type or size.
         with contextlib.suppress(EngineFailure), self._http.failures():
             self._http.post(f"/slots/{slot}?action={action}", filename=f"{slot}.slot")
 
@@ -141,7 +145,7 @@ class LlamaServer(LlamaClient):
             top = {
                 entry["id"]: math.exp(entry["logprob"])
                 for entry in answer["completion_probabilities"][0]["top_logprobs"]
-                if entry["logprob"] is not None  # How the engine writes NaN.
+                if entry["logprob"] is not None  # The engine writes NaN as null.
             }
             return top, answer.get("stop_type") == "eos"
 

@@ -1,4 +1,4 @@
-"""One Ollama program. We run a process of our own, and never touch the user's service."""
+"""One Ollama build. We start our own Ollama process, and never touch the user's service."""
 
 import contextlib
 import os
@@ -31,10 +31,10 @@ from inferenceos.models import Model
 from inferenceos.options import Timeouts
 
 _PARAMETERS = ("num_batch", "num_gpu", "num_thread", "use_mmap")
-# What Windows and the drivers need in order to load.
+# Windows and the GPU drivers need these variables to load their libraries.
 _INHERITED = ("LD_LIBRARY_PATH", "PATH", "SYSTEMROOT")
-_HOMES = ("HOME", "USERPROFILE", "LOCALAPPDATA", "TMPDIR", "TEMP", "TMP")
-_FIXED = {
+_HOME_VARIABLES = ("HOME", "USERPROFILE", "LOCALAPPDATA", "TMPDIR", "TEMP", "TMP")
+_FIXED_VARIABLES = {
     "OLLAMA_MAX_LOADED_MODELS": "1",
     "OLLAMA_KEEP_ALIVE": "-1",
     "OLLAMA_NOPRUNE": "1",
@@ -54,7 +54,7 @@ class OllamaBuild:
         adapter_version="ollama-adapter-v1",
         max_profile_slots=1,
     )
-    cpu_features: tuple[str, ...] | None = None  # It picks its kernels when it runs.
+    cpu_features: tuple[str, ...] | None = None  # Ollama picks its CPU kernels at run time.
 
     def __init__(self, name: str, program: Path, cache: Path) -> None:
         self.name, self.program, self._cache = name, str(program), cache
@@ -128,10 +128,11 @@ class OllamaBuild:
         return log.devices(self._startup_log(launch))
 
     def context_for(self, model: Model) -> int | None:
-        """From the Modelfile, else from the variables, else by the GPUs' memory."""
+        """Use the Modelfile, else OLLAMA_CONTEXT_LENGTH, else Ollama's default for these GPUs."""
         if tokens := configured_context(model):
             return tokens
-        with contextlib.suppress(EngineFailure):  # The models can be here without the program.
+        # Ollama's models can be present even though the program is not installed.
+        with contextlib.suppress(EngineFailure):
             if found := re.search(r"default_num_ctx=(\d+)", self._startup_log(None)):
                 return int(found[1])
         return None
@@ -157,12 +158,12 @@ class OllamaBuild:
 
             with contextlib.closing(
                 OllamaServer(child, f"http://{address}", launch, timeouts)
-            ) as it:
+            ) as server:
                 try:
-                    it.load(OllamaModelStore(models, launch.model))
+                    server.load(OllamaModelStore(models, launch.model))
                 except OSError as error:
                     raise EngineFailure(f"Ollama's copy of the model failed: {error}.") from error
-                yield it
+                yield server
 
     @contextlib.contextmanager
     def _running(self, launch: Launch | None) -> Iterator[tuple[Child, str, Path]]:
@@ -172,8 +173,8 @@ class OllamaBuild:
         variables = {
             **{name: os.environ.get(name) for name in _INHERITED},
             **{name: self.users_variables.get(name) for name in DEVICE_VARIABLES},
-            **dict.fromkeys(_HOMES, str(home)),
-            **_FIXED,
+            **dict.fromkeys(_HOME_VARIABLES, str(home)),
+            **_FIXED_VARIABLES,
             "OLLAMA_HOST": address,
             "OLLAMA_MODELS": str(home / "models"),
             **(launch.environment if launch else {}),

@@ -1,4 +1,4 @@
-"""Chat with any Ollama, ours or the user's, in its own API, which alone reports timings."""
+"""Sends chat requests to any Ollama. It uses the native API, since only that reports timings."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "repeat_penalty",
     "presence_penalty", "frequency_penalty",
 )  # fmt: skip
-# Ollama's own default of 1.1 would make even greedy text differ from other engines'.
+# Ollama's default penalty of 1.1 would make even greedy output differ from other engines'.
 PLAIN_SAMPLING = {"repeat_penalty": 1.0}
 
 
@@ -21,8 +21,11 @@ class OllamaClient:
         self.url = http.url
         self.loaded = Loaded()
 
-    def read_back(self) -> Loaded | None:
-        """Ollama's own account of the load, with the cache counted as weights."""
+    def read_loaded(self) -> Loaded | None:
+        """Return what /api/ps reports, or None if the model is not loaded.
+
+        Ollama gives only total sizes there, so the KV cache is counted as weights.
+        """
         running = self._http.get("/api/ps")["models"]
         if not (entry := next((each for each in running if each["name"] == self._model), None)):
             return None
@@ -42,22 +45,23 @@ class OllamaClient:
         options = {key: given[key] for key in _SAMPLING if key in given}
         if stop := given.get("stop"):
             options["stop"] = [stop] if isinstance(stop, str) else stop
-        if self.loaded.context:  # Any other would make Ollama load the model again.
+        if self.loaded.context:  # A different context size would make Ollama reload the model.
             options["num_ctx"] = self.loaded.context
-        shape = given.get("response_format", {})
+        response_format = given.get("response_format", {})
         return {
             "model": self._model,
             "messages": list(map(_native, request.messages)),
             "options": {**PLAIN_SAMPLING, **options, "num_predict": request.max_tokens},
             "tools": given.get("tools"),
-            "format": shape.get("json_schema", {}).get("schema")
-            or ("json" if shape.get("type") == "json_object" else None),
+            "format": response_format.get("json_schema", {}).get("schema")
+            or ("json" if response_format.get("type") == "json_object" else None),
             "think": given.get("chat_template_kwargs", {}).get("enable_thinking"),
-            "truncate": False,  # A prompt cut in silence would look fast.
+            "truncate": False,  # A silently truncated prompt would look fast.
         }
 
 
 def _native(message: Message) -> Message:
+    """Convert an OpenAI-style message to Ollama's format."""
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part.get("text", "") for part in content)

@@ -1,4 +1,6 @@
-"""Reads from Ollama's log what it really did. An accepted parameter is no proof."""
+"""Reads the applied settings from Ollama's log, since Ollama may accept a parameter and ignore
+it.
+"""
 
 import re
 from typing import Literal
@@ -22,25 +24,29 @@ _DEVICE = re.compile(
 
 
 def parse_log(log: str) -> Loaded:
-    """Some models run on llama.cpp's code and log as it does; others on Ollama's own."""
-    inner = parse_load_log(log)
+    """Parse both log formats: some models run on llama.cpp's code, and others on Ollama's own."""
+    llama_log = parse_load_log(log)
     commits = re.findall(r'request="\{Operation:commit (.*)', log)
-    asked = dict(re.findall(r"(\w+):(\w+)", commits[-1])) if commits else {}
+    requested = dict(re.findall(r"(\w+):(\w+)", commits[-1])) if commits else {}
     sizes = {(use, place): _size(*size) for use, place, *size in _BUFFER.findall(log)}
-    own = [Buffer(place=place, use=_USES[use], size_bytes=n) for (use, place), n in sizes.items()]
-    buffers, cache = inner.buffers or tuple(own), asked.get("KvCacheType", "f16")
-    flash = {"Enabled": True, "true": True, "Disabled": False, "false": False}
+    ollama_buffers = [
+        Buffer(place=place, use=_USES[use], size_bytes=n) for (use, place), n in sizes.items()
+    ]
+    buffers, cache = llama_log.buffers or tuple(ollama_buffers), requested.get("KvCacheType", "f16")
+    booleans = {"Enabled": True, "true": True, "Disabled": False, "false": False}
     return Loaded(
-        slots=int(asked.get("Parallel", 0)) or None,
+        slots=int(requested.get("Parallel", 0)) or None,
         unified_cache=False,
-        threads=int(asked.get("NumThreads", 0)) or None,
-        micro_batch=inner.micro_batch or int(asked.get("BatchSize", 0)) or None,
-        flash_attention=flash.get(asked.get("FlashAttention", ""), inner.flash_attention),
-        cache_types=inner.cache_types or ((cache, cache) if asked else None),
-        mapped=flash.get(asked.get("UseMmap", "")),
+        threads=int(requested.get("NumThreads", 0)) or None,
+        micro_batch=llama_log.micro_batch or int(requested.get("BatchSize", 0)) or None,
+        flash_attention=booleans.get(
+            requested.get("FlashAttention", ""), llama_log.flash_attention
+        ),
+        cache_types=llama_log.cache_types or ((cache, cache) if requested else None),
+        mapped=booleans.get(requested.get("UseMmap", "")),
         devices=tuple(d for d in devices(log) if any(b.place == d.id for b in buffers)),
         buffers=buffers,
-        graph_splits=inner.graph_splits,
+        graph_splits=llama_log.graph_splits,
     )
 
 

@@ -1,4 +1,4 @@
-"""A model store for our own Ollama, which borrows the user's files and never changes them."""
+"""A temporary model store for our Ollama. It links to the user's files and never changes them."""
 
 import contextlib
 import json
@@ -19,13 +19,17 @@ _WEIGHTS = ("model", "projector", "adapter")
 
 
 class OllamaModelStore:
-    """Creating a model resets the times of its files, so until then only their headers stand in."""
+    """Holds placeholders for the weights until the model is created, and links to them after.
+
+    Creating a model resets its files' modification times, which must not happen to the user's. A
+    placeholder is a sparse file of the right size that holds only the GGUF header.
+    """
 
     def __init__(self, folder: Path, model: Model) -> None:
         if len(model.files) > 1:
             raise EngineFailure("Ollama cannot load a model that is split over several files.")
         self.folder, self._model = folder, model
-        self._borrowed: dict[Path, Path] = {}
+        self._source_by_placeholder: dict[Path, Path] = {}
         (folder / "blobs").mkdir(parents=True, exist_ok=True)
 
     def add_original(self, http: Connection) -> None:
@@ -33,7 +37,7 @@ class OllamaModelStore:
             self._copy(Path(manifest))
             return
         digest = text_digest(self._model.path)
-        self._borrow(self._model.path, f"sha256-{digest}")
+        self._add_placeholder(self._model.path, f"sha256-{digest}")
         files = {"model.gguf": f"sha256:{digest}"}
         http.post("/api/create", model=ORIGINAL, files=files, stream=False)
         shown = http.post("/api/show", model=ORIGINAL)
@@ -45,9 +49,9 @@ class OllamaModelStore:
             )
 
     def link_weights(self) -> None:
-        for blob, source in self._borrowed.items():
+        for blob, source in self._source_by_placeholder.items():
             blob.unlink()
-            # Windows allows the first only in developer mode, and the second only on one drive.
+            # Windows allows symlinks only in developer mode, and hard links only within one drive.
             for link in (os.symlink, os.link):
                 with contextlib.suppress(OSError):
                     link(source, blob)
@@ -60,7 +64,7 @@ class OllamaModelStore:
         small = [self._model.path.with_name(Path(config).name)]
         for kind, blob in ollama_layers(manifest):
             if kind in _WEIGHTS:
-                self._borrow(blob, blob.name)
+                self._add_placeholder(blob, blob.name)
             else:
                 small.append(blob)
         for blob in small:
@@ -69,11 +73,11 @@ class OllamaModelStore:
         place.mkdir(parents=True)
         shutil.copyfile(manifest, place / "latest")
 
-    def _borrow(self, source: Path, name: str) -> None:
+    def _add_placeholder(self, source: Path, name: str) -> None:
         blob = self.folder / "blobs" / name
-        with source.open("rb") as file, blob.open("wb") as stand_in:
-            stand_in.write(file.read(read_header(source).size_bytes))
-            host.allow_holes(stand_in)
-            stand_in.seek(source.stat().st_size - 1)
-            stand_in.write(b"\0")
-        self._borrowed[blob] = source
+        with source.open("rb") as file, blob.open("wb") as placeholder:
+            placeholder.write(file.read(read_header(source).size_bytes))
+            host.make_sparse(placeholder)
+            placeholder.seek(source.stat().st_size - 1)
+            placeholder.write(b"\0")
+        self._source_by_placeholder[blob] = source

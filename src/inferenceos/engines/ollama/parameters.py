@@ -1,4 +1,4 @@
-"""A launch as the PARAMETER values of a Modelfile."""
+"""Converts a launch to the PARAMETER values of a Modelfile."""
 
 from inferenceos.engines.protocol import Launch
 

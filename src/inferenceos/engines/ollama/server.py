@@ -1,4 +1,4 @@
-"""An Ollama that we started, with one model of our own making."""
+"""An Ollama process that we started. It serves one model, which we create with our settings."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ from inferenceos.errors import EngineFailure, PromptTooLong, Refused
 from inferenceos.models.vocabulary import Vocabulary
 from inferenceos.options import Timeouts
 
-_READS = ("/", "/api/version", "/api/tags", "/api/ps", "/v1/models")
-_ANSWERS = re.compile(
+_READ_ONLY_ROUTES = ("/", "/api/version", "/api/tags", "/api/ps", "/v1/models")
+_MODEL_ROUTES = re.compile(
     r"/api/(chat|generate|embed|embeddings|show)"
     r"|/v1/(chat/completions|completions|embeddings|responses|messages)"
 )
@@ -32,11 +32,12 @@ _SAMPLING = frozenset(
     "temperature top_k top_p min_p typical_p seed stop num_predict num_keep repeat_last_n "
     "repeat_penalty presence_penalty frequency_penalty".split()
 )
-_FIRST_TURN = {"role": "user", "content": secrets.token_hex(6)}
+_MARKER_TURN = {"role": "user", "content": secrets.token_hex(6)}
 _TOOL_PREAMBLE_TOKENS = 512
-_TOP_TOKENS, _HOT_TRIES = 20, 4
-# Probabilities come only with a token that is text, and are taken before sampling.
-_HOT = {"temperature": 100, "top_k": 100, "top_p": 1}
+_TOP_TOKENS, _RESAMPLE_TRIES = 20, 4
+# Ollama returns probabilities only if the sampled token is text, so we may have to sample another.
+# That does not affect the probabilities, which are taken before sampling.
+_RANDOM_SAMPLING = {"temperature": 100, "top_k": 100, "top_p": 1}
 
 
 class OllamaServer(OllamaClient):
@@ -57,12 +58,16 @@ class OllamaServer(OllamaClient):
         http.wait_for("/api/version", self._timeouts)
         with http.failures(seconds):
             model_store.add_original(http)
-            made = {"model": self._model, "from": ORIGINAL, "parameters": parameters(self._launch)}
-            if http.post("/api/create", **made, stream=False).get("status") != "success":
+            definition = {
+                "model": self._model,
+                "from": ORIGINAL,
+                "parameters": parameters(self._launch),
+            }
+            if http.post("/api/create", **definition, stream=False).get("status") != "success":
                 raise EngineFailure("Ollama did not make the configured model.")
             model_store.link_weights()
             http.post("/api/generate", seconds, model=self._model)
-            running = self.read_back()
+            running = self.read_loaded()
         self.load_seconds = self._child.age_seconds
         self._child.wait_for("runner started")
         self._child.end_load_log()
@@ -71,8 +76,8 @@ class OllamaServer(OllamaClient):
             logged.buffers and bool(logged.device_bytes) != bool(running.device_bytes)
         ):
             raise EngineFailure("Ollama's list of loaded models does not agree with its log.")
-        told = {"context": running.context, "buffers": logged.buffers or running.buffers}
-        self.loaded = logged.model_copy(update=told)
+        reported = {"context": running.context, "buffers": logged.buffers or running.buffers}
+        self.loaded = logged.model_copy(update=reported)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         if (status := self._child.wait(wait_seconds)) is not None:
@@ -90,10 +95,10 @@ class OllamaServer(OllamaClient):
         return self._http.peek("/api/version") is not None
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
-        """Whatever model a client names, it gets ours. It cannot pull, make or delete one."""
-        if method == "OPTIONS" or (method in ("GET", "HEAD") and path in _READS):
+        """Send every request to our model, and refuse routes that pull, create or delete models."""
+        if method == "OPTIONS" or (method in ("GET", "HEAD") and path in _READ_ONLY_ROUTES):
             return None
-        if method != "POST" or not _ANSWERS.fullmatch(path):
+        if method != "POST" or not _MODEL_ROUTES.fullmatch(path):
             raise Refused("This service does not offer that part of Ollama's API.", 404)
         if fields is None:
             raise Refused("The body must be a JSON object.", 400)
@@ -106,21 +111,22 @@ class OllamaServer(OllamaClient):
         return json.dumps(kept).encode()
 
     def cuts_prompts(self, path: str) -> bool:
-        """The /v1 routes drop `truncate`, and /api/embeddings fails with a 500."""
-        return bool(_ANSWERS.fullmatch(path)) and path not in (*_TAKES_TRUNCATE, "/api/show")
+        """The /v1 routes ignore `truncate`, and /api/embeddings gives a 500 for a long prompt."""
+        return bool(_MODEL_ROUTES.fullmatch(path)) and path not in (*_TAKES_TRUNCATE, "/api/show")
 
     def fits(self, path: str, prompt: Prompt) -> bool:
-        """Ollama has no route that counts tokens, so this takes the cheapest proof that it can."""
+        """Try the cheapest checks first, since Ollama has no route that counts tokens."""
         if isinstance(prompt, list):
             return True  # Ollama refuses token ids itself.
         try:
             body = self._chat_body(prompt)
         except (TypeError, ValueError, LookupError, AttributeError):
-            return True  # It refuses a malformed chat too.
+            return True  # Ollama refuses a malformed chat itself too.
         # With no message, Ollama would only load the model.
         if not body["messages"] or self._is_short(body) or self._keeps_every_turn(body):
             return True
-        # An overlong prompt is refused at once, and one that just fits is cached for its request.
+        # Send the prompt itself. If it is too long, it is refused at once. If it fits, its prefill
+        # is cached for the real request.
         try:
             with self._http.failures():
                 if "embed" in path:
@@ -144,7 +150,7 @@ class OllamaServer(OllamaClient):
         return body
 
     def _is_short(self, body: dict[str, Any]) -> bool:
-        """No token is shorter than a byte."""
+        """Whether the prompt would fit even if every byte were a token."""
         size = len(json.dumps([body["messages"], body["tools"]])) + self._template_bytes
         has_images = any("images" in message for message in body["messages"])
         size += _TOOL_PREAMBLE_TOKENS if body["tools"] else 0
@@ -152,16 +158,16 @@ class OllamaServer(OllamaClient):
 
     @cached_property
     def _template_bytes(self) -> int:
-        """What the template and the Modelfile add to every prompt."""
+        """The number of bytes that the template and the Modelfile add to every prompt."""
         with contextlib.suppress(Refused):
             return len(self._render(self._chat_body(".")).encode())
         return 0
 
     def _keeps_every_turn(self, body: dict[str, Any]) -> bool:
         """Ollama drops the oldest turns until a chat fits, so we add one and see if it stays."""
-        marked = {**body, "messages": [_FIRST_TURN, *body["messages"]], "truncate": True}
+        marked = {**body, "messages": [_MARKER_TURN, *body["messages"]], "truncate": True}
         with contextlib.suppress(Refused):  # A model for embeddings has no template.
-            return _FIRST_TURN["content"] in self._render(marked)
+            return _MARKER_TURN["content"] in self._render(marked)
         return False
 
     def _render(self, body: dict[str, Any]) -> str:
@@ -180,28 +186,31 @@ class OllamaServer(OllamaClient):
         return None
 
     def save_prompts(self) -> None:
-        """Ollama cannot."""
+        """Do nothing, because Ollama cannot save its prompt cache."""
 
     def restore_prompts(self) -> None:
-        """Ollama cannot."""
+        """Do nothing, because Ollama cannot save its prompt cache."""
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._launch.model)
 
     def tokenize(self, text: str) -> list[int]:
-        return self._vocabulary.cut(text)
+        return self._vocabulary.tokenize(text)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._vocabulary.join(tokens)
+        return self._vocabulary.detokenize(tokens)
 
     def prompt_tokens(self, request: Chat) -> list[int]:
         text = self._render({**self._body(request), "stream": False})
-        tokens, start = self.tokenize(text), self._vocabulary.start
+        tokens, start = self.tokenize(text), self._vocabulary.bos_token
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        """Token by token, as Ollama cuts each prompt anew and `next_token` must agree with this."""
+        """Generate one token per request, so that the result agrees with `next_token`.
+
+        Ollama takes only text, and may tokenize it differently from the tokens that it generated.
+        """
         written, ended = list[int](), False
         while len(written) < count and not ended:
             likely, ended = self.next_token([*tokens, *written])
@@ -212,9 +221,9 @@ class OllamaServer(OllamaClient):
 
     def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
         answer = first = self._complete(tokens)
-        for seed in range(_HOT_TRIES):
+        for seed in range(_RESAMPLE_TRIES):
             if not answer.get("logprobs"):
-                answer = self._complete(tokens, **_HOT, seed=seed)
+                answer = self._complete(tokens, **_RANDOM_SAMPLING, seed=seed)
         top = answer["logprobs"][0]["top_logprobs"] if answer.get("logprobs") else ()
         likely: dict[int, float] = {}
         for each in top:
@@ -227,7 +236,8 @@ class OllamaServer(OllamaClient):
         return float(self._complete(tokens).get("prompt_eval_duration", 1)) / 1e9
 
     def _complete(self, tokens: Sequence[int], **sampling: float) -> Any:
-        text = self.detokenize(tokens[tokens[0] == self._vocabulary.start :])
+        has_bos = tokens[0] == self._vocabulary.bos_token  # Ollama adds that token itself.
+        text = self.detokenize(tokens[1:] if has_bos else tokens)
         options = {**PLAIN_SAMPLING, "temperature": 0, "stop": [], "num_predict": 1, **sampling}
         probabilities = {"logprobs": True, "top_logprobs": _TOP_TOKENS}
         with self._http.failures():
@@ -243,7 +253,7 @@ class OllamaServer(OllamaClient):
 
 
 def _in_lower_case(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Ollama matches the names of fields whatever their case."""
+    """Lower the case of the field names, because Ollama matches them case-insensitively."""
     return {name.casefold(): value for name, value in fields.items()}
 
 

@@ -16,7 +16,7 @@ from inferenceos.machine.platform import Adapter, Core, GpuReading, PageIns, Pla
 
 assert sys.platform == "win32"
 
-import msvcrt  # noqa: E402 - these exist only past that line
+import msvcrt  # noqa: E402 - these need the platform check above
 import winreg  # noqa: E402
 
 from inferenceos.machine.windows import jobs, privacy  # noqa: E402
@@ -61,7 +61,7 @@ class Windows(Platform):
         with path.open("r+b") as file:
             file.write(text.encode())
 
-    def allow_holes(self, file: IO[bytes]) -> None:
+    def make_sparse(self, file: IO[bytes]) -> None:
         handle, size = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno())), wintypes.DWORD()
         kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(size), None)
 
@@ -70,17 +70,17 @@ class Windows(Platform):
 
     def cpu_name(self) -> str:
         key = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-        return str(_setting(key, "ProcessorNameString") or super().cpu_name()).strip()
+        return str(_registry_value(key, "ProcessorNameString") or super().cpu_name()).strip()
 
     def cores(self) -> list[Core]:
         size = wintypes.DWORD()
         kernel32.GetLogicalProcessorInformationEx(_PROCESSOR_CORES, None, ctypes.byref(size))
         data = ctypes.create_string_buffer(size.value)
-        told = kernel32.GetLogicalProcessorInformationEx(_PROCESSOR_CORES, data, ctypes.byref(size))
-        return parse_cores(data.raw) if told else super().cores()
+        ok = kernel32.GetLogicalProcessorInformationEx(_PROCESSOR_CORES, data, ctypes.byref(size))
+        return parse_cores(data.raw) if ok else super().cores()
 
     def allowed_cpus(self, pid: int | None = None) -> list[int]:
-        # The mask covers one group of 64, and a process may use them all.
+        # An affinity mask covers only one group of 64 CPUs, but a process may use every group.
         everything = super().allowed_cpus()
         return psutil.Process(pid).cpu_affinity() if len(everything) <= 64 else everything
 
@@ -91,7 +91,7 @@ class Windows(Platform):
         )
 
     def available_memory_bytes(self) -> int:
-        """An allocation fails past the commit limit, however much RAM is free."""
+        """Cap free RAM at the remaining commit limit, beyond which allocations fail."""
         status = ctypes.create_string_buffer(struct.pack("=I", 64), 64)  # MEMORYSTATUSEX
         if not kernel32.GlobalMemoryStatusEx(status):
             return super().available_memory_bytes()
@@ -103,12 +103,12 @@ class Windows(Platform):
         return [
             Adapter(
                 name=str(name),
-                driver=str(_setting(key, "DriverVersion") or "") or None,
+                driver=str(_registry_value(key, "DriverVersion") or "") or None,
                 memory_bytes=size if isinstance(size, int) else None,
             )
             for key in keys
-            if (name := _setting(key, "DriverDesc"))
-            for size in [_setting(key, "HardwareInformation.qwMemorySize")]
+            if (name := _registry_value(key, "DriverDesc"))
+            for size in [_registry_value(key, "HardwareInformation.qwMemorySize")]
         ]
 
     def power_plan(self) -> str | None:
@@ -120,11 +120,11 @@ class Windows(Platform):
         return _PLANS.get(name, f"custom {name[:8]}")
 
     def counters(self) -> dict[str, float | None]:
-        """Of each one's highest instance."""
+        """Return each counter's highest value among its instances."""
         return {k: max(each.values(), default=None) for k, each in self._counters.latest().items()}
 
     def clock_ratio(self) -> float | None:
-        """Against the nominal clock, which a boosting core passes."""
+        """Compare with the nominal clock, and cap the ratio at 1, since boost exceeds it."""
         percent = max(self._counters.latest()["performance"].values(), default=0)
         return min(1.0, percent / 100) or None
 
@@ -143,7 +143,10 @@ class Windows(Platform):
         return spilled_bytes(self._counters.latest()["gpu_shared"], pid)
 
     def page_ins(self, pid: int) -> PageIns:
-        """Only the system counts hard faults, so a process is charged at most its own faults."""
+        """Estimate a process's hard faults, which Windows counts only for the whole system.
+
+        The process is charged with the system's hard faults, up to its own total of page faults.
+        """
         totals, own = self._counters.totals(), psutil.Process(pid).memory_info().num_page_faults
         if not {"page_reads", "pages_in"} <= totals.keys():
             return PageIns()
@@ -168,7 +171,7 @@ class Windows(Platform):
         return True
 
 
-def _setting(key: str, name: str) -> object:
+def _registry_value(key: str, name: str) -> object:
     with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as opened:
         return winreg.QueryValueEx(opened, name)[0]
     return None

@@ -1,4 +1,4 @@
-"""Calling Windows: its libraries, errors and handles."""
+"""Helpers for calling the Windows API, checking its results and closing its handles."""
 
 import ctypes
 import sys

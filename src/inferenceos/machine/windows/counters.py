@@ -1,4 +1,4 @@
-"""One performance-counter query that stays open. English names work in every language."""
+"""Reads Windows performance counters by their English names, which work in every locale."""
 
 import ctypes
 import sys
@@ -18,7 +18,7 @@ _PATHS = {
     "gpu_dedicated": r"\GPU Adapter Memory(*)\Dedicated Usage",
     "gpu_shared": r"\GPU Process Memory(*)\Non Local Usage",
 }
-_WHOLE_UNCAPPED, _NEW_DATA = 0x8400, 1
+_UNCAPPED_INT64, _NEW_DATA = 0x8400, 1
 _FRESH_SECONDS = 0.25
 
 
@@ -49,10 +49,11 @@ class Counters:
                     self._handles[name] = handle
             self._pdh.PdhCollectQueryData(self._query)  # A rate needs two collections.
         self._collected = time.monotonic()
-        time.sleep(1.1 * _FRESH_SECONDS)  # So that the first reading is one.
+        # Wait, so that the first call to `latest` collects real values.
+        time.sleep(1.1 * _FRESH_SECONDS)
 
     def latest(self) -> dict[str, dict[str, float]]:
-        """By counter and instance. A counter that is missing has no instances."""
+        """Return the values by counter and instance. A missing counter has no instances."""
         with self._lock:
             if (seconds := time.monotonic() - self._collected) >= _FRESH_SECONDS:
                 self._pdh.PdhCollectQueryData(self._query)
@@ -66,7 +67,7 @@ class Counters:
             return self._latest
 
     def totals(self) -> dict[str, float]:
-        """Each rate, summed over time."""
+        """Return each counter's rate, integrated over time."""
         self.latest()
         return dict(self._totals)
 
@@ -75,10 +76,10 @@ class Counters:
         if "*" not in _PATHS[name]:
             one = _Value()
             failed = self._pdh.PdhGetFormattedCounterValue(
-                handle, _WHOLE_UNCAPPED, None, ctypes.byref(one)
+                handle, _UNCAPPED_INT64, None, ctypes.byref(one)
             )
             return {} if failed or one.status > _NEW_DATA else {"": one.number}
-        asked = (handle, _WHOLE_UNCAPPED, ctypes.byref(size), ctypes.byref(count))
+        asked = (handle, _UNCAPPED_INT64, ctypes.byref(size), ctypes.byref(count))
         self._pdh.PdhGetFormattedCounterArrayW(*asked, None)
         data = ctypes.create_string_buffer(size.value)
         if not size.value or self._pdh.PdhGetFormattedCounterArrayW(*asked, data):

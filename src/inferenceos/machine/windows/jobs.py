@@ -1,4 +1,4 @@
-"""Our own engines: they die with us, and Windows does not throttle them."""
+"""Runs engines in a Job Object, so that they die with us, and with power throttling off."""
 
 import ctypes
 import subprocess
@@ -30,7 +30,11 @@ class _JobLimits(ctypes.Structure):
 
 
 class _Throttling(ctypes.Structure):
-    _fields_ = (("version", wintypes.ULONG), ("decided", wintypes.ULONG), ("on", wintypes.ULONG))
+    _fields_ = (
+        ("version", wintypes.ULONG),
+        ("control_mask", wintypes.ULONG),
+        ("state_mask", wintypes.ULONG),
+    )
 
 
 @contextmanager
@@ -39,9 +43,13 @@ def contained(
 ) -> Iterator[subprocess.Popen[bytes]]:
     with closing(kernel32.CreateJobObjectW(None, None)) as job:
         limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
-        checked(kernel32.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, *_in(limits)))
-        # Suspended, so that it can start no child before it is in the job. In a group of its own,
-        # so that Ctrl+C reaches only us.
+        checked(
+            kernel32.SetInformationJobObject(
+                job, _EXTENDED_LIMIT_INFORMATION, *_pointer_and_size(limits)
+            )
+        )
+        # Start it suspended, so that it cannot start a child before it is in the job. It gets its
+        # own process group, so that Ctrl+C reaches only us.
         process = subprocess.Popen(
             command,
             env=environment,
@@ -52,11 +60,13 @@ def contained(
         )
         try:
             access = _SET_QUOTA_AND_INFORMATION_AND_TERMINATE
-            with closing(kernel32.OpenProcess(access, 0, process.pid)) as it:
-                checked(kernel32.AssignProcessToJobObject(job, it))
-                with suppress(AttributeError):  # Where Windows has no such mode.
-                    never = _Throttling(1, _EXECUTION_SPEED, 0)
-                    kernel32.SetProcessInformation(it, _POWER_THROTTLING, *_in(never))
+            with closing(kernel32.OpenProcess(access, 0, process.pid)) as handle:
+                checked(kernel32.AssignProcessToJobObject(job, handle))
+                with suppress(AttributeError):  # Some Windows versions lack this call.
+                    unthrottled = _Throttling(1, _EXECUTION_SPEED, 0)
+                    kernel32.SetProcessInformation(
+                        handle, _POWER_THROTTLING, *_pointer_and_size(unthrottled)
+                    )
             psutil.Process(process.pid).resume()
         except BaseException:
             process.kill()
@@ -68,12 +78,14 @@ def in_efficiency_mode(pid: int) -> bool | None:
     state = _Throttling(1)
     with (
         suppress(OSError, AttributeError),
-        closing(kernel32.OpenProcess(_QUERY_LIMITED, 0, pid)) as it,
+        closing(kernel32.OpenProcess(_QUERY_LIMITED, 0, pid)) as handle,
     ):
-        checked(kernel32.GetProcessInformation(it, _POWER_THROTTLING, *_in(state)))
-        return bool(state.decided & state.on & _EXECUTION_SPEED)
+        checked(
+            kernel32.GetProcessInformation(handle, _POWER_THROTTLING, *_pointer_and_size(state))
+        )
+        return bool(state.control_mask & state.state_mask & _EXECUTION_SPEED)
     return None
 
 
-def _in(structure: ctypes.Structure) -> tuple[object, int]:
+def _pointer_and_size(structure: ctypes.Structure) -> tuple[object, int]:
     return ctypes.byref(structure), ctypes.sizeof(structure)

@@ -1,4 +1,4 @@
-"""Files that only their owner may open, by an access list that inherits nothing."""
+"""Creates and checks files that only their owner may open, using an ACL that inherits nothing."""
 
 import ctypes
 import re
@@ -24,7 +24,7 @@ class _Attributes(ctypes.Structure):
 
 
 @cache
-def _user() -> str:
+def _user_sid() -> str:
     token, size, name = wintypes.HANDLE(), wintypes.DWORD(), wintypes.LPWSTR()
     us, answer = wintypes.HANDLE(kernel32.GetCurrentProcess()), (ctypes.c_void_p * 64)()
     checked(advapi32.OpenProcessToken(us, _TOKEN_QUERY, ctypes.byref(token)))
@@ -39,7 +39,10 @@ def create(path: Path) -> None:
     descriptor = ctypes.c_void_p()
     checked(
         advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW(
-            f"O:{_user()}D:P(A;;FA;;;{_user()})", _SDDL_REVISION, ctypes.byref(descriptor), None
+            f"O:{_user_sid()}D:P(A;;FA;;;{_user_sid()})",
+            _SDDL_REVISION,
+            ctypes.byref(descriptor),
+            None,
         )
     )
     try:
@@ -63,4 +66,4 @@ def is_private(path: Path) -> bool:
     )
     allowed = set(re.findall(r"\(A;[^)]*;([^;)]+)\)", text.value or ""))
     # SY is the system itself, and LA is how the built-in administrator is written.
-    return bool(allowed) and allowed <= {_user(), "SY", *["LA"] * _user().endswith("-500")}
+    return bool(allowed) and allowed <= {_user_sid(), "SY", *["LA"] * _user_sid().endswith("-500")}
