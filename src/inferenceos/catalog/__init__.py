@@ -1,1 +1,1 @@
-"""Reviewed runtime profiles: their format, digests and selection."""
+"""The format, digests and selection of reviewed runtime profiles."""

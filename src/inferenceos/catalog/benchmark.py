@@ -1,4 +1,4 @@
-"""Evidence of how one profile ran, bound by digest to that profile and its catalog."""
+"""A benchmark record for one profile, tied by digests to that profile and its catalog."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -9,6 +9,7 @@ from inferenceos.catalog.format import Catalog
 from inferenceos.errors import BadInput
 from inferenceos.units import MIB
 
+# At least 99% of the loads must succeed. The unit is basis points.
 _STABLE = 9900
 
 
@@ -19,10 +20,10 @@ class Benchmark(v.Closed):
     profile_digest: v.Digest
     catalog_digest: v.Digest
     workload: str
-    """A built-in one's name, or a digest of the requests."""
+    """The name of a built-in workload, or a digest of the requests."""
     attested: v.Flag
     mismatches: tuple[str, ...]
-    """What was not read back, or differed. With any, the run is only diagnostic."""
+    """What differed from the profile or was not reported. Any entry makes the run diagnostic."""
     passed: v.Flag
     requests: v.Count
     stability_basis_points: v.Count
@@ -40,6 +41,10 @@ class Benchmark(v.Closed):
         if profile is None:
             return "profile_id: the catalog has no such profile"
         baseline, peak = self.baseline_memory_bytes, self.peak_memory_bytes
+        peak_fits = 0 < peak <= profile.hardware.minimum_accelerator_memory_bytes
+        recovered = self.recovery_memory_bytes <= min(
+            peak, baseline + max(64 * MIB, baseline // 10)
+        )
         holds = {
             "result_digest: the record was altered": self == self.sealed(),
             "profile_digest: it is stale": self.profile_digest == profile.profile_digest,
@@ -48,11 +53,8 @@ class Benchmark(v.Closed):
             "passed: the run failed": self.passed,
             "stability_basis_points: under 9900": self.stability_basis_points >= _STABLE,
             "median_tokens_per_second_milli: it is 0": self.median_tokens_per_second_milli > 0,
-            "peak_memory_bytes: it is 0, or over the hardware's minimum": 0
-            < peak
-            <= profile.hardware.minimum_accelerator_memory_bytes,
-            "recovery_memory_bytes: memory was not given back": self.recovery_memory_bytes
-            <= min(peak, baseline + max(64 * MIB, baseline // 10)),
+            "peak_memory_bytes: it is 0, or over the hardware's minimum": peak_fits,
+            "recovery_memory_bytes: memory was not given back": recovered,
         }
         return next((flaw for flaw, sound in holds.items() if not sound), None)
 

@@ -1,4 +1,4 @@
-"""From a catalog to a setup that can run here, and from a load back to the profile."""
+"""Turns a catalog into a setup for this machine, and checks a load against its profile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Binding:
 
 
 def content_digests(model: Model, cache: Path) -> list[str]:
-    """Of the weights; and of Ollama's manifest, which is what other catalogs name."""
+    """Return the digest of the weights, then of any Ollama manifest, which other catalogs use."""
     manifest = [codec.digest_of_bytes(Path(model.manifest).read_bytes())] if model.manifest else []
     return [f"sha256:{files_digest(model.files, cache)}", *manifest]
 
@@ -50,7 +50,7 @@ def bind(
     if not attested:
         raise InferenceOSError("No engine is installed. `inferenceos engine install` gets one.")
     request = {
-        # A file does not say which model it is, but its digest does.
+        # A GGUF file does not hold the catalog's model id, so look that up by digest.
         "model_ids": {p.model.id for p in catalog.profiles if p.model.content_digest in digests},
         "content_digests": digests,
         "format": local.FORMAT,
@@ -87,7 +87,7 @@ def setup_for(
         shared and tuning.parallelism == profile.tuning.parallelism
     ):
         values["slots"] = tuning.parallelism
-        # Fewer slots must not each get a whole cache, which would take more memory.
+        # With fewer slots, keep the KV cache shared. A cache for each would take more memory.
         flags = (build.flag("--kv-unified"),) if shared else ()
     if profile.hardware.accelerator_kind != "cpu":
         values["gpu_layers"] = tuning.gpu_offload_layers
@@ -110,14 +110,15 @@ def _draft(companion: Companion, model: Model, given: str | None, cache: Path) -
         draft.content_digest[-64:], draft.artifact_bytes, model.path, cache, named
     )
     if not found:
-        raise BadInput(f"The profile drafts with the model {draft.content_digest}. Give --draft.")
+        raise BadInput(f"The profile needs the draft model {draft.content_digest}. Pass --draft.")
     return str(Drafting(str(found.path), draft.length, draft.confidence))
 
 
 def mismatches(profile: Profile, tuning: Tuning, loaded: Loaded) -> list[str]:
-    """What the engine did not report, or reported otherwise."""
+    """List the profile's settings that the engine reported differently, or did not report."""
     offloads = loaded.size_of("weights", on_host=False) > 0 if loaded.buffers else None
     pairs = {
+        # The engine rounds the context up to a multiple of 256, so compare in those units.
         "context_tokens": (
             -tuning.context_tokens // 256,
             loaded.context and -loaded.context // 256,
@@ -128,7 +129,7 @@ def mismatches(profile: Profile, tuning: Tuning, loaded: Loaded) -> list[str]:
     }
     return [
         f"profile {profile.id}, tuning.{name}: the engine "
-        f"{'did not say' if seen is None else 'differs'}"
-        for name, (meant, seen) in pairs.items()
-        if seen != meant
+        f"{'did not say' if reported is None else 'differs'}"
+        for name, (expected, reported) in pairs.items()
+        if reported != expected
     ]

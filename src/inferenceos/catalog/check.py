@@ -1,4 +1,4 @@
-"""`catalog check` and `refresh`. Neither uses the network."""
+"""The `catalog check` and `catalog refresh` commands. Neither uses the network."""
 
 from pathlib import Path
 from typing import Literal
@@ -34,12 +34,12 @@ class CatalogSummary(Record):
     catalog_digest: str
     profiles: tuple[str, ...]
     lacking_documents: tuple[str, ...]
-    """Profiles that cannot be activated with only what is beside the catalog."""
+    """Profiles that need a file that is missing from the catalog's documents folder."""
 
 
 def summary(action: str, path: Path, catalog: Catalog) -> CatalogSummary:
     ids = tuple(each.id for each in catalog.profiles)
-    lacking = tuple(each.id for each in catalog.profiles if not documents.all_there(path, each))
+    lacking = tuple(each.id for each in catalog.profiles if not documents.all_present(path, each))
     return CatalogSummary(
         action=action,
         path=str(path),
@@ -52,7 +52,7 @@ def summary(action: str, path: Path, catalog: Catalog) -> CatalogSummary:
 def check(path: Path, manifest: Path | None = None, golden: Path | None = None) -> CatalogSummary:
     catalog = load(path)
     _check_references(catalog, path, manifest)
-    if golden and len({codec.as_first_written(codec.read_bytes(p)) for p in (path, golden)}) > 1:
+    if golden and len({codec.strip_bom_and_crlf(codec.read_bytes(p)) for p in (path, golden)}) > 1:
         raise BadInput(
             f"{golden} is not a copy of {path}. "
             "`catalog refresh` with --golden and --force rewrites both."
@@ -75,7 +75,7 @@ def refresh(
 
 
 def _check_same_source(golden: Path, catalog: Catalog) -> None:
-    """Each later refresh needs --force, so it must not let a slip overwrite some other file."""
+    """Refuse to overwrite an unrelated file. Updates always need --force, so it is no guard."""
     if golden.exists():
         copy = decode(codec.read_bytes(golden), golden, ignore_digests=True)
         if copy.provenance.source_url != catalog.provenance.source_url:

@@ -1,7 +1,8 @@
-"""Strict reading, and the two encodings that digests and files are made of."""
+"""Parses catalog JSON strictly, and encodes it for digests and for files."""
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u20
 
 
 class _Repeated(dict[str, Any]):
-    """An object with a key that came twice. It is kept so that the refusal can say where."""
+    """A JSON object with a duplicate key. Parsing continues, so the error can give its path."""
 
     key: str
 
@@ -45,8 +46,8 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     return data
 
 
-def as_first_written(data: bytes) -> bytes:
-    """Without the byte-order mark and line endings that an editor or git may add."""
+def strip_bom_and_crlf(data: bytes) -> bytes:
+    """Strip the byte-order mark and CRLF line endings that an editor or git may have added."""
     return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
 
 
@@ -82,13 +83,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _find_repeat(value: Any, at: tuple[str | int, ...]) -> tuple[str | int, ...] | None:
     if isinstance(value, _Repeated):
         return (*at, value.key)
-    members = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    )
+    members: Iterable[tuple[str | int, Any]] = ()
+    if isinstance(value, dict):
+        members = value.items()
+    elif isinstance(value, list):
+        members = enumerate(value)
     inner = (
         _find_repeat(each, (*at, key)) for key, each in members if isinstance(each, dict | list)
     )

@@ -1,4 +1,4 @@
-"""What a profile names by digest, in a folder beside its catalog: card values, and the licence."""
+"""The files that a profile refers to by digest: its card values and its licence assessment."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -13,7 +13,7 @@ from inferenceos.catalog.format import Profile
 from inferenceos.errors import BadInput
 
 TUNED, KEPT = "inferenceos-tuned", "inferenceos-kept"
-"""The methods of profiles whose recommendation is a companion: with a confirmed gain, or none."""
+"""The methods of profiles that have a companion file. TUNED had a confirmed gain; KEPT had none."""
 
 
 class DraftModel(v.Closed):
@@ -27,13 +27,13 @@ class Companion(v.Closed):
     schema_version: Literal["inferenceos-cards-v1"]
     cards: dict[str, StrictBool | StrictInt | StrictStr]
     shared_context: v.Flag
-    """The slots are the engine's default ones, which share one context."""
+    """Whether the setup uses the engine's default slots, which share one context."""
     draft: DraftModel | None = None
 
     @model_validator(mode="after")
     def _typed(self) -> Self:
         for key, value in self.cards.items():
-            if not (card := all_cards().get(key)) or not travels(key, value):
+            if not (card := all_cards().get(key)) or not is_portable(key, value):
                 raise ValueError(f"cards.{key}: no profile may hold that")
             try:
                 parsed = card.parse(str(value))
@@ -49,8 +49,8 @@ class Companion(v.Closed):
         return codec.digest({**fields, "cards": dict(sorted(self.cards.items()))})
 
 
-def travels(card_id: str, value: object) -> bool:
-    """No path or device identity, and nothing that the profile has a field for."""
+def is_portable(card_id: str, value: object) -> bool:
+    """Whether a companion may hold this value: no path, device, or field of the profile."""
     in_profile = ("micro_batch", "slots", "gpu_layers")
     local = card_id in ("engine", "draft", "gpu") or (card_id == "device" and value != "none")
     return not local and card_id not in in_profile
@@ -60,7 +60,7 @@ def _path(catalog: Path, digest: str, suffix: str) -> Path:
     return catalog.parent / "documents" / f"{digest.removeprefix('sha256:')}{suffix}"
 
 
-def all_there(catalog: Path, profile: Profile) -> bool:
+def all_present(catalog: Path, profile: Profile) -> bool:
     paths = [_path(catalog, profile.model.license_assessment_digest, ".md")]
     if profile.provenance.method in (TUNED, KEPT):
         paths.append(_path(catalog, profile.provenance.recommendation_digest, ".json"))
@@ -93,11 +93,11 @@ def companion_of(catalog: Path, profile: Profile, required: bool = True) -> Comp
 
 def read_assessment(path: Path) -> str:
     try:
-        text = codec.as_first_written(codec.read_bytes(path)).decode()
+        text = codec.strip_bom_and_crlf(codec.read_bytes(path)).decode()
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     if not text.strip():
-        raise BadInput(f"{path} is empty. It is to hold your assessment of the model's licence.")
+        raise BadInput(f"{path} is empty. It must hold your assessment of the model's licence.")
     return text
 
 
@@ -116,7 +116,7 @@ def check_assessment(
     where = f"{catalog}: profile {profile.id}, model.license_assessment_digest"
     if path.exists():
         data = codec.read_bytes(path)
-        if digest not in map(codec.digest_of_bytes, (data, codec.as_first_written(data))):
+        if digest not in map(codec.digest_of_bytes, (data, codec.strip_bom_and_crlf(data))):
             raise BadInput(f"{where}: {path} is not the assessment that was reviewed.")
     elif required:
         raise BadInput(f"{where}: there is no assessment at {path}. Name it with --assessment.")

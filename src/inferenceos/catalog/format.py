@@ -1,4 +1,4 @@
-"""The catalog and its profiles. A profile is data: no program, argument, variable or address."""
+"""The catalog format. A profile is pure data, with no program, argument, variable or address."""
 
 import itertools
 from collections.abc import Iterable
@@ -128,7 +128,7 @@ def finalize(catalog: Catalog) -> Catalog:
 def assemble(
     profiles: Iterable[dict[str, Any]], licence: str, provenance: dict[str, Any], source: object
 ) -> Catalog:
-    """Validates and finalizes profiles that have no digests yet."""
+    """Build a validated catalog from profiles that have no digests yet, and compute the digests."""
     whole = [
         {**each, "schema_version": PROFILE_VERSION, "profile_digest": UNSET} for each in profiles
     ]

@@ -1,4 +1,4 @@
-"""This machine, a model and the engines here, in the catalog's terms: the trust boundary."""
+"""Describes this machine, its model and its engines in catalog terms. Selection trusts this."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _MIXED_TYPES = {
 
 
 def discover(machine: Machine, gpu_number: int = 0) -> Hardware:
-    """Our own class for the machine, with all the memory that it has."""
+    """Return this machine's own hardware class, with all of its accelerator memory."""
     real = [gpu for gpu in machine.gpus if not gpu.emulated]
     usable = [g for g in real if g.runtime == "cuda"][gpu_number:] or [
         g for g in real if g.runtime == "metal" or not g.unified_memory
@@ -42,7 +42,10 @@ def discover(machine: Machine, gpu_number: int = 0) -> Hardware:
 
 
 def belongs_to(ours: Hardware, theirs: Hardware) -> bool:
-    """Our own class, or a general one such as nvidia-cuda-8gb, with at least its memory."""
+    """Whether this machine is in the class `theirs`, and has at least its memory.
+
+    That class may be the machine's own, or a general one such as nvidia-cuda-8gb.
+    """
     memory = ours.minimum_accelerator_memory_bytes
     general = {"cuda": "nvidia-cuda", "metal": "apple-silicon", "cpu": f"{ours.os}-cpu"}
     sized = _SIZED_CLASS.fullmatch(theirs.class_)
@@ -71,7 +74,7 @@ def quantization(model: Model) -> str:
 def attest(
     builds: Sequence[Build], model: Model, hardware: Sequence[Hardware], budget_bytes: int
 ) -> dict[Capability, Build]:
-    """One for each digest that an adapter can vouch for."""
+    """Return a capability, with its build, for each engine digest that can be verified here."""
     found: dict[str, tuple[Capability, Build]] = {}
     for build in builds:
         offloads = hardware[0].accelerator_kind != "cpu" and bool(build.devices())

@@ -1,4 +1,4 @@
-"""From a version 2 document to a version 3 catalog. Nothing is guessed."""
+"""Converts a version 2 document to a version 3 catalog. The user supplies missing values."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self

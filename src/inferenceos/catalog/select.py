@@ -1,4 +1,4 @@
-"""Picks one profile, or none. It is pure, deterministic, and has no fallback."""
+"""Selects one profile or fails. Selection is deterministic, and has no side effects."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal, Self
@@ -31,13 +31,13 @@ NO_OVERRIDES = Overrides(schema_version="provider-runtime-profile-overrides-v1")
 
 
 class Capability(v.Closed):
-    """What one of our adapters has established about a runtime on this machine."""
+    """What an engine adapter has verified about a runtime on this machine."""
 
     backend_id: v.Slug
     contract_version: v.Name
     artifact_digest: v.Digest
     objection: str | None = None
-    """Why it is not available for this model."""
+    """Why the runtime cannot serve this model, or None if it can."""
     formats: v.Slugs
     quantizations: v.Slugs
     hardware_classes: v.Slugs
@@ -51,7 +51,7 @@ class Capability(v.Closed):
 class Request(v.Closed):
     model_ids: tuple[v.ModelId, ...]
     content_digests: tuple[v.Digest, ...]
-    """A model has two where Ollama holds it: its weights', and its manifest's."""
+    """The digest of the weights and, for a model from Ollama's store, of its manifest."""
     format: v.Slug
     quantization: v.Slug
     required_context_tokens: v.Context
@@ -143,12 +143,8 @@ def select(catalog: Catalog, request: Request) -> Selection:
 def _objections(
     profile: Profile, request: Request, hardware: set[tuple[object, ...]]
 ) -> Iterator[str]:
-    model, tuning, runtime, wanted = (
-        profile.model,
-        profile.tuning,
-        profile.runtime,
-        request.overrides,
-    )
+    model, tuning, runtime = profile.model, profile.tuning, profile.runtime
+    wanted, required = request.overrides, profile.hardware
     if model.content_digest not in request.content_digests:
         yield f"model.content_digest is that of another model, {model.id}"
     if model.id not in request.model_ids:
@@ -161,10 +157,11 @@ def _objections(
     ):
         if theirs != ours:
             yield f"{field} is {theirs[:40]}, not {ours[:40]}"
-    if tuple(vars(it := profile.hardware).values()) not in hardware:
+    if tuple(vars(required).values()) not in hardware:
         yield (
-            f"hardware is {it.class_} ({it.os}, {it.architecture}, {it.accelerator_kind}, "
-            f"{size_text(it.minimum_accelerator_memory_bytes)}), and this is "
+            f"hardware is {required.class_} ({required.os}, {required.architecture}, "
+            f"{required.accelerator_kind}, "
+            f"{size_text(required.minimum_accelerator_memory_bytes)}), and this is "
             f"{request.hardware[0].class_}"
         )
     if tuning.context_tokens < request.required_context_tokens:
@@ -172,28 +169,28 @@ def _objections(
     here = {
         c.artifact_digest: c for c in request.capabilities if c.backend_id == runtime.backend_id
     }
-    if not (able := here.get(runtime.runtime_artifact_digest)):
+    if not (capability := here.get(runtime.runtime_artifact_digest)):
         if here:
             yield f"runtime.runtime_artifact_digest is not that of any {runtime.backend_id} here"
         yield f"runtime.backend_id is {runtime.backend_id}, and no such engine is here"
         return
-    if able.objection:
-        yield f"runtime cannot serve this model: {able.objection}"
-    budget = min(request.available_memory_bytes, able.maximum_memory_bytes)
+    if capability.objection:
+        yield f"runtime cannot serve this model: {capability.objection}"
+    budget = min(request.available_memory_bytes, capability.maximum_memory_bytes)
     if tuning.need_bytes > budget:
         yield f"tuning needs {size_text(tuning.need_bytes)}, over the budget of {size_text(budget)}"
     for field, met in (
-        ("runtime.contract_version", able.contract_version == runtime.contract_version),
-        ("model.format", model.format in able.formats),
-        ("model.quantization", model.quantization in able.quantizations),
-        ("hardware.class", profile.hardware.class_ in able.hardware_classes),
-        ("tuning.context_tokens", tuning.context_tokens <= able.maximum_context_tokens),
-        ("tuning.batch_size", tuning.batch_size <= able.maximum_batch_size),
-        ("tuning.parallelism", tuning.parallelism <= able.maximum_parallelism),
-        ("tuning.gpu_offload_layers", able.gpu_offload or not tuning.gpu_offload_layers),
+        ("runtime.contract_version", capability.contract_version == runtime.contract_version),
+        ("model.format", model.format in capability.formats),
+        ("model.quantization", model.quantization in capability.quantizations),
+        ("hardware.class", profile.hardware.class_ in capability.hardware_classes),
+        ("tuning.context_tokens", tuning.context_tokens <= capability.maximum_context_tokens),
+        ("tuning.batch_size", tuning.batch_size <= capability.maximum_batch_size),
+        ("tuning.parallelism", tuning.parallelism <= capability.maximum_parallelism),
+        ("tuning.gpu_offload_layers", capability.gpu_offload or not tuning.gpu_offload_layers),
     ):
         if not met:
-            yield f"{field} is not what the {able.backend_id} here offers"
+            yield f"{field} is not what the {capability.backend_id} here offers"
 
 
 def _lowered(profile: Profile, request: Request) -> Effective:

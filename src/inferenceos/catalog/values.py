@@ -14,7 +14,7 @@ _SCHEMES = ("http", "https", "file", "ftp", "ssh", "data")
 
 
 class Closed(Record):
-    """Fields are declared in the order in which they are encoded."""
+    """A record that refuses unknown keys. Its field order is the order of encoding."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -1,4 +1,4 @@
-"""Parse, call, render. The only code that prints or asks."""
+"""The command line. It is the only code that prints or asks questions."""
 
 from inferenceos.cli.main import main
 

@@ -1,11 +1,11 @@
-"""The command tree. Each command imports its work when it runs, so that `--help` stays quick."""
+"""The command tree. Commands import their workflows lazily, so that `--help` stays quick."""
 
 from typing import Annotated
 
 from cyclopts import App, Group, Parameter
 
 EVERYDAY = Group("Everyday", sort_key=0)
-KEEPING = Group("Unattended and shared", sort_key=1)
+UNATTENDED = Group("Unattended and shared", sort_key=1)
 STEPS = Group("Single steps", sort_key=2)
 Seconds = Annotated[float | None, Parameter(metavar="SECONDS")]
 

@@ -1,4 +1,4 @@
-"""One run of the command line: its engine flags, its terminal, and where its result goes."""
+"""Holds the engine flags, terminal and output mode of one run of the command line."""
 
 import json
 from contextvars import ContextVar
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass
 class Invocation:
     flags: list[str]
-    """Whatever followed `--`."""
+    """The arguments that followed `--`."""
     as_json: bool
     printed: bool = False
     exit_status: int = 0

@@ -1,4 +1,4 @@
-"""Text and tables in which nothing from a file can act as markup or a terminal command."""
+"""Builds text and tables in which untrusted text cannot act as markup or an escape code."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,7 +15,7 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """With no headings, a list of labels and their values."""
+    """Build a table. With no headings, it has two columns: labels and values."""
     grid = Table(box=None, show_header=bool(headings), pad_edge=False)
     for heading in headings or ("", ""):
         grid.add_column(plain(heading), overflow="fold")

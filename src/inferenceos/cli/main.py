@@ -1,4 +1,4 @@
-"""The entry point: exit statuses, signals, and errors as one message."""
+"""The entry point. It handles signals, and turns errors into a message and an exit status."""
 
 import io
 import json
@@ -26,11 +26,12 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     invocation = Invocation(flags, as_json="--json" in arguments)
     current.set(invocation)
-    # A service manager's stop cleans up as Ctrl+C does. A shell's background job ignores SIGINT.
+    # SIGTERM must clean up as Ctrl+C does. SIGINT is set too, as a background job inherits it
+    # ignored.
     for stop in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGINT)):
         signal.signal(stop, signal.default_int_handler)
     hang_up = getattr(signal, "SIGHUP", None)
-    if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # As it is under nohup.
+    if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # nohup ignores SIGHUP.
         signal.signal(hang_up, signal.default_int_handler)
     try:
         app(arguments, exit_on_error=False, print_error=False)

@@ -1,4 +1,4 @@
-"""The options that commands share. None means not given: a variable or a file may say."""
+"""Options that commands share. None means not given, so a variable or settings file applies."""
 
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -84,7 +84,7 @@ class SearchOptions(MeasureOptions):
     draft: str | None = None
     """A small model with the same tokenizer, to draft tokens. Default: one found here."""
     skip: Annotated[list[str] | None, Parameter(metavar="CARD")] = None
-    """A card not to try. May be repeated."""
+    """A card (a kind of setting) that the search should not try. May be repeated."""
     reserve_vram: Annotated[int | None, Parameter(metavar="MIB")] = None
     """GPU memory to leave free, with the context full. Default: 512."""
 
@@ -108,11 +108,11 @@ class ServeOptions(PortOptions, SetupOptions):
 @dataclass(frozen=True, kw_only=True)
 class TunedOptions(Output):
     model: str | None = None
-    """Which tune's model. Whatever is not given comes from the latest matching tune."""
+    """The model of the tune to use. Omitted options come from the latest matching tune."""
     context: int | None = None
-    """Which tune's context."""
+    """The context size of the tune to use."""
     workload: str | None = None
-    """Which tune's workload."""
+    """The workload of the tune to use."""
 
 
 @Parameter(name="*")
@@ -148,7 +148,7 @@ class CatalogOptions(Output):
 @dataclass(frozen=True, kw_only=True)
 class SelectOptions(CatalogOptions):
     context: int | None = None
-    """The least context that will do."""
+    """The smallest context that a profile must offer."""
     memory_percent: int | None = None
     """The share of the accelerator's memory that a profile may need. Default: 80."""
     overrides: Path | None = None

@@ -1,4 +1,4 @@
-"""The dialogue with a person: messages, live progress and questions."""
+"""Shows messages and live progress in a terminal, and asks the user questions."""
 
 import contextlib
 import logging
@@ -20,13 +20,13 @@ from inferenceos.units import duration_text
 
 
 class _Messages(Console):
-    """Serving must go on when standard error is a closed pipe, or a file on a full disk."""
+    """A console that ignores write errors, so a closed pipe or full disk cannot stop serving."""
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
 
     def tell(self, text: Text) -> None:
-        # Left to the terminal to wrap, so that a path can be copied whole.
+        # Let the terminal wrap long lines, so that a path can be copied whole.
         with contextlib.suppress(OSError):
             self.print(text, soft_wrap=True)
 
@@ -48,11 +48,11 @@ class Terminal(Dialogue):
         self._messages.tell(plain(text))
 
     def status(self, text: str, seconds_left: float | None = None) -> None:
-        news = text != self._status
+        is_new = text != self._status
         self._status = text
         self._due = None if seconds_left is None else time.monotonic() + seconds_left
         if not self._messages.is_terminal:
-            if news:
+            if is_new:
                 self._messages.tell(self._status_line())
         elif self._live is None:
             # One redraw a second takes no measurable time from the engine.
@@ -114,15 +114,16 @@ class Terminal(Dialogue):
         return None
 
     def _answer(self, prompt: str, seconds: float | None = None) -> str | None:
-        """None at the end of the input, or of the time."""
+        """Read one answer. Return None at the end of input, or on a timeout."""
         self.quiet()
-        if seconds:  # Such a question comes unannounced, so what was typed before is no answer.
+        # A timed question appears without warning, so discard anything typed before it.
+        if seconds:
             from inferenceos.machine import host
 
             host.discard_typed_input()
         self._messages.print(plain(prompt, "bold"), end="", soft_wrap=True)
         with self.waiting():
-            # A line typed for a question that had lapsed answers no other.
+            # Discard a line that was typed for an earlier question after it timed out.
             if self._reader is None or not self._reader.is_alive():
                 self._typed = typed = list[bytes]()
                 self._reader = threading.Thread(
@@ -131,7 +132,7 @@ class Terminal(Dialogue):
                 self._reader.start()
             deadline = time.monotonic() + (seconds or math.inf)
             while self._reader.is_alive() and time.monotonic() < deadline:
-                self._reader.join(0.1)  # On Windows, Ctrl+C does not end a longer wait.
+                self._reader.join(0.1)  # On Windows, Ctrl+C does not interrupt a long wait.
         if not any(self._typed):
             self.say("")
             return None

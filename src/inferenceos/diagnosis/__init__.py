@@ -1,1 +1,1 @@
-"""Why a model is slow: evidence, rules, a local model's second opinion, and other programs."""
+"""Explains why a model is slow, from evidence, rules and a local model's second opinion."""

@@ -1,4 +1,4 @@
-"""All that the rules may look at. It is plain data, so a diagnosis can be replayed."""
+"""The evidence that rules examine. It is plain data, so a diagnosis can be replayed."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -14,14 +14,16 @@ from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.record import Record
 from inferenceos.setup import Value
 
-WORTH_NAMING = 1.15
+SIGNIFICANT_COST = 1.15
 """A smaller cost is within the noise of one short run."""
 LARGE_GAP = 2.0
-"""With no signal of a cause, a smaller gap is within what sound setups show."""
-# The shares of the ceilings that are expected of a sound setup: docs/diagnosis.md.
+"""If no rule matches, a smaller gap counts as normal variation among healthy setups."""
+# A healthy setup reaches these fractions of the decode and prefill ceilings (docs/diagnosis.md).
 _USUAL_GENERATING, _USUAL_READING = 0.7, 0.3
-# However little a layer reads, its kernels take this long to launch: the 135M on an H100.
+# The time to launch one layer's kernels, however small it is. Measured with a 135M model on an
+# H100.
 _GPU_LAYER_SECONDS = 45e-6
+# Shorter answers and prompts give no reliable decode or prefill speed.
 _LEAST_TOKENS, _LEAST_PROMPT = 4, 96
 _IDLE_GPU = 0.02
 
@@ -53,14 +55,17 @@ class ModelFacts(Record):
 
 
 class Speeds(Record):
-    """Tokens a second."""
+    """Decode (`generating`) and prefill (`reading`) speeds, in tokens per second."""
 
     generating: float | None = None
     reading: float | None = None
 
 
 def speeds_of(replies: Sequence[Reply]) -> Speeds:
-    """Of prompts that were read afresh. A short one is mostly the cost of a request."""
+    """Return the median decode speed, and the prefill speed of the longest uncached prompt.
+
+    A short prompt would mostly measure the fixed cost of a request.
+    """
     times = [r.token_seconds for r in replies if r.token_seconds and r.tokens >= _LEAST_TOKENS]
     longest = max(replies, key=lambda r: r.prompt_tokens - r.cached_tokens, default=None)
     read = longest.prompt_tokens - longest.cached_tokens if longest else 0
@@ -71,53 +76,53 @@ def speeds_of(replies: Sequence[Reply]) -> Speeds:
 
 
 class Reuse(Record):
-    """A request that followed one with much of the same text."""
+    """How well the prompt cache served a request that repeats much of the previous one."""
 
     users_own: bool
     shared: float
-    """The part of its text that the request before also had."""
+    """The fraction of its text that the previous request also had."""
     prefix: float
-    """The part before the first difference, which is all that a cache can keep."""
+    """The fraction before the first difference, which is all that a prompt cache can reuse."""
     prompt_tokens: int
     answer_tokens: int
     reread_tokens: int | None = None
-    """None if it was too long to send."""
+    """The tokens that were prefilled, or None if the request was not sent."""
 
 
 class Evidence(Record):
     staged: bool = False
-    """Written by hand, and not observed."""
+    """Whether this evidence was made up for a check, and not observed."""
     machine: Machine | None = None
     model: ModelFacts | None = None
     settings: dict[str, Value] = Field(default_factory=dict)
     loaded: Loaded = Field(default_factory=Loaded)
     missing_cpu_features: tuple[str, ...] = ()
     better_engine: str | None = None
-    """An installed build that has those features, or sees a GPU."""
+    """An installed build that has the missing CPU features, or that detects the GPU."""
     engine_sees_gpu: bool | None = None
     can_reload: bool = False
-    """Whether the engine is ours, so that a control run is possible."""
+    """Whether InferenceOS started the engine, and so can reload it for a control run."""
     bandwidth: float | None = None
     arithmetic: float | None = None
     speeds: Speeds = Field(default_factory=Speeds)
     short_speeds: Speeds | None = None
-    """On short prompts, where `speeds` is of the workload's long ones."""
+    """The speeds on short prompts. It is set only if `speeds` comes from long prompts."""
     depth: int | None = None
     """The median length of those long prompts, in tokens."""
     timed_out: bool = False
-    """Then the speed is only an upper bound."""
+    """Whether no answer was timed before the deadline, so the speed is only an upper bound."""
     earlier_generating: float | None = None
-    """This setup's own speed before, where that is the comparison."""
+    """This setup's earlier decode speed. If set, the gap is taken from it and not the ceiling."""
     replies: tuple[Reply, ...] = ()
     reuse: tuple[Reuse, ...] = ()
     usage: Usage = Field(default_factory=Usage)
     controls: dict[str, float] = Field(default_factory=dict)
-    """By finding: the gain in a second run, with its cause removed."""
+    """For each finding id, the gain that a control run measured with that cause removed."""
     spoiled: str | None = None
 
     @property
     def plain_speeds(self) -> Speeds:
-        """The speeds to hold against the ceiling, which leaves out attention over a long prompt."""
+        """The short-prompt speeds, which suit the ceiling because it ignores attention's cost."""
         return self.short_speeds or self.speeds
 
     @property
@@ -130,12 +135,14 @@ class Evidence(Record):
 
     @property
     def host_share(self) -> float | None:
-        """Of the weights that passes read; the input table is only looked up."""
+        """The fraction of the weights on the host. It omits the input table, a mere lookup."""
         if not self.loaded.buffers:
             idle = self.usage.gpu_busy is not None and self.usage.gpu_busy < _IDLE_GPU
-            told = self.settings.get("gpu_layers") == 0 or self.settings.get("device") == "none"
+            gpu_disabled = (
+                self.settings.get("gpu_layers") == 0 or self.settings.get("device") == "none"
+            )
             no_gpu = (self.machine and not self.gpus) or self.engine_sees_gpu is False
-            return 1.0 if idle or told or no_gpu else None
+            return 1.0 if idle or gpu_disabled or no_gpu else None
         on_device = self.loaded.size_of("weights", on_host=False)
         table = self.model.input_table_bytes * 1.05 if self.model else 0
         on_host = max(0.0, self.loaded.size_of("weights", on_host=True) - table)
@@ -148,14 +155,17 @@ class Evidence(Record):
 
     @property
     def gpu_free_bytes(self) -> int | None:
-        """From the driver, or else what the engine's buffers left."""
+        """Free GPU memory as the driver reports it, or else estimated from the engine's buffers."""
         if self.usage.gpu_free_bytes is not None or not self.loaded.devices:
             return self.usage.gpu_free_bytes
         return sum(device.free_bytes for device in self.loaded.devices) - self.loaded.device_bytes
 
     @property
     def host_bytes(self) -> float:
-        """What a token reads from the host. Experts go there first, and it reads few of them."""
+        """The bytes that a token reads from host memory.
+
+        Experts are the first weights to stay on the host, and a token reads only a few of them.
+        """
         model, share = self.model, self.host_share or 0
         if not model or share == 1:
             return model.bytes_per_token if model else 0
@@ -167,7 +177,7 @@ class Evidence(Record):
 
     @property
     def ceiling(self) -> Speeds:
-        """Predicted for the weights where they are now, with no speculation."""
+        """The highest speeds possible with the current weight placement and no speculation."""
         model, share = self.model, self.host_share
         if not model or share is None:
             return Speeds()
@@ -184,12 +194,15 @@ class Evidence(Record):
 
     @property
     def gap(self) -> float | None:
-        """How many times faster a sound setup would be, at whichever job this is worse."""
-        now, ceiling = self.plain_speeds, self.ceiling
-        if self.earlier_generating and now.generating:
-            return self.earlier_generating / now.generating
+        """How many times faster a healthy setup would be, at the worse of decode and prefill."""
+        speeds, ceiling = self.plain_speeds, self.ceiling
+        if self.earlier_generating and speeds.generating:
+            return self.earlier_generating / speeds.generating
         pairs = (
-            (_USUAL_GENERATING, ceiling.generating, now.generating),
-            (_USUAL_READING, ceiling.reading, now.reading),
+            (_USUAL_GENERATING, ceiling.generating, speeds.generating),
+            (_USUAL_READING, ceiling.reading, speeds.reading),
         )
-        return max((usual * top / at for usual, top, at in pairs if top and at), default=None)
+        return max(
+            (share * limit / speed for share, limit, speed in pairs if limit and speed),
+            default=None,
+        )

@@ -1,4 +1,4 @@
-"""Sends a few real requests, in a bounded time however slow the model, and watches them."""
+"""Sends and times a few real requests, within a time limit however slow the model is."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ _ANSWERS, _LEAST_TOKENS, _MOST_TOKENS, _USUAL_ANSWER = 3, 6, 128, 128
 _SHORTEST_DOCUMENT, _LONGEST_DOCUMENT = 128, 2048
 _CHARACTERS_PER_TOKEN = 4
 _PHRASE_WORDS, _PAIRS = 8, 16
-_READING_GAIN = 4  # About how many times faster a CPU reads a prompt than it writes.
+_PREFILL_RATIO = 4  # On a CPU, prefill is about this many times as fast as decode.
 
 
 @dataclass
@@ -35,9 +35,9 @@ class Observer:
     replies: list[Reply] = field(default_factory=list)
     reuse: list[Reuse] = field(default_factory=list)
     bound: float | None = None
-    """The most tokens a second that a request which ran out of time can have had."""
+    """An upper bound on the decode speed, from the last request that timed out."""
     short_speeds: Speeds | None = None
-    """On short prompts of our own, where `speeds` is of the workload's long ones."""
+    """The speeds on built-in short prompts, set once the workload's long ones are timed."""
     _deadline: float = field(default_factory=lambda: clock.now() + LIMIT_SECONDS)
 
     @property
@@ -57,7 +57,7 @@ class Observer:
         return round(median(lengths)) if self.short_speeds and lengths else None
 
     def warm_up(self) -> bool:
-        """Whether the model answered in time."""
+        """Send a first short request, and return whether the model answered in time."""
         with contextlib.suppress(TooSlow):
             request = ask("Count to twenty.", _FIRST_TOKENS, ignore_eos=True)
             self._send(request, _FIRST_SECONDS)
@@ -68,14 +68,14 @@ class Observer:
             short = BUILT_IN["chat"] if workload.has_long_prompts else workload
             for request in self._questions(short):
                 self.sent.append((request, self._send(request)))
-            self._converse()
+            self._send_two_turns()
             if workload.has_long_prompts:
-                self._send_as_they_are(workload)
+                self._send_full_prompts(workload)
             if workload.is_users_own:
                 self._repeat_users_pair(workload)
 
-    def _send_as_they_are(self, workload: Workload) -> None:
-        """Speed depends on a prompt's length and text, so no prompt of ours can stand in."""
+    def _send_full_prompts(self, workload: Workload) -> None:
+        """Time the workload's prompts in full, since speed depends on their length and text."""
         pace = Pace(reading=self._reading, generating=self._generating)
         sized = workload.sized(pace, self.endpoint.loaded.context or 4096, LIMIT_SECONDS)
         requests = [self._shortened(r, _ANSWER_SECONDS) for r in _typical_requests(sized)]
@@ -91,7 +91,7 @@ class Observer:
                 ) from error
 
     def sample(self) -> Reply:
-        """One more short answer, with a time limit of its own."""
+        """Request one more short answer, under its own time limit."""
         request = ask(f"Tell story {secrets.randbelow(10**6)}.", _MOST_TOKENS, ignore_eos=True)
         return self._send(self._shortened(request, _ANSWER_SECONDS / 3), _FIRST_SECONDS)
 
@@ -100,13 +100,13 @@ class Observer:
         try:
             self.replies.append(self.endpoint.chat(request, limit))
         except TooSlow:
-            self.bound = (request.max_tokens + _tokens_in(request) / _READING_GAIN) / limit
+            self.bound = (request.max_tokens + _tokens_in(request) / _PREFILL_RATIO) / limit
             raise
         return self.replies[-1]
 
     @property
     def _generating(self) -> float:
-        """An answer too short to time still gives a rough figure."""
+        """The decode speed, or a rough figure from the first reply if none could be timed."""
         return self.speeds.generating or self.replies[0].tokens / self.replies[0].seconds
 
     @property
@@ -119,25 +119,30 @@ class Observer:
         tokens = min(request.max_tokens, _MOST_TOKENS, affordable)
         return request.model_copy(update={"max_tokens": tokens})
 
-    def _affords(self, request: Chat, seconds: float) -> bool:
+    def _fits_time_and_context(self, request: Chat, seconds: float) -> bool:
         tokens, context = _tokens_in(request), self.endpoint.loaded.context or 4096
         return tokens < 0.7 * context and tokens / self._reading <= seconds
 
     def _questions(self, workload: Workload) -> Iterator[Chat]:
-        """The workload's own, as speculation depends on the text; plain chat if they are long."""
+        """Yield a few of the workload's requests, or built-in chat if they are too long.
+
+        The workload's own are preferred because the gain from speculation depends on the text.
+        """
         own, chat = (
             [each.task("search", index)[0] for index in range(_ANSWERS) for each in source.classes]
             for source in (workload, BUILT_IN["chat"])
         )
         distinct = {str(request.messages): request for request in (*own, *chat)}.values()
         affordable = (
-            r for r in distinct if r in chat or self._affords(r, _USERS_PROMPT_SECONDS / 2)
+            r
+            for r in distinct
+            if r in chat or self._fits_time_and_context(r, _USERS_PROMPT_SECONDS / 2)
         )
         for request in itertools.islice(affordable, _ANSWERS):
             yield self._shortened(request, _ANSWER_SECONDS)
 
-    def _converse(self) -> None:
-        """A long prompt, new to any cache, and then a second turn that should reuse all of it."""
+    def _send_two_turns(self) -> None:
+        """Send a long, uncached prompt, and then a second turn that should reuse all of it."""
         room = min(_LONGEST_DOCUMENT, (self.endpoint.loaded.context or 4096) // 2)
         tokens = min(room, max(_SHORTEST_DOCUMENT, round(self._reading * _READING_SECONDS)))
         notes = document(secrets.token_hex(), tokens * _CHARACTERS_PER_TOKEN)
@@ -148,10 +153,13 @@ class Observer:
         self._note_reuse(first, second, self._send(second), _USUAL_ANSWER, users_own=False)
 
     def _repeat_users_pair(self, workload: Workload) -> None:
-        pairs = sorted(_neighbours(workload), key=lambda pair: _lost(*pair))
-        first, second = pairs[len(pairs) // 2]  # The middle one, so that an odd pair is no finding.
+        pairs = sorted(_consecutive_pairs(workload), key=lambda pair: _uncacheable_share(*pair))
+        # Take the median pair, so that one unusual pair does not cause a finding.
+        first, second = pairs[len(pairs) // 2]
         reply = None
-        if _lost(first, second) > 0 and self._affords(second, _USERS_PROMPT_SECONDS):
+        if _uncacheable_share(first, second) > 0 and self._fits_time_and_context(
+            second, _USERS_PROMPT_SECONDS
+        ):
             with contextlib.suppress(TooSlow, Refused):
                 _, reply = (
                     self._send(r.model_copy(update={"max_tokens": 1})) for r in (first, second)
@@ -162,7 +170,7 @@ class Observer:
         self, first: Chat, second: Chat, reply: Reply | None, answer: int, users_own: bool
     ) -> None:
         shared, prefix = overlap(first, second)
-        # Not every engine counts what it had cached, but none can hide the time.
+        # Not every engine reports cached tokens, so the time to first token also bounds the count.
         reread = reply and min(
             reply.prompt_tokens - reply.cached_tokens,
             round(reply.first_token_seconds * self._reading),
@@ -189,7 +197,7 @@ def _tokens_in(request: Chat) -> int:
 
 
 def overlap(first: Chat, second: Chat) -> tuple[float, float]:
-    """The parts of the second's words that the first has anywhere, and has from its start."""
+    """Return the fractions of `second` that occur anywhere in `first`, and in their prefix."""
     old, new = _text(first).split(), _text(second).split()
     old_phrases, new_phrases = (
         [tuple(words[at : at + _PHRASE_WORDS]) for at in range(len(words))] for words in (old, new)
@@ -200,13 +208,13 @@ def overlap(first: Chat, second: Chat) -> tuple[float, float]:
     return shared / max(len(new), 1), prefix / max(len(new), 1)
 
 
-def _lost(first: Chat, second: Chat) -> float:
+def _uncacheable_share(first: Chat, second: Chat) -> float:
     shared, prefix = overlap(first, second)
     return shared - prefix
 
 
 def _by_length(classes: Iterable[RequestClass]) -> list[Chat]:
-    """A sample of the requests in order of length, which is the order of a conversation's turns."""
+    """Return a sample of the requests by length, which puts a conversation's turns in order."""
     purposes: tuple[Purpose, ...] = ("search", "confirm")
     requests = (
         each.task(purpose, index)[0]
@@ -218,11 +226,11 @@ def _by_length(classes: Iterable[RequestClass]) -> list[Chat]:
 
 
 def _typical_requests(workload: Workload) -> list[Chat]:
-    """Those at the quartiles of length."""
+    """Return the requests at the quartiles of prompt length."""
     requests = _by_length(workload.classes)
     places = {len(requests) * part // (_ANSWERS + 1) for part in range(1, _ANSWERS + 1)}
     return [requests[place] for place in sorted(places)]
 
 
-def _neighbours(workload: Workload) -> Iterator[tuple[Chat, Chat]]:
+def _consecutive_pairs(workload: Workload) -> Iterator[tuple[Chat, Chat]]:
     return itertools.pairwise(_by_length([max(workload.classes, key=lambda each: each.weight)]))

@@ -1,4 +1,4 @@
-"""A local model's second opinion. It can only rank what the rules and the cards already know."""
+"""Asks a local model for a second opinion, limited to ranking known findings and cards."""
 
 import json
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Advice(Record):
 
 
 class Opinion(Record):
-    """A model's advice, and no measurement. It is shown, and steers nothing."""
+    """A model's advice. It is shown to the user, and affects no decision."""
 
     model: str | None = None
     asked_because: str = "it was asked for"
@@ -38,20 +38,23 @@ class Opinion(Record):
     """Why there is no advice."""
 
 
-def observations(seen: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
-    """What the model may cite, by id. No text from a file or a prompt is among it."""
-    usage, loaded, ceiling = seen.usage, seen.loaded, seen.ceiling
+def observations(evidence: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
+    """Return the facts that the model may cite, by id. They hold no text of a file or prompt."""
+    usage, loaded, ceiling = evidence.usage, evidence.loaded, evidence.ceiling
     figures: dict[str, tuple[float | None, str]] = {
-        "generation": (seen.speeds.generating, "it writes {:.1f} tokens/s"),
+        "generation": (evidence.speeds.generating, "it writes {:.1f} tokens/s"),
         "generation_limit": (ceiling.generating, "the hardware could write {:.0f} tokens/s"),
-        "reading": (seen.speeds.reading, "it reads {:.0f} tokens/s"),
+        "reading": (evidence.speeds.reading, "it reads {:.0f} tokens/s"),
         "reading_limit": (ceiling.reading, "the hardware could read {:.0f} tokens/s"),
         "threads": (loaded.threads, "it runs {} threads"),
-        "cpus": (seen.machine.usable_threads if seen.machine else None, "it may use {} CPUs"),
+        "cpus": (
+            evidence.machine.usable_threads if evidence.machine else None,
+            "it may use {} CPUs",
+        ),
         "other_load": (usage.foreign_load, "other programs use {:.0%} of the CPU"),
         "faults": (usage.faults_per_second, "it waits for the disk {:.0f} times a second"),
         "gpu_busy": (usage.gpu_busy, "the GPU is {:.0%} busy"),
-        "host_share": (seen.host_share, "{:.0%} of the weights are on the CPU"),
+        "host_share": (evidence.host_share, "{:.0%} of the weights are on the CPU"),
     }
     known = {key: text.format(value) for key, (value, text) in figures.items() if value is not None}
     if usage.available_memory_bytes is not None:
@@ -59,18 +62,18 @@ def observations(seen: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
     return known | {f"{each.id}_signal": "; ".join(each.evidence) for each in findings}
 
 
-def _choices(seen: Evidence, findings: Sequence[Finding]) -> dict[str, list[str]]:
+def _choices(evidence: Evidence, findings: Sequence[Finding]) -> dict[str, list[str]]:
     causes = sorted(each.id for each in findings if each.cost) or sorted(RULES)
     cards = [card.id for card in all_cards().values() if set(card.treats) & set(causes)]
-    return {"findings": causes, "evidence": list(observations(seen, findings)), "cards": cards}
+    return {"findings": causes, "evidence": list(observations(evidence, findings)), "cards": cards}
 
 
-def question(seen: Evidence, findings: Sequence[Finding], reverse: bool) -> Chat:
+def question(evidence: Evidence, findings: Sequence[Finding], reverse: bool) -> Chat:
     step = -1 if reverse else 1
-    choices = {name: items[::step] for name, items in _choices(seen, findings).items()}
+    choices = {name: items[::step] for name, items in _choices(evidence, findings).items()}
     lines = [
         "A language model runs slowly on this computer. Evidence:",
-        *(f"- {key}: {text}" for key, text in [*observations(seen, findings).items()][::step]),
+        *(f"- {key}: {text}" for key, text in [*observations(evidence, findings).items()][::step]),
         "Possible causes:",
         *(f"- {key}: {RULES[key].title}" for key in choices["findings"]),
         "Give JSON with the likeliest causes first, the evidence for them, and the cards to try.",
@@ -94,24 +97,26 @@ def question(seen: Evidence, findings: Sequence[Finding], reverse: bool) -> Chat
     return plainly("\n".join(lines), _ANSWER_TOKENS, response_format=shape)
 
 
-def consult(endpoint: Endpoint, seen: Evidence, findings: Sequence[Finding]) -> Advice:
-    """Asks twice, with the lists reversed, since a small model tends to follow their order."""
-    advice, again = (ask_once(endpoint, seen, findings, reverse) for reverse in (False, True))
+def consult(endpoint: Endpoint, evidence: Evidence, findings: Sequence[Finding]) -> Advice:
+    """Ask twice, reversing the lists, because a small model tends to follow their order."""
+    advice, again = (ask_once(endpoint, evidence, findings, reverse) for reverse in (False, True))
     if advice.findings[0] != again.findings[0]:
         raise EngineFailure("Its answer changes with the order in which the causes are listed.")
     return advice
 
 
 def ask_once(
-    endpoint: Endpoint, seen: Evidence, findings: Sequence[Finding], reverse: bool = False
+    endpoint: Endpoint, evidence: Evidence, findings: Sequence[Finding], reverse: bool = False
 ) -> Advice:
-    """Raises EngineFailure for no answer, or one that strays: an engine may ignore the schema."""
-    text = endpoint.chat(question(seen, findings, reverse), LIMIT_SECONDS).text
+    """Ask for advice, and raise EngineFailure if it is invalid: engines may ignore a schema."""
+    text = endpoint.chat(question(evidence, findings, reverse), LIMIT_SECONDS).text
     try:
         advice = Advice.model_validate(json.loads(text))
     except (ValueError, ValidationError) as error:
         raise EngineFailure("Its answer does not follow the schema.") from error
     chosen = {name: tuple(dict.fromkeys(items)) for name, items in advice}
-    if any(set(chosen[name]) - set(allowed) for name, allowed in _choices(seen, findings).items()):
+    if any(
+        set(chosen[name]) - set(allowed) for name, allowed in _choices(evidence, findings).items()
+    ):
         raise EngineFailure("Its answer names a finding, a card or evidence that does not exist.")
     return Advice(**chosen)

@@ -1,4 +1,4 @@
-"""Other programs' part in a bottleneck. They are only ever read, and advice is only advice."""
+"""Attributes a bottleneck to other programs. It observes them and never changes them."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from inferenceos.diagnosis.evidence import WORTH_NAMING
+from inferenceos.diagnosis.evidence import SIGNIFICANT_COST
 from inferenceos.diagnosis.findings import Finding
 from inferenceos.machine.gpu_readings import gpu_bytes_by_process
 from inferenceos.record import Record
@@ -26,7 +26,7 @@ _LEAST_SHARE, _LEAST_PERIODS, _LISTED = 0.1, 3, 10
 
 
 class SuggestionCard(NamedTuple):
-    """Nothing can apply one of these."""
+    """An action that the user could take. InferenceOS never applies it."""
 
     text: str
     eases: tuple[Resource, ...]
@@ -53,7 +53,7 @@ class Use(NamedTuple):
 
 
 class Period(NamedTuple):
-    """One request's speed, and what the others used meanwhile."""
+    """One request's decode speed, and what other programs used during it."""
 
     generating: float | None
     others: Mapping[Identity, Use]
@@ -66,16 +66,16 @@ class Program(Record):
     memory_bytes: int
     gpu_bytes: int
     slowdown: float | None
-    """The model's speed in this program's quiet periods over that in its busy ones."""
+    """The model's speed while this program was quiet, divided by its speed while it was busy."""
     bottleneck: str | None = None
     share: float | None = None
-    """Of what other programs take of the resource in that bottleneck."""
+    """This program's share of all other programs' use of the contested resource."""
     suggestions: tuple[str, ...] = ()
-    """Empty means that this is information only."""
+    """The suggested actions. It is empty if the program is listed only for information."""
 
 
 class ProcessCounter:
-    """Each count covers the time since the one before. No command line is ever read."""
+    """Measures each process's resource use since the last count. It reads no command lines."""
 
     def __init__(self, ours: Collection[int]) -> None:
         self._ours = {0, *ours}  # Windows counts idle time as process 0.
@@ -90,17 +90,17 @@ class ProcessCounter:
         for process in psutil.process_iter(["name", "create_time", "cpu_times", "memory_info"]):
             info = process.info
             if process.pid not in self._ours and info["cpu_times"] and info["memory_info"]:
-                who = Identity(process.pid, info["create_time"], info["name"] or "")
-                self._spent[who] = sum(info["cpu_times"][:2])
-                cpus = (self._spent[who] - before.get(who, 0.0)) / max(seconds, 1e-3)
-                uses[who] = Use(cpus, info["memory_info"].rss, on_gpu[process.pid])
+                identity = Identity(process.pid, info["create_time"], info["name"] or "")
+                self._spent[identity] = sum(info["cpu_times"][:2])
+                cpus = (self._spent[identity] - before.get(identity, 0.0)) / max(seconds, 1e-3)
+                uses[identity] = Use(cpus, info["memory_info"].rss, on_gpu[process.pid])
         return uses
 
 
 def attribute(periods: Sequence[Period], bottlenecks: Sequence[Finding]) -> list[Program]:
-    """The notable programs, the culprits first."""
-    everyone = {who for period in periods for who in period.others}
-    programs = [_program(who, periods) for who in sorted(everyone)]
+    """Return the programs with notable resource use, those behind a bottleneck first."""
+    everyone = {identity for period in periods for identity in period.others}
+    programs = [_program(identity, periods) for identity in sorted(everyone)]
     notable = [p for p in programs if any(getattr(p, k) >= v for k, v in _NOTABLE.items())]
     if finding := next((each for each in bottlenecks if each.id in _CONTESTED), None):
         resource = _CONTESTED[finding.id]
@@ -109,27 +109,26 @@ def attribute(periods: Sequence[Period], bottlenecks: Sequence[Finding]) -> list
     return sorted(notable, key=lambda p: (-(p.share or 0), -p.cpus, -p.memory_bytes))[:_LISTED]
 
 
-def _program(who: Identity, periods: Sequence[Period]) -> Program:
-    uses = [period.others.get(who, Use()) for period in periods]
+def _program(identity: Identity, periods: Sequence[Period]) -> Program:
+    uses = [period.others.get(identity, Use()) for period in periods]
     high = max(_NOTABLE["cpus"], max(use.cpus for use in uses) / 2)
     timed = [(use.cpus, s.generating) for use, s in zip(uses, periods, strict=True) if s.generating]
     busy = [speed for cpus, speed in timed if cpus >= high]
     quiet = [speed for cpus, speed in timed if cpus < _NOTABLE["cpus"]]
+    can_compare = min(len(busy), len(quiet)) >= _LEAST_PERIODS
     return Program(
-        pid=who.pid,
-        name=who.name,
+        pid=identity.pid,
+        name=identity.name,
         cpus=fmean(use.cpus for use in uses),
         memory_bytes=max(use.memory_bytes for use in uses),
         gpu_bytes=max(use.gpu_bytes for use in uses),
-        slowdown=median(quiet) / median(busy)
-        if min(len(busy), len(quiet)) >= _LEAST_PERIODS
-        else None,
+        slowdown=median(quiet) / median(busy) if can_compare else None,
     )
 
 
 def _blamed(program: Program, finding: str, resource: Resource, total: float) -> Program:
     used = getattr(program, resource)
-    cleared = resource == "cpus" and (program.slowdown or WORTH_NAMING) < WORTH_NAMING
+    cleared = resource == "cpus" and (program.slowdown or SIGNIFICANT_COST) < SIGNIFICANT_COST
     if cleared or used < max(_NOTABLE[resource], _LEAST_SHARE * total):
         return program
     cards = tuple(key for key, card in SUGGESTIONS.items() if resource in card.eases)

@@ -1,1 +1,1 @@
-"""Pages about a run, and the saved setup in other tools' words."""
+"""Writes reports of a tune, and exports the saved setup for other tools."""

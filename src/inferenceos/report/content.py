@@ -1,4 +1,4 @@
-"""What a run's report says, apart from how it is laid out."""
+"""Builds the content of a tune's report. `page.py` lays it out."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ class Section(NamedTuple):
     bars: Sequence[float | None] = ()
     """One value for each row, drawn to a common scale."""
     mark: float | None = None
-    """Where on that scale nothing has changed."""
+    """The value on that scale at which a reference line is drawn, such as a gain of 1."""
 
 
 def headline(result: TuneResult) -> str:
@@ -37,32 +37,32 @@ def headline(result: TuneResult) -> str:
     return f"The setup was kept: {result.reason.rstrip('.')}."
 
 
-def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterator[Section]:
+def sections(result: TuneResult, subject: Subject, trials: Sequence[Trial]) -> Iterator[Section]:
     verdict = result.verdicts[-1] if result.verdicts else None
     facts = {
         "Change": _short(result.setup.changes_from(result.start)) or "none",
         "Saved": "yes" if result.saved else "no",
-        "Workload": f"{PurePath(result.workload).name}, at a context of {on.context}",
+        "Workload": f"{PurePath(result.workload).name}, at a context of {subject.context}",
         "Tune": f"{duration_text(result.seconds)}, {result.loads} loads",
         **({"Net benefit": result.payoff.verdict} if result.payoff else {}),
-        **{trait[0].upper() + trait[1:]: value for trait, value in on.machine.items()},
+        **{trait[0].upper() + trait[1:]: value for trait, value in subject.machine.items()},
     }
     yield Section("The run", "", (), list(facts.items()))
     if verdict and verdict.comparison:
         yield from _comparison(verdict.comparison, kept=result.speedup is not None)
-    gave = [
+    kept_steps = [
         step
         for step in result.steps
         if step.outcome in _GAINED and result.setup.changed(step.changes) == result.setup
     ]
     yield Section(
         "What each change gave",
-        "From the search's short trials, each over the best setup until then."
-        if gave
+        "Each gain is from the search's short trials, relative to the best setup before it."
+        if kept_steps
         else "No change was kept.",
         ("Change", "Why", "Predicted", "Measured"),
-        [(_short(s.changes), _why(s), factor(s.predicted), factor(s.measured)) for s in gave],
-        [step.measured for step in gave],
+        [(_short(s.changes), _why(s), factor(s.predicted), factor(s.measured)) for s in kept_steps],
+        [step.measured for step in kept_steps],
         mark=1,
     )
     yield _limit(result)
@@ -70,7 +70,7 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     rejected = [
         (_short(s.changes), factor(s.measured), _NOT_FINAL if s.outcome in _GAINED else s.verdict)
         for s in result.steps
-        if s not in gave
+        if s not in kept_steps
     ]
     rejected += [
         (
@@ -86,13 +86,13 @@ def sections(result: TuneResult, on: Subject, trials: Sequence[Trial]) -> Iterat
     if verdict and (quality := verdict.quality):
         yield Section(
             "Quality",
-            f"{'Passed' if quality.passed else 'Failed'}, over {quality.positions} forced tokens "
-            f"and a prompt of {quality.recall_depth}.",
+            f"{'Passed' if quality.passed else 'Failed'}. The checks compared {quality.positions} "
+            f"token positions, with prompts up to {quality.recall_depth} tokens.",
             ("Check", "Result", "Detail"),
             [(check.name, check.result, check.detail) for check in quality.checks],
         )
     else:
-        yield Section("Quality", "No change reached the gate.")
+        yield Section("Quality", "No change reached the quality gate.")
     by_reason: dict[str, list[str]] = {}
     for card, reason in result.skipped.items():
         by_reason.setdefault(reason, []).append(card)
@@ -140,8 +140,8 @@ def _limit(result: TuneResult) -> Section:
         shares |= {"Tuned": share * speed.gain.estimate} if same_engine else {}
     return Section(
         title,
-        "Each plain token reads the weights once, so 100% is this machine's measured memory "
-        "bandwidth. Only speculation can pass it.",
+        "Without speculation, each token reads the weights once, so 100% is this machine's "
+        "measured memory bandwidth. Only speculation can exceed it.",
         ("", "Of the limit"),
         [(name, f"{value:.0%}") for name, value in shares.items()],
         list(shares.values()),
@@ -155,10 +155,9 @@ def _memory(result: TuneResult, trials: Sequence[Trial]) -> Section:
         sizes: Counter[str] = Counter()
         if trial := next((t for t in reversed(trials) if t.setup == setup and not t.failure), None):
             for each in trial.loaded.buffers:
-                sizes[
-                    f"{each.use.capitalize()}{' of the draft' * each.draft}, "
-                    f"{'host' if each.on_host else each.place}"
-                ] += each.size_bytes
+                owner = " of the draft" if each.draft else ""
+                place = "host" if each.on_host else each.place
+                sizes[f"{each.use.capitalize()}{owner}, {place}"] += each.size_bytes
             sizes["Peak resident, host"] = trial.peak_memory_bytes or 0
         sides.append(sizes)
     names = sorted(sides[0] | sides[1], key=lambda name: (name.startswith("Peak"), name))
@@ -176,7 +175,7 @@ def _why(step: Step) -> str:
 
 
 def _short(changes: Changes) -> str:
-    """A path says more about the user than about the run."""
+    """Describe the changes with shortened paths, since a full path can identify the user."""
     paths = {key: value for key, value in changes.items() if key in (ENGINE, "draft") and value}
     short = {key: "/".join(PurePath(str(value)).parts[-2:]) for key, value in paths.items()}
     return changes_text({**changes, **short})

@@ -40,7 +40,7 @@ class Export:
         return re.sub(r"[^\w.-]+", "-", self.model.name, flags=re.ASCII).strip("-") or "model"
 
     def launch(self, setup: Setup, build: Build) -> tuple[Launch, dict[str, str]]:
-        """A GPU is named by its place, as its UUID stays on this machine."""
+        """Return the launch and its environment. Name a GPU by index, never by its UUID."""
         launch = launch_for(setup.changed({"gpu": None}), build, self.model, setup.context)
         environment = {name: text for name, text in launch.environment.items() if text is not None}
         if (gpu := setup.get("gpu")) is not None:
@@ -56,7 +56,7 @@ class Export:
         return command + ["--port", str(self.port)] * with_port, environment
 
     def command(self) -> str:
-        self.notes.append("The server wants a key only if you set LLAMA_API_KEY.")
+        self.notes.append("The server requires a key only if you set LLAMA_API_KEY.")
         return (quoting.powershell if host.name == "windows" else quoting.shell)(*self.line())
 
     def systemd(self) -> str:
@@ -68,7 +68,7 @@ class Export:
     def preset(self) -> str:
         command, environment = self.line(with_port=False)
         options = self.build.split_flags(command[1:-2])
-        return self._set_too(";", environment) + quoting.preset(options, self.name)
+        return self._environment_comment(";", environment) + quoting.preset(options, self.name)
 
     def modelfile(self) -> str:
         ollama = modelfile_build([self.build], self.cache)
@@ -81,7 +81,7 @@ class Export:
         manifest = self.model.manifest
         source = ollama_name(Path(manifest)) if manifest else str(self.model.path)
         lines = quoting.modelfile(source, parameters(launch))
-        return self._set_too("#", environment) + "\n".join(lines) + "\n"
+        return self._environment_comment("#", environment) + "\n".join(lines) + "\n"
 
     def json(self) -> str:
         environment = self.launch(self.setup, self.build)[1]
@@ -92,7 +92,7 @@ class Export:
         }
         return json.dumps(setup, indent=2) + "\n"
 
-    def _set_too(self, comment: str, environment: dict[str, str]) -> str:
+    def _environment_comment(self, comment: str, environment: dict[str, str]) -> str:
         if not environment:
             return ""
         self.notes.append(note := f"Also set these for the server: {changes_text(environment)}")

@@ -21,7 +21,7 @@ def page(result: TuneResult, subject: Subject, trials: Sequence[Trial], form: st
 
 
 def _public(text: object) -> str:
-    """An engine's message can hold a device's identity, or the user's name in a path."""
+    """Remove GPU UUIDs and the home folder, which an engine's message can contain."""
     text = without_gpu_uuids(str(text).replace(str(Path.home()), "~"))
     return "".join(c if c.isprintable() else " " for c in text)
 

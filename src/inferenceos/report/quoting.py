@@ -1,4 +1,4 @@
-"""One command line, in the syntax of each tool that can run it."""
+"""Writes a command line in the syntax of each tool that can run it."""
 
 import json
 import math
@@ -19,7 +19,7 @@ def shell(command: Sequence[str], environment: Environment) -> str:
 
 def powershell(command: Sequence[str], environment: Environment) -> str:
     def quoted(text: str) -> str:
-        # PowerShell takes the typographic single quotes for the plain one.
+        # PowerShell treats typographic single quotes like the plain one.
         return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
 
     variables = [f"$env:{name} = {quoted(value)}; " for name, value in environment.items()]
@@ -31,7 +31,8 @@ def systemd(command: Sequence[str], environment: Environment, name: str) -> str:
         text = re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%")
         return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda c: f"\\x{ord(c[0]):02x}", text) + '"'
 
-    # systemd refuses a program whose own path has a quote or a backslash, but not an argument.
+    # systemd refuses a quote or backslash in the program's path but not in an argument, so such a
+    # program is started through sh.
     launcher = ["/bin/sh", "-c", 'exec "$@"', "sh"] * bool(re.search(r"[^\w/ .+-]", command[0]))
     words = (quoted(word).replace("$", "$$") for word in (*launcher, *command))
     lines = [
@@ -63,7 +64,7 @@ def llama_swap(command: Sequence[str], environment: Environment, name: str, wind
 
 
 def preset(options: Sequence[Sequence[str]], name: str) -> str:
-    """Each option is a flag with its values."""
+    """Write a llama-server preset. Each option is a flag followed by its values."""
     _refuse([word for each in options for word in each], r"[;#\r\n]|^\s|\s$", "a preset")
     flags = [flag for flag, *_ in options]
     if odd := next((f for f, *values in options if values[1:] or flags.count(f) > 1), None):

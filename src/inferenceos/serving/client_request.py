@@ -1,4 +1,4 @@
-"""What a client's request asks of the engine, whichever API it is written in."""
+"""Parses what a client's request needs from the engine, in any of the supported APIs."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ class ClientRequest:
 
     def __post_init__(self) -> None:
         self.fields = _parse(self.body)
-        """None for a body that is not a JSON object, such as an upload."""
+        """The parsed body, or None if it is not a JSON object (a file upload, for example)."""
         route = _MODEL_ROUTE.search(self.path) if self.method == "POST" and self.body else None
         self.model_route = route[1] if route else ""
         """The last word of the path, or empty if the request does not use the model."""
@@ -39,7 +39,7 @@ class ClientRequest:
 
     @cached_property
     def is_plain_text(self) -> bool:
-        """Neither the size nor the text of any other request bounds its tokens."""
+        """Whether the body is JSON with no media, so that its text bounds its token count."""
         return self.fields is not None and not _MEDIA.search(self.body)
 
     @property
@@ -61,14 +61,14 @@ class ClientRequest:
 
     @cached_property
     def prompt_count(self) -> int:
-        """A completion, an embedding or a reranking can have many prompts."""
+        """The number of prompts. Completion, embedding and rerank requests can batch several."""
         names = ("prompt", "input", "content", "documents", "texts")
         lists = [] if self.model_route == "responses" else map(self._get, names)
         batches = [each for each in lists if isinstance(each, list) and not is_token_list(each)]
         return max([1, *map(len, batches)])
 
     def check_context(self, context: int | None) -> None:
-        """Refuse a larger context, which is the one hint that cannot safely be ignored."""
+        """Refuse a request for a larger context. Other load options are safe to ignore."""
         for name, value in (self.fields or {}).items():
             nested = name.casefold() == "options" and isinstance(value, dict)
             for hint, wanted in value.items() if nested else [(name, value)]:

@@ -1,4 +1,4 @@
-"""How another command of ours speaks to a running `start`, with a key that no client has."""
+"""The protocol by which other commands control a running `start`, with a separate key."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Served(Record):
     workload: str
     setup: Setup
     pinned: bool = False
-    """A deployment or a reviewed profile, which is served as it is or not at all."""
+    """Whether this is a deployment or a reviewed profile, whose setup must not change."""
 
 
 class Status(Record):
@@ -47,11 +47,11 @@ class Status(Record):
 
 
 class Approval(Record):
-    """Good for one pause of one process, serving one setup, until it lapses."""
+    """Permission to pause one engine process, serving one setup, once before `lapses_at`."""
 
     proposal: str
     setup: Setup
-    """As it was served when the proposal was made, with its context."""
+    """The setup, including its context, that was being served when the proposal was made."""
     candidate: Setup
     engine: ProcessId
     lapses_at: float
@@ -61,7 +61,7 @@ class Pause(Record):
     approval: Approval
     holder: ProcessId
     seconds: float
-    """After this, or once the holder is gone, the service resumes by itself."""
+    """The service resumes by itself after this long, or as soon as `holder` exits."""
 
 
 class Resume(Record):
@@ -80,26 +80,26 @@ def keys_dir(data_dir: Path) -> Path:
 class Remote:
     def __init__(self, address: Address, timeouts: Timeouts) -> None:
         self.url = address.url
-        patience = 2 * timeouts.load_seconds + timeouts.stall_seconds
-        self._http = Connection(address.url, address.key, patience)
+        timeout = 2 * timeouts.load_seconds + timeouts.stall_seconds
+        self._http = Connection(address.url, address.key, timeout)
 
     def status(self, after: int = 0) -> Status:
         return self._call("status", after=after)
 
     @contextlib.contextmanager
     def paused(self, approval: Approval, expected_seconds: float) -> Iterator[None]:
-        """Unless `keep` is called meanwhile, the setup from before comes back."""
+        """Pause the service for the block. The old setup resumes unless `keep` is called."""
         holder = ProcessId.of(psutil.Process())
         pause = Pause(approval=approval, holder=holder, seconds=pause_seconds(expected_seconds))
         self._call("pause", **pause.model_dump(mode="json"))
         try:
             yield
         finally:
-            with contextlib.suppress(EngineFailure):  # It has resumed already.
+            with contextlib.suppress(EngineFailure):  # The service has already resumed.
                 self._call("resume", proposal=approval.proposal, keep=False)
 
     def keep(self, approval: Approval) -> None:
-        """Resumes with the candidate, or raises with the setup from before in place."""
+        """Resume with the candidate. If it fails to start, restore the old setup and raise."""
         self._call("resume", proposal=approval.proposal, keep=True)
 
     def _call(self, name: str, **body: object) -> Status:

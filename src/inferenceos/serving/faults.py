@@ -1,4 +1,4 @@
-"""Unexpected exceptions, described without their messages, which can quote a prompt or a key."""
+"""Describes unexpected exceptions without their messages, which can quote a prompt or key."""
 
 import logging
 import traceback
@@ -24,5 +24,5 @@ def _remove_text(record: logging.LogRecord) -> bool:
 
 
 fault_log = logging.getLogger(__name__)
-"""Whatever aiohttp or asyncio gives this logger, it keeps only the fault's description."""
+"""The logger for aiohttp and asyncio. It replaces each message with `describe_fault`'s."""
 fault_log.addFilter(_remove_text)

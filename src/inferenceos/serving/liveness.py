@@ -1,4 +1,4 @@
-"""Tells an engine that is gone or hung from one that is merely slow."""
+"""Distinguishes a dead or hung engine from one that is only slow."""
 
 import time
 
@@ -8,7 +8,8 @@ from inferenceos.machine.usage import cpu_seconds, family
 from inferenceos.serving.traffic import Traffic
 
 _PROBE_SECONDS = 2
-_WORKING_CPUS = 0.01  # Answering our probes takes far less.
+# Above this CPU use the engine counts as working. Health checks take far less.
+_WORKING_CPUS = 0.01
 
 
 class Liveness:
@@ -18,36 +19,38 @@ class Liveness:
         self._server, self._traffic = server, traffic
         self._hang_seconds, self._stall_seconds = hang_seconds, stall_seconds
         self._family = family(server.process)
-        self._probed = self._answering = self._working = time.monotonic()
+        self._probed_at = self._responsive_at = self._progress_at = time.monotonic()
         self._cpu, self._answered = cpu_seconds(self._family) or 0.0, traffic.answered
 
     def loss(self) -> str | None:
-        """Why the engine counts as lost, if it does."""
+        """Return why the engine counts as lost, or None if it is alive."""
         try:
             self._server.check_alive()
         except EngineFailure as error:
             return str(error)
         if not self._server.process.is_running():
             return "The engine's PID now belongs to another process."
-        patience, now = self._hang_seconds, time.monotonic()
-        if (elapsed := now - self._probed) < min(_PROBE_SECONDS, patience / 4):
+        hang_seconds, now = self._hang_seconds, time.monotonic()
+        if (elapsed := now - self._probed_at) < min(_PROBE_SECONDS, hang_seconds / 4):
             return None
         cpu, traffic = cpu_seconds(self._family) or 0.0, self._traffic
         waiting = traffic.waiting_for_engine()
-        heard = max((each.heard_at for each in waiting if each.heard_at), default=None)
-        # After the machine has slept, the silence was ours too.
-        slept = elapsed > patience + 2 * _PROBE_SECONDS
+        last_chunk_at = max(
+            (each.last_chunk_at for each in waiting if each.last_chunk_at), default=None
+        )
+        # A long gap between probes means that the machine slept, not that the engine hung.
+        slept = elapsed > hang_seconds + 2 * _PROBE_SECONDS
         busy = cpu - self._cpu > _WORKING_CPUS * elapsed or traffic.answered != self._answered
-        busy = busy or slept or (heard or 0) > self._probed
+        busy = busy or slept or (last_chunk_at or 0) > self._probed_at
         if busy or self._server.is_healthy():
-            self._answering = now
+            self._responsive_at = now
         if busy or not waiting:
-            self._working = now
-        self._probed, self._cpu, self._answered = now, cpu, traffic.answered
+            self._progress_at = now
+        self._probed_at, self._cpu, self._answered = now, cpu, traffic.answered
         stall = self._stall_seconds
-        if now - self._answering > patience:
-            return f"The engine hung: it has neither worked nor answered for {patience:.0f} s."
-        # It may be waiting on a device or on RPC workers, with no CPU time to show for it.
-        if not slept and now - min(self._working, heard or now) > stall:
+        if now - self._responsive_at > hang_seconds:
+            return f"The engine hung: it has neither worked nor answered for {hang_seconds:.0f} s."
+        # The engine may be waiting for a GPU or RPC workers, which uses no CPU time.
+        if not slept and now - min(self._progress_at, last_chunk_at or now) > stall:
             return f"The engine hung: its requests have not moved for {stall:.0f} s."
         return None

@@ -1,4 +1,4 @@
-"""`start --record`: the one place where a request's text is kept."""
+"""Implements `start --record`, the only code that stores the text of requests."""
 
 import contextlib
 import json
@@ -17,7 +17,10 @@ _LINE_START = b'{"messages":'
 
 @contextlib.contextmanager
 def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Adds each request to a workload file. A failure ends the recording, not the serving."""
+    """Yield a function that appends a request to a workload file.
+
+    A failed write stops the recording, and serving continues.
+    """
     path = path.expanduser()
     try:
         if not path.exists():
@@ -36,7 +39,9 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
                 return
         with contextlib.suppress(OSError):
             file.close()
-        dialogue.say(f"Recording has stopped: {path} is as large as a workload or the disk allows.")
+        dialogue.say(
+            f"Recording has stopped: {path} reached the workload size limit, or the disk is full."
+        )
 
     with file:
         dialogue.say(f"Recording the text of chat requests in {path}.")
@@ -44,7 +49,7 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
 
 
 def _append_line(file: BinaryIO, text: str) -> bool:
-    """Other services may add to the file too, so this writes once and never truncates."""
+    """Append in one write and never truncate, because other services may share the file."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - 1))
     after_a_cut_line = file.read(1) not in (b"", b"\n")
@@ -62,7 +67,7 @@ def _check_is_a_private_recording(path: Path) -> None:
 
 
 def _begins_with_a_request(path: Path) -> bool:
-    """Blank lines, and lines of ours that a kill or a full disk cut short, are passed over."""
+    """Check the first line, skipping blank lines and those cut short by a kill or full disk."""
     with path.open("rb") as file:
         for line in file:
             try:

@@ -1,4 +1,4 @@
-"""Serves a setup on loopback for as long as a block runs."""
+"""Serves a setup on the loopback address for the duration of a `with` block."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -37,13 +37,12 @@ class Service:
     leftovers: list[Path] = field(default_factory=list)
     """Private files that could not be deleted."""
     clean_shutdown: bool | None = None
-    """Known once the block has ended."""
+    """Whether the shutdown was clean, or None while the service is running."""
 
     def wait(self) -> None:
-        """Returns never; raises EngineFailure if the engine is lost for good."""
-        while not self.supervisor.failed.wait(
-            0.5
-        ):  # On Windows, Ctrl+C does not end a longer wait.
+        """Block until the engine cannot be recovered, and then raise EngineFailure."""
+        # On Windows, Ctrl+C does not interrupt a wait, so each wait is short.
+        while not self.supervisor.failed.wait(0.5):
             pass
         raise EngineFailure(self.supervisor.traffic.refusal)
 
@@ -55,7 +54,7 @@ def running_service(
     dialogue: Dialogue,
     record: Path | None = None,
 ) -> Iterator[Service]:
-    """The port, the key and the recording are checked first, as choosing can take long."""
+    """Run a service. Check the port, key and recording file first, as `choose` can be slow."""
     folder, service = keys_dir(options.data_dir), None
     leftovers = sweep(folder)
 
@@ -83,7 +82,7 @@ def running_service(
                 (path := private(stack, ".scratch")).mkdir(mode=0o700)
                 scratch = path
             except OSError as error:
-                dialogue.say(f"Serving goes on, but `monitor` may not find it: {error}.")
+                dialogue.say(f"Serving continues, but `monitor` may not find it: {error}.")
             supervisor = Supervisor(served, options, dialogue, scratch)
             dialogue.status(f"Loading {served.model.label}")
             stack.enter_context(supervisor.running())
@@ -117,4 +116,4 @@ def running_service(
         for path in leftovers:
             dialogue.say(f"Could not delete {path}. Please delete it.")
         if service:
-            service.clean_shutdown = service.supervisor.left_when_asked and not leftovers
+            service.clean_shutdown = service.supervisor.stopped_gracefully and not leftovers

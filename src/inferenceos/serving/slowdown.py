@@ -1,4 +1,4 @@
-"""Decides from live timings whether a service has become slow. It runs nothing."""
+"""Detects a slowdown from the timings of clients' requests. It sends no requests itself."""
 
 import math
 from collections import defaultdict, deque
@@ -9,10 +9,12 @@ from typing import NamedTuple
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.serving.traffic import Sample
 
+# An answer is slow at this fraction of its baseline speed, or less.
 SLOW = 0.75
 _LEAST_SAMPLES = 5
-# Depth adds little until it is in the hundreds; past that, prompts within a factor of 2 are alike.
-_DEPTH_FLOOR, _ALIKE = 256, 2
+# Prompt depth barely affects decode speed below a few hundred tokens. Beyond that, depths within a
+# factor of 2 are comparable.
+_DEPTH_FLOOR, _SIMILAR_DEPTH_RATIO = 256, 2
 
 
 class Point(NamedTuple):
@@ -24,19 +26,19 @@ class Slowdown(NamedTuple):
     generating: float
     expected: float
     busy_share: float
-    """Of the time, spent generating."""
+    """The fraction of the time that the engine spent decoding."""
 
 
 def points_of(trials: Iterable[Trial]) -> list[Point]:
-    """One for each class of the workload."""
+    """Return the median depth and seconds per token of each request class."""
     by_class: dict[str, list[Figures]] = defaultdict(list)
     for trial in trials:
         for name, each in figures_by_class(trial, trial).items():
             by_class[name] += [each] if each.token_seconds else []
     return [
-        Point(median(f.depth for f in seen), median(f.token_seconds for f in seen))
-        for seen in by_class.values()
-        if seen
+        Point(median(f.depth for f in group), median(f.token_seconds for f in group))
+        for group in by_class.values()
+        if group
     ]
 
 
@@ -48,11 +50,16 @@ class SpeedWatch:
         self._slow_since = 0.0
 
     def expected_seconds(self, depth: int) -> float | None:
-        """The slowest class at like depth, since speculation speeds up only some text."""
+        """Return the seconds per token of the slowest class at a similar depth.
+
+        The slowest is used because speculation speeds up only some kinds of text.
+        """
         alike = (
             point.token_seconds
             for point in self._points
-            if 1 / _ALIKE <= (depth + _DEPTH_FLOOR) / (point.depth + _DEPTH_FLOOR) <= _ALIKE
+            if 1 / _SIMILAR_DEPTH_RATIO
+            <= (depth + _DEPTH_FLOOR) / (point.depth + _DEPTH_FLOOR)
+            <= _SIMILAR_DEPTH_RATIO
         )
         return max(alike, default=None)
 
@@ -66,19 +73,19 @@ class SpeedWatch:
             self._slow.append((sample, expected))
 
     def _learn(self, sample: Sample) -> None:
-        """Where no tune has measured, the first few answers set the baseline."""
-        seen = self._learning[int(math.log2(sample.depth + _DEPTH_FLOOR))]
-        seen.append(sample)
-        if len(seen) == _LEAST_SAMPLES:
-            depth = median(each.depth for each in seen)
-            self._points.append(Point(depth, median(each.token_seconds for each in seen)))
+        """Take the baseline from the first few answers, at a depth that no tune has measured."""
+        group = self._learning[int(math.log2(sample.depth + _DEPTH_FLOOR))]
+        group.append(sample)
+        if len(group) == _LEAST_SAMPLES:
+            depth = median(each.depth for each in group)
+            self._points.append(Point(depth, median(each.token_seconds for each in group)))
 
     def forget_slow_answers(self) -> None:
         self._slow.clear()
 
     @property
     def slowdown(self) -> Slowdown | None:
-        """Every answer has been slow, for long enough."""
+        """The current slowdown, if enough consecutive answers have been slow for long enough."""
         if len(self._slow) < _LEAST_SAMPLES:
             return None
         if self._slow[-1][0].at - self._slow_since < self._lasting_seconds:

@@ -1,4 +1,4 @@
-"""Owns the engine behind the gateway, and every change of its state."""
+"""Starts, watches, pauses and restarts the engine behind the gateway."""
 
 import contextlib
 import json
@@ -49,15 +49,15 @@ class Supervisor:
         self.state: State = "stopped"
         self.engine: ProcessId | None = None
         self.failed = threading.Event()
-        self.left_when_asked = False
+        self.stopped_gracefully = False
         self._options, self._dialogue, self._scratch = options, dialogue, scratch
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._stack = contextlib.ExitStack()
-        self._weights = self._file_marks()
+        self._weights = self._file_stamps()
         self._last_engine: ProcessId | None = None
-        self._proven_after = -1
-        """An engine has earned a recovery once more requests than this were answered."""
-        self._on_trial: Server | None = None
+        self._answered_at_restart = -1
+        """The current engine has served a request once `traffic.answered` exceeds this."""
+        self._under_test: Server | None = None
         self._pause: tuple[Pause, float] | None = None
 
     @contextlib.contextmanager
@@ -76,11 +76,11 @@ class Supervisor:
                     self._shut_down()
 
     def stop_soon(self) -> None:
-        """Ends any load that is under way."""
+        """Begin to stop, and cancel any load or test request that is in progress."""
         self._stopping.set()
-        if on_trial := self._on_trial:
+        if under_test := self._under_test:
             with contextlib.suppress(psutil.Error):
-                on_trial.process.kill()
+                under_test.process.kill()
 
     def command(self, name: str, body: bytes) -> str:
         after = 0
@@ -116,13 +116,14 @@ class Supervisor:
         while not self._stopping.wait(_POLL_SECONDS) and not self.failed.is_set():
             with self._lock:
                 try:
-                    self._look()
+                    self._check_engine()
                 except InferenceOSError as error:
                     self._give_up(str(error))
-                except BaseException as error:  # Whatever it was, nobody would be watching.
+                # Any exception would otherwise end this thread and leave the engine unwatched.
+                except BaseException as error:
                     self._give_up(f"Its supervision failed with {describe_fault(error)}.")
 
-    def _look(self) -> None:
+    def _check_engine(self) -> None:
         if self._pause:
             pause, deadline = self._pause
             if pause.holder.is_gone() or time.monotonic() > deadline:
@@ -135,28 +136,28 @@ class Supervisor:
     def _recover(self, loss: str) -> None:
         has_suspects = self.traffic.blame_loss()
         self._stack.close()
-        has_served = self.traffic.answered > self._proven_after
+        has_served = self.traffic.answered > self._answered_at_restart
         if not has_served and not has_suspects:
             raise EngineFailure(f"Its replacement was lost before it had served a request. {loss}")
-        self._move("recovering", loss, None)
+        self._transition_to("recovering", loss, None)
         self._load(self.served, like=self._server.loaded)
         if not has_served:
             self._check_that_it_answers()
-        self._proven_after = self.traffic.answered
+        self._answered_at_restart = self.traffic.answered
         self._open("the replacement was verified")
 
     def _check_that_it_answers(self) -> None:
-        """Tell requests that end an engine from an engine that any request would end."""
-        self._on_trial = self._server
+        """Send a test request, to tell a harmful request from an engine that always fails."""
+        self._under_test = self._server
         try:
-            # A refusal is an answer too: an engine for embeddings takes no chat.
+            # A refusal also shows that the engine works: an embedding model accepts no chat.
             with contextlib.suppress(Refused):
                 if not self._stopping.is_set():
                     self._server.chat(ask("Hello.", _PROBE_TOKENS))
         except EngineFailure as error:
             raise EngineFailure(f"Its replacement cannot answer any request. {error}") from error
         finally:
-            self._on_trial = None
+            self._under_test = None
 
     def _begin_pause(self, pause: Pause) -> None:
         approval = pause.approval
@@ -176,7 +177,7 @@ class Supervisor:
             self._server.stop()
             self._stack.close()
             self._pause = pause, time.monotonic() + pause.seconds
-            self._move("paused", f"proposal {approval.proposal} was approved", None)
+            self._transition_to("paused", f"proposal {approval.proposal} was approved", None)
 
     def _resume(self, resume: Resume) -> None:
         if not self._pause or self._pause[0].approval.proposal != resume.proposal:
@@ -204,11 +205,11 @@ class Supervisor:
         self._load(served)
         self._server.chat(ask("Hello.", 2))
         self._server.restore_prompts()
-        self.served, self._proven_after = served, -1
+        self.served, self._answered_at_restart = served, -1
 
     def _load(self, served: ServedSetup, like: Loaded | None = None) -> None:
         setup, model, build = served.setup, served.model, served.build
-        if self._file_marks() != self._weights:
+        if self._file_stamps() != self._weights:
             raise EngineFailure(f"{model.path} has changed since it was first loaded.")
         if like and open_build(build.program, self._options.cache_dir).digest != build.digest:
             raise EngineFailure(f"{build.program} has changed since it was first started.")
@@ -225,14 +226,14 @@ class Supervisor:
             Liveness(server, self.traffic, self._options.hang_seconds, timeouts.stall_seconds),
         )
 
-    def _file_marks(self) -> list[tuple[int, int] | None]:
+    def _file_stamps(self) -> list[tuple[int, int] | None]:
         files = self.served.model.files
         return [(p.stat().st_size, p.stat().st_mtime_ns) if p.exists() else None for p in files]
 
     def _open(self, reason: str) -> None:
         self.traffic.forget_samples()
         self.traffic.open(self._server)
-        self._move("serving", reason, ProcessId.of(self._server.process))
+        self._transition_to("serving", reason, ProcessId.of(self._server.process))
 
     def _give_up(self, reason: str) -> None:
         self.traffic.hold()
@@ -240,7 +241,7 @@ class Supervisor:
         if not self._stopping.is_set():
             self.traffic.refusal = f"The engine cannot be recovered. {reason}"
             try:
-                self._move("unrecoverable", reason, None)
+                self._transition_to("unrecoverable", reason, None)
             finally:
                 self.failed.set()
 
@@ -248,11 +249,11 @@ class Supervisor:
         was_open = self.traffic.is_open
         self.traffic.hold()
         self.traffic.refusal = self.traffic.refusal or "The server is stopping."
-        self.left_when_asked = self._server.stop() if was_open else self.state == "paused"
+        self.stopped_gracefully = self._server.stop() if was_open else self.state == "paused"
         if not self.failed.is_set():
-            self._move("stopped", "it was asked to stop", None)
+            self._transition_to("stopped", "it was asked to stop", None)
 
-    def _move(self, state: State, reason: str, engine: ProcessId | None) -> None:
+    def _transition_to(self, state: State, reason: str, engine: ProcessId | None) -> None:
         old = self.engine or self._last_engine
         if self.state != "stopped" and state not in ("stopped", "unrecoverable"):
             self._dialogue.say(f"{state.capitalize()}: {reason.rstrip('.')}.")
@@ -264,7 +265,7 @@ class Supervisor:
             with open_store(self._options.data_dir) as store:
                 store.add_event("transition", transition)
         except (InferenceOSError, OSError) as error:  # Such as a full disk.
-            self._dialogue.say(f"Serving goes on, but that was not recorded. {error}")
+            self._dialogue.say(f"Serving continues, but the event was not recorded. {error}")
 
 
 def _differences(old: Loaded, new: Loaded) -> list[str]:

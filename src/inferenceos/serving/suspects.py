@@ -1,4 +1,4 @@
-"""Remembers, by digest alone, the requests that an engine was working on when it was lost."""
+"""Remembers the digests of the requests that were unfinished when an engine was lost."""
 
 from collections.abc import Set
 
@@ -13,10 +13,14 @@ class Suspects:
         self._is_culprit: dict[str, bool] = {}
 
     def blame(self, digests: Set[str]) -> None:
-        """One loss proves nothing, since the engine may have been killed or had other requests."""
-        marks = {each: len(digests) == 1 and each in self._is_culprit for each in digests}
-        # The gateway's thread reads the map meanwhile, so it is replaced and not changed.
-        self._is_culprit = dict([*(self._is_culprit.copy() | marks).items()][-_KEPT_DIGESTS:])
+        """Mark these requests as suspects, or as the culprit if it is a lone, repeat suspect.
+
+        One loss proves nothing, since the engine may have been killed or had other requests.
+        """
+        marks = {digest: len(digests) == 1 and digest in self._is_culprit for digest in digests}
+        merged = self._is_culprit.copy() | marks
+        # The gateway's thread reads the dict concurrently, so replace it and do not mutate it.
+        self._is_culprit = dict(list(merged.items())[-_KEPT_DIGESTS:])
 
     def clear(self, request: ClientRequest) -> None:
         if self._is_culprit:

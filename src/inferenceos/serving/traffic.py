@@ -1,4 +1,4 @@
-"""What the gateway and the supervisor share: where requests go, and how they went."""
+"""The state that the gateway and supervisor share: the current engine and its requests."""
 
 import threading
 import time
@@ -12,11 +12,12 @@ from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.suspects import Suspects
 
 _KEPT_SAMPLES = _KEPT_ABANDONED = 256
+# Shorter answers give no reliable decode speed.
 _LEAST_TOKENS = 8
 
 
 class Sample(Record):
-    """One answer's speed. It has no text."""
+    """The decode speed of one answer, without any of its text."""
 
     number: int
     at: float
@@ -27,21 +28,21 @@ class Sample(Record):
 
 @dataclass(eq=False)
 class Ticket:
-    """One request's visit to one engine."""
+    """Tracks one attempt to send a request to an engine."""
 
     server: Server
     request: ClientRequest
     number: int = 0
     outcome: Literal["unsent", "abandoned", "broken", "refused", "answered"] = "unsent"
-    """What becomes of the request if it leaves now."""
+    """The outcome that is recorded if the attempt ends now."""
     timing: Timing | None = None
-    heard_at: float | None = None
-    """Once the answer has begun, since when it has waited for the engine."""
+    last_chunk_at: float | None = None
+    """When the wait for the engine's next chunk began, or None before the first chunk."""
     waits_for_client: bool = False
 
     @property
     def digests(self) -> set[str]:
-        """The request's digest, if it could be what ends the engine."""
+        """The request's digest if it could have crashed the engine, or else an empty set."""
         is_unfinished = self.outcome in ("abandoned", "broken")
         return {self.request.digest} if is_unfinished and self.request.body else set()
 
@@ -53,13 +54,13 @@ class Traffic:
         self._samples: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
         self._tickets: set[Ticket] = set()
         self._abandoned: deque[str] = deque(maxlen=_KEPT_ABANDONED)
-        """Digests of the requests whose clients have left since the engine last answered."""
+        """Digests of the requests whose clients disconnected since the engine last answered."""
         self._broken: list[set[str]] = []
         self._entered = self._last_alone = 0
         self.answered = 0
         self.suspects = Suspects()
         self.refusal: str | None = None
-        """Once set, no request will ever be served."""
+        """The message with which all requests are refused, once the service has ended or failed."""
 
     @property
     def is_open(self) -> bool:
@@ -67,7 +68,7 @@ class Traffic:
 
     @property
     def server(self) -> Server | None:
-        """None while requests are held."""
+        """The engine that takes requests, or None while requests are held."""
         with self._changed:
             return None if self._broken else self._server
 
@@ -77,7 +78,7 @@ class Traffic:
 
     @property
     def breaks(self) -> int:
-        """How many connections broke. Requests are held until the supervisor has seen to them."""
+        """How many engine connections broke. Requests wait until the supervisor checks them."""
         return len(self._broken)
 
     def waiting_for_engine(self) -> list[Ticket]:
@@ -96,12 +97,12 @@ class Traffic:
             return self._changed.wait_for(lambda: not self._tickets, seconds)
 
     def excuse(self, breaks: int) -> None:
-        """Forget the first breaks, since the engine has been seen to outlive them."""
+        """Forget the oldest `breaks` broken connections, because the engine is still healthy."""
         with self._changed:
             del self._broken[:breaks]
 
     def blame_loss(self) -> bool:
-        """Hold requests, suspect the unfinished ones, and say whether there were any."""
+        """Hold new requests and mark unfinished ones as suspects. Return True if any were."""
         with self._changed:
             in_flight = [each.digests for each in self._tickets if each.server is self._server]
             digests = set(self._abandoned).union(*self._broken, *in_flight)
@@ -112,7 +113,7 @@ class Traffic:
             return bool(digests)
 
     def enter(self, server: Server, request: ClientRequest) -> Ticket | None:
-        """None if that engine no longer takes requests."""
+        """Register a request, or return None if that engine no longer takes requests."""
         with self._changed:
             if server is not self.server:
                 return None
@@ -139,7 +140,7 @@ class Traffic:
         self.answered += 1
         self._abandoned.clear()
         timing = ticket.timing
-        # Requests that share the engine slow each other, which is no fault.
+        # Concurrent requests slow each other, so only one that ran alone is sampled.
         if timing and timing.tokens >= _LEAST_TOKENS and ticket.number == self._last_alone:
             self._samples.append(
                 Sample(

@@ -1,4 +1,4 @@
-"""Importing these adds each command to the tree."""
+"""Importing these modules registers their commands."""
 
 from inferenceos.cli.commands import catalog, diagnosing, engines, serving, sharing, tuning
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cyclopts import App
 
-from inferenceos.cli.app import KEEPING, app
+from inferenceos.cli.app import UNATTENDED, app
 from inferenceos.cli.commands.serving import until_stopped
 from inferenceos.cli.invocation import current
 from inferenceos.cli.options import (
@@ -17,7 +17,7 @@ from inferenceos.cli.options import (
 )
 
 catalog = App(
-    name="catalog", help="Reviewed profiles, for many machines.", group=KEEPING, sort_key=2
+    name="catalog", help="Reviewed profiles, for many machines.", group=UNATTENDED, sort_key=2
 )
 app.command(catalog)
 
@@ -47,11 +47,11 @@ def export(
     Parameters
     ----------
     file
-        The catalog. It is made if need be.
+        The catalog. It is created if it does not exist.
     source_url
         The model's page.
     assessment
-        Your text on why its licence allows serving it.
+        A file in which you explain why the model's licence allows serving it.
     license
         The model's licence, such as Apache-2.0.
     model_id
@@ -59,7 +59,7 @@ def export(
     id
         The profile's name. Default: from the model and the hardware.
     priority
-        Lower wins. Default: 100.
+        Among compatible profiles, the lowest number is selected. Default: 100.
     """
     run, settings = current.get(), options.settings()
     from inferenceos.catalog.codec import validate
@@ -88,7 +88,7 @@ def check(
     manifest
         A dependency manifest that the runtimes must agree with.
     golden
-        A copy that must be the same.
+        A reference copy that the catalog must match.
     """
     from inferenceos.catalog.check import check
 
@@ -118,7 +118,7 @@ def refresh(
     manifest
         A dependency manifest that the runtimes must agree with.
     golden
-        A copy to write too.
+        A reference copy to write as well.
     force
         Replace that copy if it exists.
     """
@@ -129,7 +129,7 @@ def refresh(
 
 @catalog.command(sort_key=3)
 def select(file: Path | None = None, /, options: SelectOptions = SelectOptions()) -> None:
-    """Show which profile fits here, and why each other does not.
+    """Show which profile fits here, and why the others do not.
 
     Parameters
     ----------
@@ -152,7 +152,7 @@ def activate(
     *,
     assessment: Path | None = None,
 ) -> None:
-    """Serve the profile that fits here, with no tuning, or refuse.
+    """Serve the profile that fits this machine, without tuning. Fail if none fits.
 
     Parameters
     ----------
@@ -188,7 +188,7 @@ def benchmark(
     profile
         Its id. It may be left out if there is only one.
     workload
-        Default: mixed. Compare only evidence from the same one.
+        Default: mixed. Evidence is comparable only within one workload.
     output
         A new file for the evidence. Default: in InferenceOS's own folder.
     """

@@ -1,4 +1,4 @@
-"""Commands that describe and explain."""
+"""Commands that describe the machine or a model, and diagnose slowness."""
 
 from inferenceos.cli.app import EVERYDAY, STEPS, Seconds, app
 from inferenceos.cli.invocation import current
@@ -43,7 +43,7 @@ def external(
     duration
         How long to watch. Default: 20.
     approval
-        interactive (the default), accept or reject. It is stored as your intent, and no more.
+        interactive (the default), accept or reject. Your answer is only recorded.
     """
     run, settings = current.get(), options.settings(duration=duration, approval=approval)
     from inferenceos.workflows.diagnose.external import external
@@ -74,7 +74,7 @@ def model_info(options: ModelOptions = ModelOptions(), *, kv_type: str = "f16") 
     Parameters
     ----------
     kv_type
-        The cache's number format, such as f16 (the default), q8_0 or q4_0.
+        The KV cache's data type, such as f16 (the default), q8_0 or q4_0.
     """
     run, settings = current.get(), options.settings()
     run.refuse_flags()
@@ -96,7 +96,7 @@ def verify(
     Parameters
     ----------
     check
-        Only one of: memory, validity, recovery, storage, accounting, hardening, deployment,
+        Run one check: memory, validity, recovery, storage, accounting, hardening, deployment,
         cards, contracts, reasoning.
     engine
         The engine to check with.

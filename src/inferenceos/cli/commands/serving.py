@@ -1,10 +1,10 @@
-"""Commands that serve, watch and go back."""
+"""Commands that serve, monitor and roll back."""
 
 import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inferenceos.cli.app import EVERYDAY, KEEPING, STEPS, Seconds, app
+from inferenceos.cli.app import EVERYDAY, STEPS, UNATTENDED, Seconds, app
 from inferenceos.cli.invocation import current
 from inferenceos.cli.options import (
     Output,
@@ -32,9 +32,9 @@ def start(options: ServeOptions = ServeOptions(), *, record: Path | None = None)
     until_stopped(serve(settings, run.flags, run.terminal, record))
 
 
-@app.command(group=KEEPING, sort_key=1)
+@app.command(group=UNATTENDED, sort_key=1)
 def serve(options: PortOptions = PortOptions(), *, deployment: Path) -> None:
-    """Serve exactly what a deployment pins, or refuse.
+    """Serve exactly the setup in a deployment. Fail if it no longer matches.
 
     Parameters
     ----------
@@ -56,7 +56,7 @@ def until_stopped(serving: "contextlib.AbstractContextManager[Service]") -> None
     if service.clean_shutdown:
         run.terminal.say("Stopped. The shutdown was clean.")
     else:
-        cause = "a private file is left" if service.leftovers else "the engine had to be killed"
+        cause = "a private file remains" if service.leftovers else "the engine had to be killed"
         run.terminal.say(f"Stopped. The shutdown was not clean: {cause}.")
         run.exit_status = 1
 

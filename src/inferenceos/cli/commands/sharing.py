@@ -1,4 +1,4 @@
-"""Commands that write something for another program, or for a person."""
+"""Commands that write exports, reports and shell completions."""
 
 import sys
 from pathlib import Path

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from inferenceos.cli.app import EVERYDAY, KEEPING, STEPS, Seconds, app
+from inferenceos.cli.app import EVERYDAY, STEPS, UNATTENDED, Seconds, app
 from inferenceos.cli.invocation import current
 from inferenceos.cli.options import MeasureOptions, Output, SearchOptions
 from inferenceos.errors import BadInput
@@ -29,7 +29,7 @@ def tune(
     time
         A limit for the search. Confirmation and the quality gate always finish.
     yes
-        Save a confirmed setup without asking. It never compiles, nor takes a trade-off.
+        Save a confirmed setup without asking. It approves no compiling or trade-off.
     build_engine
         Compile an engine if those here do not use this CPU's instructions.
     fresh
@@ -94,7 +94,7 @@ def optimization_policy(
     Parameters
     ----------
     model
-        Take the performance state from this model's last measurement.
+        Use this model's last measurement to tell whether it has slowed down.
     effort
         quick, balanced (the default) or thorough.
     time
@@ -107,7 +107,7 @@ def optimization_policy(
     run.finish(policy_in_force(settings, run.terminal))
 
 
-@app.command(group=KEEPING, sort_key=0)
+@app.command(group=UNATTENDED, sort_key=0)
 def optimize(
     options: SearchOptions = SearchOptions(),
     *,

@@ -1,4 +1,4 @@
-"""Finds the view of a result. Views are named after the types that they show."""
+"""Finds the view that renders a result, by the name of the result's class."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +17,6 @@ _VIEWS: dict[str, Any] = {
 
 
 def render(record: object) -> Iterable[RenderableType]:
-    """By name, so that showing one result does not import the code of all the others."""
+    """Look the view up by class name, so that no other command's code has to be imported."""
     parts: Iterable[RenderableType] = _VIEWS[type(record).__name__](record)
     return parts

@@ -18,7 +18,8 @@ def summary(result: CatalogSummary) -> View:
     yield plain(f"Profiles: {len(result.profiles)}. Digest: {result.catalog_digest}")
     if lacking := result.lacking_documents:
         yield plain(
-            f"{len(lacking)} of them lack files in documents/ that activating needs.", "yellow"
+            f"{len(lacking)} of them cannot be activated: files are missing from documents/.",
+            "yellow",
         )
 
 
@@ -35,7 +36,7 @@ def selection(result: Selection) -> View:
         ],
     )
     if why.passed_over:
-        yield table(("\nPassed over", "\nWhy"), why.passed_over.items())
+        yield table(("\nNot selected", "\nWhy"), why.passed_over.items())
 
 
 def benchmark(result: BenchmarkResult) -> View:

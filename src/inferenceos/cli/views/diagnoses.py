@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from inferenceos.workflows.diagnose.external import External
 
 
-def _against(speed: float | None, ceiling: float | None, bound: bool = False) -> str:
+def _speed_text(speed: float | None, ceiling: float | None, bound: bool = False) -> str:
     if speed is None:
         return "not measured"
     measured = f"{'under ' * bound}{speed:.1f} tokens/s"
@@ -41,9 +41,9 @@ def diagnosis(result: Diagnosis) -> View:
         [
             (
                 "Generation",
-                _against(speeds.generating, ceiling.generating, result.evidence.timed_out),
+                _speed_text(speeds.generating, ceiling.generating, result.evidence.timed_out),
             ),
-            ("Prompt reading", _against(speeds.reading, ceiling.reading)),
+            ("Prompt reading", _speed_text(speeds.reading, ceiling.reading)),
             ("Memory", f"peak {peak}, final {final}"),
         ],
     )
@@ -67,11 +67,11 @@ def diagnosis(result: Diagnosis) -> View:
 def external(result: External) -> View:
     if result.intents:
         accepted = sum(intent.accepted for intent in result.intents)
-        yield plain(f"Noted {accepted} of {len(result.intents)} suggestions as your intent.")
+        yield plain(f"You accepted {accepted} of {len(result.intents)} suggestions.")
     yield plain(result.diagnosis.summary, "bold")
     if result.programs:
         yield table(
-            ("Program", "PID", "CPUs", "Memory", "When busy", "Part in it"),
+            ("Program", "PID", "CPUs", "Memory", "When busy", "Share of bottleneck"),
             (
                 (
                     each.name,

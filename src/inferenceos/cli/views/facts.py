@@ -138,8 +138,9 @@ def policy(result: PolicyInForce) -> View:
                 "confidence",
             ),
             (
-                "Vetoes",
-                f"a class shown slower, or predicted to lose {1 - result.worst_class_gain:.0%}",
+                "Rejects",
+                f"a request class that is measurably slower, or predicted to lose "
+                f"{1 - result.worst_class_gain:.0%}",
             ),
             ("Divergence", f"at most {result.max_divergence}"),
             ("Validity", "\n".join(f"{name} = {value}" for name, value in result.validity.items())),

@@ -33,29 +33,33 @@ def _comparison(result: Comparison) -> View:
             more = f", generation {times(generation.gain)}" if generation else ""
             yield plain(f"  {name:<11} request {times(metrics['request_seconds'].gain)}{more}")
     yield plain(
-        f"Measured in {len(result.ratios)} blocks of fresh loads, with 95% intervals.", "dim"
+        f"Measured in {len(result.ratios)} blocks, each reloading both setups (95% intervals).",
+        "dim",
     )
 
 
 def _quality(result: Quality) -> View:
     if result.baseline_broken:
         yield plain(
-            "The baseline's own answers are broken: junk, or no known answer right.", "yellow"
+            "The baseline's own answers are broken: garbled, or wrong on every known question.",
+            "yellow",
         )
     if not result.passed:
         yield plain(f"Quality: failed. {result.summary}", "red")
         return
     passed = sum(check.result == "passed" for check in result.checks)
     yield plain(
-        f"Quality: passed {passed} checks; divergence {result.divergence or 0:.4f}; "
-        f"read to {result.recall_depth} tokens."
+        f"Quality: passed {passed} checks against your current setup, with prompts up to "
+        f"{result.recall_depth:,} tokens (divergence {result.divergence or 0:.4f})."
     )
 
 
 def payoff(result: Payoff) -> View:
     earned = result.break_even_requests
-    back = f" The time is earned back after {earned:,} requests." if earned else ""
-    yield plain(f"Net benefit: {result.verdict}; our own overhead was {result.overhead:.0%}.{back}")
+    back = f" The time spent is repaid after {earned:,} requests." if earned else ""
+    yield plain(
+        f"Net benefit: {result.verdict}; InferenceOS's overhead was {result.overhead:.0%}.{back}"
+    )
 
 
 def verdict(result: Verdict) -> View:
@@ -72,7 +76,7 @@ def verdict(result: Verdict) -> View:
             f"{size_text(stress.free_bytes)} free ({basis})."
         )
     if result.sustained_gain:
-        yield plain(f"On a warm machine: {factor(result.sustained_gain)}")
+        yield plain(f"Gain under sustained load: {factor(result.sustained_gain)}")
     if result.quality:
         yield from _quality(result.quality)
 
@@ -93,8 +97,11 @@ def tune(result: TuneResult) -> View:
             ),
         )
     if result.skipped:
-        yield plain(f"Passed over {len(result.skipped)} cards; the report says why.", "dim")
-    spent = f"{duration_text(result.seconds)}, {result.loads} loads"
+        yield plain(
+            f"{len(result.skipped)} other settings were not tried; `inferenceos report` says why.",
+            "dim",
+        )
+    spent = f"{duration_text(result.seconds)}, {result.loads} model loads"
     if result.speedup is None:
         reason = result.reason.rstrip(".")
         kept = " Your setup is kept." if result.setup == result.start else ""
@@ -113,9 +120,11 @@ def tune(result: TuneResult) -> View:
     if result.payoff:
         yield from payoff(result.payoff)
     if result.saved:
-        yield plain("Saved. Serve it with `inferenceos start`, or take it along with `export`.")
+        yield plain(
+            "Saved. Serve it with `inferenceos start`, or run `export` to use it elsewhere."
+        )
     else:
-        yield plain("Not saved, as it was not approved. To save it, run the same with --yes.")
+        yield plain("Not saved, as it was not approved. To save it, run again with --yes.")
 
 
 def experiment(result: ExperimentResult) -> View:
@@ -145,8 +154,10 @@ def baseline(result: BaselineResult) -> View:
         ),
     )
     yield plain(f"Peak memory: {size_text(result.peak_memory_bytes)}.")
-    yield plain(f"Predicted cache against the engine's: {result.cache_check.verdict}.")
-    yield plain(f"Against the stored baseline, which this replaces: {result.state}.")
+    yield plain(
+        f"Predicted KV cache size, compared with the engine's: {result.cache_check.verdict}."
+    )
+    yield plain(f"Compared with the previous baseline, which this run replaces: {result.state}.")
 
 
 def candidates(result: Candidates) -> View:
@@ -164,7 +175,7 @@ def candidates(result: Candidates) -> View:
         ),
     )
     yield plain(f"Predicted from {result.evidence}.\n", "dim")
-    yield table(("Passed over", "Why"), result.skipped.items())
+    yield table(("Skipped", "Why"), result.skipped.items())
 
 
 VIEWS = {

@@ -22,7 +22,7 @@ _LISTED = 20
 
 
 def ready(result: Ready) -> View:
-    kind = "the tuned setup" if result.tuned else "untuned"
+    kind = "the tuned setup" if result.tuned else "an untuned setup"
     yield plain(f"Serving {kind} at {result.url}/v1", "bold")
     yield plain(f"Model: {result.model}")
     yield plain(f"Key file: {result.key_file}")
@@ -33,7 +33,9 @@ def monitor(result: MonitorResult) -> View:
     yield plain(f"Timed {result.requests} answers in {duration_text(result.seconds)}.", "bold")
     if result.generating:
         usual = f"{result.expected:.1f}" if result.expected else "unknown"
-        yield plain(f"The last ran at {result.generating:.1f} tokens/s; the baseline is {usual}.")
+        yield plain(
+            f"The last answer ran at {result.generating:.1f} tokens/s; the baseline is {usual}."
+        )
     for each in result.proposals:
         yield plain(f"{changes_text(each.changes) or 'A slowdown'}: {each.outcome}. {each.reason}")
     yield from payoff(result.payoff)
@@ -42,11 +44,12 @@ def monitor(result: MonitorResult) -> View:
 def rollback(result: RollbackResult) -> View:
     changes = changes_text(result.setup.changes_from(result.undone)) or "the earlier flags"
     if not result.pace:
-        yield plain(f"Nothing was changed. To go back to {changes}, run the same with --yes.")
+        yield plain(f"Nothing was changed. To go back to {changes}, run again with --yes.")
         return
     yield plain(f"Rolled back to {changes}.", "bold")
     yield plain(
-        f"It writes {result.pace.generating:.1f} tokens/s; against its baseline: {result.state}."
+        f"It generates {result.pace.generating:.1f} tokens/s. "
+        f"Compared with its baseline: {result.state}."
     )
     if result.service:
         yield plain(f"The service at {result.service} now runs it.")
@@ -68,13 +71,13 @@ def optimize(result: OptimizeResult) -> View:
     yield plain(f"Stopped after {duration_text(result.seconds)}: {result.reason}.", "bold")
     yield from payoff(result.payoff)
     if result.outcome == "improved" and not result.saved:
-        yield plain("Only the deployment has the new setup. With --yes, `start` would too.")
+        yield plain("Only the deployment has the new setup. Pass --yes to save it for `start`.")
     yield plain(f"Deployment: {result.deployment}")
 
 
 def knowledge(result: Knowledge) -> View:
     if not (result.setups or result.lessons or result.events):
-        yield plain("Nothing has been tried yet. `inferenceos tune` starts.")
+        yield plain("Nothing has been tried yet. Run `inferenceos tune` to begin.")
     if result.setups:
         yield table(
             ("Saved", "Model", "Setup", "Gain", "State"),

@@ -1,4 +1,4 @@
-"""One small rule for each cause. Among equal costs, the rule that comes first here wins."""
+"""The diagnosis rules, one per cause. The import order here breaks ties between equal costs."""
 
 from inferenceos.diagnosis.rules._rule import RULES, Suspicion
 

@@ -1,4 +1,4 @@
-"""What a rule is, and how one is registered."""
+"""The types of a diagnosis rule, and the decorator that registers one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,19 +10,19 @@ from inferenceos.setup import Changes
 
 @dataclass(frozen=True)
 class Suspicion:
-    """A signal was seen. Only a comparison can show that it costs anything."""
+    """A possible cause that a rule has detected. It is not yet known to cost any speed."""
 
     evidence: tuple[str, ...]
     fix: str
     remedy: Changes | None = None
-    """Removes the cause, so a run with it measures the cost. Empty means a plain reload."""
+    """Changes that remove the cause, for a control run. If empty, a plain reload removes it."""
     relief: Changes | None = None
-    """Leaves the cause, but may suffer less from it."""
+    """Changes that leave the cause in place, but may reduce its effect."""
     cost: float | None = None
-    """By the rule's own arithmetic."""
+    """The slowdown factor, if the rule can compute it."""
     cost_is_measured: bool = False
     explains: float | None = None
-    """Otherwise it is charged with the gap to the ceiling, up to this factor."""
+    """With no other cost, the gap to the expected speed is used, capped at this factor."""
     command: tuple[str, ...] | None = ("tune",)
 
 
@@ -38,7 +38,7 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(title: str) -> Callable[[Test], Test]:
-    """The function's name is the finding's id."""
+    """Register a rule. The function's name becomes the finding's id."""
 
     def register(test: Test) -> Test:
         RULES[test.__name__] = Rule(title, test)

@@ -1,4 +1,4 @@
-"""Causes in the host's memory."""
+"""Rules about the host's memory."""
 
 import math
 
@@ -11,23 +11,23 @@ _FAULTS_PER_SECOND, _DISK_BYTES_PER_SECOND = 20, 10 * MIB
 _STALLED, _LITTLE_FREE = 0.05, 0.03
 
 
-def _memory_bytes(seen: Evidence) -> int | None:
-    return seen.machine.usable_memory_bytes if seen.machine else None
+def _memory_bytes(evidence: Evidence) -> int | None:
+    return evidence.machine.usable_memory_bytes if evidence.machine else None
 
 
 @rule("The weights are read from the disk again and again")
-def paging(seen: Evidence) -> Suspicion | None:
-    faults, read = seen.usage.faults_per_second or 0, seen.usage.disk_bytes_per_second or 0
+def paging(evidence: Evidence) -> Suspicion | None:
+    faults, read = evidence.usage.faults_per_second or 0, evidence.usage.disk_bytes_per_second or 0
     if faults < _FAULTS_PER_SECOND and read < _DISK_BYTES_PER_SECOND:
         return None
-    evidence = [f"when warm, the engine took {faults:.0f} faults and {size_text(read)} a second"]
-    if seen.model:
-        evidence.append(
-            f"the weights are {size_text(seen.model.weight_bytes)}, of "
-            f"{size_text(_memory_bytes(seen))} of memory"
+    signals = [f"when warm, the engine took {faults:.0f} faults and {size_text(read)} a second"]
+    if evidence.model:
+        signals.append(
+            f"the weights are {size_text(evidence.model.weight_bytes)}, of "
+            f"{size_text(_memory_bytes(evidence))} of memory"
         )
     return Suspicion(
-        tuple(evidence),
+        tuple(signals),
         "Free some memory, or raise its limit. If the weights then fit, load them without mapping.",
         explains=math.inf,
         command=("external",),
@@ -35,10 +35,10 @@ def paging(seen: Evidence) -> Suspicion | None:
 
 
 @rule("The machine is short of memory")
-def memory_pressure(seen: Evidence) -> Suspicion | None:
-    stall, free = seen.usage.memory_stall or 0, seen.usage.available_memory_bytes
-    tight = free is not None and free < _LITTLE_FREE * (_memory_bytes(seen) or 0)
-    if (stall < _STALLED and not tight) or paging(seen):
+def memory_pressure(evidence: Evidence) -> Suspicion | None:
+    stall, free = evidence.usage.memory_stall or 0, evidence.usage.available_memory_bytes
+    tight = free is not None and free < _LITTLE_FREE * (_memory_bytes(evidence) or 0)
+    if (stall < _STALLED and not tight) or paging(evidence):
         return None
     waited = [f"tasks waited for memory {stall:.0%} of the time"] if stall else []
     return Suspicion(
@@ -51,11 +51,14 @@ def memory_pressure(seen: Evidence) -> Suspicion | None:
 
 
 @rule("The weights are in memory twice")
-def weights_resident_twice(seen: Evidence) -> Suspicion | None:
-    size, peak = seen.model.weight_bytes if seen.model else 0, seen.usage.peak_memory_bytes or 0
-    weights = peak - seen.loaded.size_of("cache") - seen.loaded.size_of("compute")
-    scarce = (seen.usage.available_memory_bytes or math.inf) < size
-    if not (seen.loaded.repacked and seen.loaded.mapped and scarce) or weights < 1.5 * size:
+def weights_resident_twice(evidence: Evidence) -> Suspicion | None:
+    size, peak = (
+        evidence.model.weight_bytes if evidence.model else 0,
+        evidence.usage.peak_memory_bytes or 0,
+    )
+    weights = peak - evidence.loaded.size_of("cache") - evidence.loaded.size_of("compute")
+    scarce = (evidence.usage.available_memory_bytes or math.inf) < size
+    if not (evidence.loaded.repacked and evidence.loaded.mapped and scarce) or weights < 1.5 * size:
         return None
     return Suspicion(
         (f"{size_text(size)} of weights, mapped and repacked, peak at {size_text(peak)}",),
@@ -65,13 +68,13 @@ def weights_resident_twice(seen: Evidence) -> Suspicion | None:
 
 
 @rule("The engine's prompt cache can outgrow the free memory")
-def growing_caches(seen: Evidence) -> Suspicion | None:
-    limit, free = (seen.loaded.host_cache_mib or 0) * MIB, seen.usage.available_memory_bytes
+def growing_caches(evidence: Evidence) -> Suspicion | None:
+    limit, free = (evidence.loaded.host_cache_mib or 0) * MIB, evidence.usage.available_memory_bytes
     if free is None or limit <= free:
         return None
     return Suspicion(
         (f"it may grow to {size_text(limit)}, and {size_text(free)} is available",),
-        f"Limit it to {free // 2 // MIB} MiB with --cache-ram. It costs nothing until it fills.",
+        f"Limit it to {free // 2 // MIB} MiB with --cache-ram. It is harmless until it fills.",
         relief={"host_cache": free // 2 // MIB},
         command=None,
     )

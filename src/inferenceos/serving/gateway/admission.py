@@ -1,4 +1,4 @@
-"""Lets requests through to the engine in the order of arrival, when it has room for them.
+"""Admits requests to the engine in order of arrival, when its context has room for them.
 
 Where slots share one context, llama-server fails every running request once that is full.
 """
@@ -17,26 +17,31 @@ from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.gateway.prompts import prompts_in
 from inferenceos.serving.traffic import Traffic
 
+# A held request checks this often whether the engine is back.
 HELD_SECONDS = 0.02
 _TEMPLATE_TOKENS = 1024  # Some chat templates add a long system prompt.
-_SPARE_TOKENS = 16  # These cover start tokens, and the engine's own way to turn an API into a chat.
+# These cover start tokens, and differences in how the engine converts a request to a chat.
+_SPARE_TOKENS = 16
+# Counting costs a call to the engine for each prompt, so larger batches use the bound in bytes.
 _MOST_PROMPTS_COUNTED = 16
-_USUAL_ANSWER_SHARE = 8
-_CANCEL_SECONDS = 1.2  # Until it writes to a client, the engine looks for it only once a second.
+# An answer that can be retried is assumed to take at most an eighth of the context.
+_ANSWER_CONTEXT_DIVISOR = 8
+# Before its first write, the engine checks for a disconnected client only once a second.
+_CANCEL_SECONDS = 1.2
 
 
 @dataclass(eq=False)
 class Claim:
-    """The room that one request may take in the context."""
+    """One request's reservation of tokens in the context."""
 
     request: ClientRequest
     alone: bool = False
     is_counted: bool = False
     prompt_tokens: int | None = None
     has_shared: bool = False
-    """Whether another request has been in the same context, and so may have filled it."""
-    left_unseen: bool = False
-    """Whether the client left before the answer began, which the engine is slow to notice."""
+    """Whether another request has shared the context with this one, and so may have filled it."""
+    disconnected_early: bool = False
+    """Whether the client disconnected before the answer began. The engine notices that late."""
 
     def tokens(self, context: int, longest_answer: int) -> int:
         request = self.request
@@ -55,9 +60,9 @@ class Admission:
     ) -> None:
         self._traffic, self._most_at_once = traffic, most_at_once
         self._workers, self._dialogue = workers, dialogue
-        self._line, self._one_left = asyncio.Lock(), asyncio.Event()
+        self._queue_lock, self._claim_released = asyncio.Lock(), asyncio.Event()
         self._running: set[Claim] = set()
-        self._has_told = False
+        self._has_reported_waiting = False
 
     async def open_engine(self) -> Server:
         while not self._traffic.refusal:
@@ -74,7 +79,7 @@ class Admission:
             if not suspects.must_run_alone(request):  # The wait may have made it a suspect.
                 yield server
                 return
-        async with self._line:  # The lock wakes its waiters in order.
+        async with self._queue_lock:  # The lock wakes its waiters in order.
             server = await self._wait_for_room(claim)
             self._running.add(claim)
         if len(self._running) > 1 and _shared_context(server.loaded):
@@ -83,14 +88,14 @@ class Admission:
         try:
             yield server
         finally:
-            if claim.left_unseen and _shared_context(server.loaded):
+            if claim.disconnected_early and _shared_context(server.loaded):
                 asyncio.get_running_loop().call_later(_CANCEL_SECONDS, self._release, claim)
             else:
                 self._release(claim)
 
     def _release(self, claim: Claim) -> None:
         self._running.remove(claim)
-        self._one_left.set()
+        self._claim_released.set()
 
     async def _wait_for_room(self, claim: Claim) -> Server:
         while True:
@@ -108,13 +113,13 @@ class Admission:
                     )
                     uncounted.is_counted = True
                     continue
-                self._tell_of_waiting(server.loaded)
-            self._one_left.clear()
-            await self._one_left.wait()
+                self._report_waiting(server.loaded)
+            self._claim_released.clear()
+            await self._claim_released.wait()
 
-    def _tell_of_waiting(self, loaded: Loaded) -> None:
-        if not self._has_told and len(self._running) < (loaded.slots or 0):
-            self._has_told = True
+    def _report_waiting(self, loaded: Loaded) -> None:
+        if not self._has_reported_waiting and len(self._running) < (loaded.slots or 0):
+            self._has_reported_waiting = True
             self._dialogue.say(
                 f"A request waited for others, because the engine's {loaded.slots} slots share one "
                 f"context of {loaded.context:,} tokens. Add `-- -np N` to give each of N slots a "
@@ -127,9 +132,9 @@ def _shared_context(loaded: Loaded) -> int | None:
 
 
 def _fit_together(claims: list[Claim], context: int) -> bool:
-    # Few answers reach their limit, and one that is not streamed can be asked for again unseen.
+    # Few answers reach their limit, and one that is not streamed can be retried unnoticed.
     can_be_sent_again = not any(each.request.streams for each in claims)
-    longest_answer = context // _USUAL_ANSWER_SHARE if can_be_sent_again else context
+    longest_answer = context // _ANSWER_CONTEXT_DIVISOR if can_be_sent_again else context
     return sum(each.tokens(context, longest_answer) for each in claims) <= context
 
 

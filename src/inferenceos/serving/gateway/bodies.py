@@ -1,4 +1,4 @@
-"""Reads request bodies, within a limit for each and a limit for all of them together."""
+"""Reads request bodies, within a size limit for each and a total limit for all."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,9 @@ from inferenceos.units import KIB, MIB
 
 _SILENT_SECONDS = 60
 _LEAST_TOTAL_BYTES, _LARGEST_BODIES_AT_ONCE = 128 * MIB, 4
-_SMALL_BYTES = 64 * KIB  # The limit on connections bounds these, so they are always taken.
+# The connection limit already bounds the memory of small bodies, so they are always accepted.
+_SMALL_BYTES = 64 * KIB
+# The memory that each JSON value is assumed to take once parsed.
 _PARSED_VALUE_BYTES = 64
 _STEP_BYTES = 256 * KIB
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -32,7 +34,7 @@ class Bodies:
         self._max_bytes, self._on_data = max_bytes, on_data
         self._max_total_bytes = max(_LEAST_TOTAL_BYTES, _LARGEST_BODIES_AT_ONCE * max_bytes)
         self._held: dict[_Upload, int] = {}
-        """The memory that each large body takes, with the longest silent first."""
+        """The memory that each large body takes, ordered from least to most recently active."""
 
     @contextlib.asynccontextmanager
     async def holding(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
@@ -62,7 +64,7 @@ class Bodies:
             upload.is_over = True
         body = bytes(upload.data)
         upload.data.clear()
-        # Parsed, JSON that is all brackets and commas takes many times its own size.
+        # JSON that is mostly brackets and commas takes many times its own size once parsed.
         values = sum(map(body.count, (b",", b"{", b"[")))
         self._reserve(upload, len(body) + values * _PARSED_VALUE_BYTES)
         return body
@@ -72,7 +74,7 @@ class Bodies:
             raise Refused(f"The body is over the limit of {self._max_bytes // MIB} MiB.", 413)
 
     def _reserve(self, upload: _Upload, size: int) -> None:
-        """Find room for a body by ending the uploads that have been silent for longest."""
+        """Reserve memory for a body, cancelling the longest stalled uploads if necessary."""
         if size <= _SMALL_BYTES:
             return
         if size > self._max_total_bytes:

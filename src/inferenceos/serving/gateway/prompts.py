@@ -1,4 +1,4 @@
-"""Reads the prompts out of a request in any of the engines' APIs, so that they can be measured."""
+"""Extracts the prompts from a request in any supported API, to count their tokens."""
 
 import json
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from inferenceos.engines import Chat, Message
 from inferenceos.engines.protocol import Prompt
 from inferenceos.serving.client_request import ClientRequest, is_token_list
 
-_SHAPING = ("chat_template_kwargs", "reasoning_effort", "response_format", "tool_choice")
+_TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "response_format", "tool_choice")
 
 
 def prompts_in(request: ClientRequest) -> list[Prompt]:
-    """Return none for a request of an unknown shape, which the engine is left to judge."""
+    """Return the prompts, or an empty list for an unknown shape, which the engine will check."""
     try:
-        # Half an emoji cannot be sent on as UTF-8, and Ollama takes names in any letter case.
+        # A lone surrogate cannot be encoded as UTF-8, and Ollama ignores the case of field names.
         given = json.loads(json.dumps(request.fields, ensure_ascii=False).encode(errors="replace"))
         return _prompts(request.model_route, {name.casefold(): given[name] for name in given})
     except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
@@ -25,7 +25,7 @@ def _prompts(route: str, fields: dict[str, Any]) -> list[Prompt]:
     if route in ("messages", "responses"):
         return [_as_chat(fields)]
     if "messages" in fields:
-        options = {name: fields[name] for name in ("tools", *_SHAPING) if fields.get(name)}
+        options = {name: fields[name] for name in ("tools", *_TEMPLATE_OPTIONS) if fields.get(name)}
         return [Chat(messages=fields["messages"], max_tokens=1, options=options)]
     if route.startswith("rerank"):
         return [f"{fields['query']} {text}" for text in fields.get("documents") or fields["texts"]]
@@ -49,7 +49,7 @@ def _as_chat(fields: dict[str, Any]) -> Chat:
 
 
 def _messages(item: dict[str, Any]) -> Iterator[Message]:
-    # A call and its result are blocks of a message in one API, and whole items in the other.
+    # Tool calls and results are content blocks in Messages, but top-level items in Responses.
     content: Any = item.get("content") if "role" in item else [item]
     blocks: list[Any] = (
         [{"type": "text", "text": content}] if isinstance(content, str) else content or []

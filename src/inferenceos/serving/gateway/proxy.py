@@ -1,4 +1,4 @@
-"""A thin streaming proxy, so that the address stays while the engine behind it changes."""
+"""A streaming proxy that keeps one address while the engine behind it is replaced."""
 
 import asyncio
 import contextlib
@@ -48,10 +48,12 @@ class Gateway:
     @contextlib.contextmanager
     def listening(self, listener: socket.socket) -> Iterator[None]:
         loop, stop = asyncio.new_event_loop(), asyncio.Event()
-        loop.set_exception_handler(lambda _, it: fault_log.error("", exc_info=it.get("exception")))
+        loop.set_exception_handler(
+            lambda _, context: fault_log.error("", exc_info=context.get("exception"))
+        )
         running = self._run(listener, Limits.of_this_process(), stop)
         thread = threading.Thread(target=loop.run_until_complete, args=[running], daemon=True)
-        # Prompts are measured in threads of their own, so that control commands never wait.
+        # Token counting has its own threads, so that control commands never queue behind it.
         self._workers = ThreadPoolExecutor(_WORKERS)
         thread.start()
         try:
@@ -64,7 +66,7 @@ class Gateway:
 
     async def _run(self, listener: socket.socket, limits: Limits, stop: asyncio.Event) -> None:
         self._connections = Connections(self._handle, limits)
-        self._bodies = Bodies(self.max_body_bytes, self._connections.heard_from)
+        self._bodies = Bodies(self.max_body_bytes, self._connections.mark_active)
         self._admission = Admission(
             self.traffic, limits.model_requests, self._workers, self.dialogue
         )
@@ -84,7 +86,7 @@ class Gateway:
             await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._connections.heard_from(request)
+        self._connections.mark_active(request)
         try:
             return await self._route(request)
         except InferenceOSError as error:
@@ -102,7 +104,7 @@ class Gateway:
             if not self.traffic.is_open:
                 raise Refused(self.traffic.refusal or "Loading model", 503)
             return web.json_response({"status": "ok"}, headers=cors_headers(request))
-        if _presents(request, self.key):
+        if _has_key(request, self.key):
             async with self._bodies.holding(request) as body:
                 with self._connections.serving(request):
                     return await self._proxy(request, ClientRequest(request.method, path, body))
@@ -113,7 +115,7 @@ class Gateway:
         raise Refused("Invalid API Key", 401)
 
     async def _command(self, request: web.BaseRequest) -> web.Response:
-        if not _presents(request, self.control_key):
+        if not _has_key(request, self.control_key):
             raise Refused("Invalid API Key", 401)
         name = request.path.removeprefix(CONTROL_PATH)
         async with self._bodies.holding(request) as body:
@@ -121,58 +123,72 @@ class Gateway:
                 return web.json_response(text=await asyncio.to_thread(self.control, name, body))
 
     async def _proxy_keyless(self, request: web.BaseRequest) -> web.StreamResponse:
-        """It stays out of the traffic, so it can neither delay a pause nor pass for a hang."""
-        asked = ClientRequest(request.method, request.path)
+        """Forward a request without tracking it, so it cannot delay a pause or look like a hang."""
+        client_request = ClientRequest(request.method, request.path)
         while True:
-            ticket = Ticket(await self._admission.open_engine(), asked)
-            if (response := await self._send(request, ticket, Claim(asked), {})) is not None:
+            ticket = Ticket(await self._admission.open_engine(), client_request)
+            if (
+                response := await self._send(request, ticket, Claim(client_request), {})
+            ) is not None:
                 return response
             await asyncio.sleep(HELD_SECONDS)
 
-    async def _proxy(self, request: web.BaseRequest, asked: ClientRequest) -> web.StreamResponse:
-        claim = Claim(asked)
+    async def _proxy(
+        self, request: web.BaseRequest, client_request: ClientRequest
+    ) -> web.StreamResponse:
+        claim = Claim(client_request)
         while True:
             async with self._admission.turn(claim) as server:
-                if (response := await self._visit(request, server, claim)) is not None:
+                if (response := await self._attempt(request, server, claim)) is not None:
                     return response
             await asyncio.sleep(HELD_SECONDS)
 
-    async def _visit(
+    async def _attempt(
         self, request: web.BaseRequest, server: Server, claim: Claim
     ) -> web.StreamResponse | None:
-        asked = claim.request
-        asked.check_context(server.loaded.context)
-        if not (ticket := self.traffic.enter(server, asked)):
+        client_request = claim.request
+        client_request.check_context(server.loaded.context)
+        if not (ticket := self.traffic.enter(server, client_request)):
             return None
         try:
             return await self._send(request, ticket, claim, server.headers)
         finally:
             self.traffic.leave(ticket)
-            is_users_chat = "chat" in asked.path and request.headers.get("User-Agent") != USER_AGENT
-            was_answered = ticket.outcome == "answered" and asked.model_route
-            if self.record and asked.fields and was_answered and is_users_chat:
-                self.record(asked.fields)
+            is_users_chat = (
+                "chat" in client_request.path and request.headers.get("User-Agent") != USER_AGENT
+            )
+            was_answered = ticket.outcome == "answered" and client_request.model_route
+            if self.record and client_request.fields and was_answered and is_users_chat:
+                self.record(client_request.fields)
 
     async def _send(
         self, request: web.BaseRequest, ticket: Ticket, claim: Claim, key: Mapping[str, str]
     ) -> web.StreamResponse | None:
-        """None means that the request is to be sent again; its client has seen nothing."""
-        server, asked = ticket.server, ticket.request
-        body = server.admit(asked.method, asked.path, asked.fields) or asked.body
+        """Forward the request. Return None if it must be retried; the client has seen nothing."""
+        server, client_request = ticket.server, ticket.request
+        body = (
+            server.admit(client_request.method, client_request.path, client_request.fields)
+            or client_request.body
+        )
         headers = {**passed_on(request.headers), **key}
         headers.pop("Content-Encoding", None)  # It was decoded on the way in.
         url = URL(server.url + request.rel_url.raw_path_qs, encoded=True)
         ticket.outcome = "abandoned"
         try:
-            await self._check_prompts_fit(server, asked)
+            await self._check_prompts_fit(server, client_request)
             answer = await self._session.request(
-                asked.method, url, data=body or None, headers=headers, allow_redirects=False
+                client_request.method,
+                url,
+                data=body or None,
+                headers=headers,
+                allow_redirects=False,
             )
         except asyncio.CancelledError:
-            claim.left_unseen = True
+            claim.disconnected_early = True
             raise
         except aiohttp.ClientConnectorError:
-            ticket.outcome = "unsent"  # It reached no engine, so it can wait for the next.
+            # The request reached no engine, so it can wait for the next one.
+            ticket.outcome = "unsent"
             return None
         except Refused:
             ticket.outcome = "refused"
@@ -181,18 +197,22 @@ class Gateway:
             ticket.outcome = "broken"
             raise Refused("The engine was lost during this request. Send it again.", 502) from error
         async with answer:
-            # This is how the engine says that the requests together have filled its context.
+            # The engine returns 500 when concurrent requests have filled its shared context.
             if answer.status == 500 and claim.has_shared and not claim.alone:
                 ticket.outcome, claim.alone = "refused", True
                 return None
             return await relay(request, answer, ticket)
 
-    async def _check_prompts_fit(self, server: Server, asked: ClientRequest) -> None:
+    async def _check_prompts_fit(self, server: Server, client_request: ClientRequest) -> None:
         def fit() -> bool:
-            return all(server.fits(asked.path, prompt) for prompt in prompts_in(asked))
+            return all(
+                server.fits(client_request.path, prompt) for prompt in prompts_in(client_request)
+            )
 
         loop = asyncio.get_running_loop()
-        if server.cuts_prompts(asked.path) and not await loop.run_in_executor(self._workers, fit):
+        if server.cuts_prompts(client_request.path) and not await loop.run_in_executor(
+            self._workers, fit
+        ):
             raise Refused(
                 f"The prompt exceeds the context length of {server.loaded.context} tokens. "
                 "Shorten it, or start the service with a larger --context.",
@@ -200,7 +220,7 @@ class Gateway:
             )
 
 
-def _presents(request: web.BaseRequest, key: str) -> bool:
+def _has_key(request: web.BaseRequest, key: str) -> bool:
     given = request.headers.get("Authorization") or request.headers.get("X-Api-Key", "")
     return hmac.compare_digest(
         re.sub(r"(?i)^bearer +", "", given).encode(errors="replace"), key.encode()

@@ -1,4 +1,4 @@
-"""The answers that the gateway gives by itself."""
+"""Error responses that come from the gateway and not from the engine."""
 
 from aiohttp import web
 
@@ -19,7 +19,7 @@ def refusal(request: web.BaseRequest, message: str, status: int) -> web.Response
 
 
 def cors_headers(request: web.BaseRequest) -> dict[str, str]:
-    """Echo the origin, as the engines do; a browser hides an answer that lacks it."""
+    """Echo the origin, as the engines do. A browser blocks a response without this header."""
     origin = request.headers.get("Origin", "*")
     return {
         "Access-Control-Allow-Origin": origin if origin.isascii() and origin.isprintable() else "*",

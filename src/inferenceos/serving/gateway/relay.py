@@ -1,4 +1,4 @@
-"""Passes an engine's answer on to the client as it comes, and notes how it ended."""
+"""Streams the engine's response to the client, and records how it ended."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _NOT_PASSED_ON = frozenset(
     "connection keep-alive transfer-encoding te trailer upgrade host content-length expect "
     "authorization x-api-key proxy-authorization".split()
 )
-# An answer's own text cannot match, since JSON escapes its quotes and its line ends.
+# Generated text cannot match this, because JSON escapes its quotes and newlines.
 _LAST_EVENT = re.compile(
     rb'(?m)^data: \[DONE\]|"(done|stop)": ?true|"finish_reason": ?"\w'
     rb'|"type": ?"(message_stop|response\.completed)"'
@@ -48,7 +48,7 @@ async def relay(
         if request.transport:
             request.transport.abort()
     finally:
-        # Clients close at the last event, which can cancel us before the engine's stream ends.
+        # Clients disconnect at the last event, which can cancel this task before the stream ends.
         if ticket.outcome != "broken" and (answer.content.at_eof() or _LAST_EVENT.search(tail)):
             ticket.outcome = "answered" if answer.ok else "refused"
             ticket.timing = ticket.server.timing(tail, time.monotonic() - first) if first else None
@@ -64,11 +64,11 @@ async def _next_chunk(answer: aiohttp.ClientResponse, ticket: Ticket) -> bytes:
 
 
 async def _to_client(writing: Awaitable[None], ticket: Ticket) -> None:
-    """A client that stops reading is dropped, and is no sign of a hung engine."""
+    """Write to the client with a timeout. This wait does not count toward an engine hang."""
     ticket.waits_for_client = True
     async with asyncio.timeout(_CLIENT_SECONDS):
         await writing
-    ticket.heard_at, ticket.waits_for_client = time.monotonic(), False
+    ticket.last_chunk_at, ticket.waits_for_client = time.monotonic(), False
 
 
 async def _end_with_error(
@@ -77,7 +77,7 @@ async def _end_with_error(
     response: web.StreamResponse,
     ticket: Ticket,
 ) -> None:
-    """An error in the stream's own form, and then no proper end for a client that ignores it."""
+    """Send an error event, then break the stream so that a client cannot miss the failure."""
     error = json.dumps(error_body("The engine was lost during this answer. Send it again.", 502))
     forms = {"text/event-stream": f"\n\ndata: {error}\n\n", "application/x-ndjson": f"{error}\n"}
     with contextlib.suppress(ConnectionError):

@@ -92,7 +92,8 @@ def _run(
         return resident_bytes(family(psutil.Process())[1:]) or 0
 
     with job.measuring("catalog") as (runner, _):
-        runner.start, before = None, our_children()  # No setting is taken on trust.
+        # With no starting setup, every setting is checked against the engine's log.
+        runner.start, before = None, our_children()
         pace = pace_of(runner.trials([setup], PILOT)[0])
         seconds = policy_for("quick", "unknown").pass_seconds
         plan = replace(

@@ -29,7 +29,7 @@ _HUB_PAGE = re.compile(r"https://huggingface\.co/([\w.-]+/[\w.-]+)", re.IGNORECA
 
 
 class Review(Closed):
-    """What only the reviewer can say."""
+    """The facts about a profile that the reviewer must supply."""
 
     source_url: Url
     license: Licence
@@ -41,12 +41,12 @@ class Review(Closed):
 def export_profile(
     path: Path, review: Review, assessment: Path, settings: Settings, dialogue: Dialogue
 ) -> CatalogSummary:
-    """Adds the latest tune's setup to the catalog, which is made if need be."""
+    """Add the latest tune's setup to the catalog, creating the catalog if necessary."""
     text, old = documents.read_assessment(assessment), load(path) if path.exists() else None
     hub = _HUB_PAGE.match(review.source_url)
     if not (model_id := review.model_id or (hub and f"hf:{hub[1].lower()}")):
         raise BadInput(
-            "The source is no Hugging Face page, so give --model-id, like hf:owner/name."
+            "The source is not a Hugging Face page, so give --model-id, like hf:owner/name."
         )
     with open_store(settings.data_dir) as store:
         model, found = find_tuned(settings.setup_request(), store, settings.cache_dir, dialogue)
@@ -84,7 +84,7 @@ def export_profile(
 def _companion(trial: Trial, settings: Settings) -> Companion:
     setup, draft = trial.setup, None
     if setup.get("device") not in (None, "none") or len(trial.loaded.devices) > 1:
-        raise BadInput("A profile describes one device, and names none. Tune with --gpu N.")
+        raise BadInput("A profile cannot name a device or use several. Tune with --gpu N.")
     if value := setup.get("draft"):
         path, length, confidence = Drafting.of(value)
         draft = DraftModel(
@@ -95,7 +95,7 @@ def _companion(trial: Trial, settings: Settings) -> Companion:
         )
     return Companion(
         schema_version="inferenceos-cards-v1",
-        cards={key: each for key, each in setup.settings if documents.travels(key, each)},
+        cards={key: each for key, each in setup.settings if documents.is_portable(key, each)},
         shared_context=setup.get("slots") is None,
         draft=draft,
     )
@@ -120,11 +120,10 @@ class _Entry:
         model, build = job.inputs.model, job.inputs.build_of(setup)
         capabilities, quantization = build.capabilities, local.quantization(model)
         hardware = local.discover(job.inputs.machine, int(setup.get("gpu") or 0))
-        estimated, reserve = (
-            accelerator_bytes(self.trial),
-            max(1, job.settings.reserve_vram * MIB),
-        )
+        estimated = accelerator_bytes(self.trial)
+        reserve = max(1, job.settings.reserve_vram * MIB)
         need = estimated + reserve
+        # Round the requirement up to a whole GiB, but not beyond what this machine has.
         least = min(need + -need % GIB, hardware.minimum_accelerator_memory_bytes)
         digests = content_digests(model, job.settings.cache_dir)
         name = f"{model_id.rpartition('/')[2][:32]}-{quantization}-{slug(self.workload)[:12]}"
@@ -133,7 +132,7 @@ class _Entry:
             "priority": self.review.priority,
             "model": {
                 "id": model_id,
-                # An engine that takes the Modelfile serves more than the weights.
+                # Ollama also serves the Modelfile's settings, so use the manifest's digest there.
                 "content_digest": digests[-1 if capabilities.serves_modelfiles else 0],
                 "format": local.FORMAT,
                 "quantization": quantization,
@@ -167,10 +166,8 @@ class _Entry:
 
     def _layers(self) -> int:
         setup, model = self.trial.setup, self.job.inputs.model
-        on_device, whole = (
-            self.trial.loaded.size_of("weights", on_host=False),
-            model.layer_count + 1,
-        )
+        on_device = self.trial.loaded.size_of("weights", on_host=False)
+        whole = model.layer_count + 1  # The engine counts the output layer too.
         if on_device and not is_placed(setup) and on_device < 0.98 * Layout.of(model).total:
             raise BadInput(
                 "The engine's own fitting placed this model, which no profile can repeat."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from inferenceos import clock
 from inferenceos.diagnosis import opinion
-from inferenceos.diagnosis.evidence import LARGE_GAP, WORTH_NAMING, Evidence, Speeds
+from inferenceos.diagnosis.evidence import LARGE_GAP, SIGNIFICANT_COST, Evidence, Speeds
 from inferenceos.diagnosis.findings import Finding, find, suspicions, unexplained_gap
 from inferenceos.diagnosis.observe import Observer
 from inferenceos.diagnosis.opinion import Opinion
@@ -31,17 +31,17 @@ class Diagnosis(Report):
     findings: tuple[Finding, ...]
     speeds: Speeds
     ceiling: Speeds
-    """Predicted from this machine's measured bandwidth and arithmetic."""
+    """The speed limits predicted from this machine's measured bandwidth and compute."""
     unseen: tuple[str, ...]
     opinion: Opinion | None = None
     operations: dict[str, float] | None = None
-    """GPU seconds, with --ops."""
+    """The GPU seconds of each operation, if --ops was given."""
     seconds: float
     evidence: Evidence
 
     @property
     def cards_to_try(self) -> frozenset[str]:
-        """The cards that this diagnosis would have tried first."""
+        """The cards that a tune should try first, given these findings."""
         if self.evidence.spoiled:
             return frozenset()
         return frozenset(card for each in self.findings if each.cost for card in each.cards)
@@ -70,22 +70,24 @@ def examine(
         dialogue.say("The workload's own prompts are timed at full length, for up to 5 minutes.")
     with target.visit() as (endpoint, process, known):
         observer = Observer(endpoint)
-        # The first request pages the weights in, so it counts only if it is all that there is.
+        # The first request pages the weights in, so its usage counts only if it times out.
         with watching(process) as usage:
             answered, used = observer.warm_up(), usage()
         if answered:
             with watching(process) as usage:
                 observer.run(target.workload)
                 used = usage()
-    seen = with_observations(known, observer, used, target.noise_check)
-    seen = seen.model_copy(update={"controls": _controls(target, seen, observer, dialogue)})
+    evidence = with_observations(known, observer, used, target.noise_check)
+    evidence = evidence.model_copy(
+        update={"controls": _controls(target, evidence, observer, dialogue)}
+    )
     unseen, operations = list(target.unseen), None
     if ops:
         try:
             operations = target.time_operations()
         except InferenceOSError as error:
             unseen.append(f"operations: {error}")
-    result = conclusion(seen, target, unseen)
+    result = conclusion(evidence, target, unseen)
     more = {
         "opinion": _second_opinion(target, result, dialogue) if deep else None,
         "operations": operations,
@@ -111,52 +113,55 @@ def with_observations(
 
 
 def _controls(
-    target: DiagnosisTarget, seen: Evidence, observer: Observer, dialogue: Dialogue
+    target: DiagnosisTarget, evidence: Evidence, observer: Observer, dialogue: Dialogue
 ) -> dict[str, float]:
-    """The same requests again, with one suspected cause removed."""
-    if seen.spoiled or not (observer.sent and seen.can_reload):
+    """Repeat the requests with each suspected cause removed, and return the gains by finding."""
+    if evidence.spoiled or not (observer.sent and evidence.can_reload):
         return {}
-    suspected, gains = suspicions(seen), {}
-    testable = [each for each in find(seen) if suspected[each.id].remedy]
+    suspected, gains = suspicions(evidence), {}
+    testable = [each for each in find(evidence) if suspected[each.id].remedy]
     before = [reply for _, reply in observer.sent]
     for finding in testable[:_CONTROLS]:
         dialogue.status(f"Checking {finding.id} with a second run")
         with contextlib.suppress(InferenceOSError), target.changed(finding.changes or {}) as other:
             if Observer(other).warm_up():
-                after = [other.chat(ask, 2 * was.seconds + 1) for ask, was in observer.sent]
+                after = [
+                    other.chat(request, 2 * earlier.seconds + 1)
+                    for request, earlier in observer.sent
+                ]
                 gains[finding.id] = _gain(before, after)
     return gains
 
 
 def _gain(before: Sequence[Reply], after: Sequence[Reply]) -> float:
-    """Of generation or of the long prompt's reading, whichever the change does more for."""
+    """Return the gain in decode or in prefill, whichever is larger."""
     old, new = (figures(replies, before) for replies in (before, after))
     reading = old.first_token_seconds / new.first_token_seconds
     generating = old.token_seconds / new.token_seconds if new.token_seconds else reading
     overall = old.seconds / new.seconds
-    # One of the two may be far off by chance, so the whole must have gained too.
-    return max(reading, generating) if overall >= WORTH_NAMING else overall
+    # Either figure can be an outlier, so trust it only if the total time also improved.
+    return max(reading, generating) if overall >= SIGNIFICANT_COST else overall
 
 
-def conclusion(seen: Evidence, target: DiagnosisTarget, unseen: Sequence[str]) -> Diagnosis:
-    suspected = suspicions(seen)
+def conclusion(evidence: Evidence, target: DiagnosisTarget, unseen: Sequence[str]) -> Diagnosis:
+    suspected = suspicions(evidence)
     findings = [
         each.model_copy(update={"command": _command(suspected[each.id].command, target)})
-        for each in find(seen)
+        for each in find(evidence)
     ]
-    if seen.spoiled:
+    if evidence.spoiled:
         bare = {"cost": None, "basis": None, "changes": None, "cards": (), "command": None}
         findings = [each.model_copy(update=bare) for each in findings]
     primary = next((each for each in findings if each.cost), None)
     return Diagnosis(
         primary=primary.id if primary else None,
-        summary=_summary(seen, primary),
+        summary=_summary(evidence, primary),
         findings=tuple(findings),
-        speeds=seen.speeds,
-        ceiling=seen.ceiling,
+        speeds=evidence.speeds,
+        ceiling=evidence.ceiling,
         unseen=tuple(unseen),
         seconds=0,
-        evidence=seen,
+        evidence=evidence,
     )
 
 
@@ -166,22 +171,26 @@ def _command(words: tuple[str, ...] | None, target: DiagnosisTarget) -> str | No
     return shlex.join(["inferenceos", *words, *target.arguments_for(words)])
 
 
-def _summary(seen: Evidence, primary: Finding | None) -> str:
-    gap, now, top = unexplained_gap(seen), seen.plain_speeds.generating, seen.ceiling.generating
-    if seen.spoiled:
-        return f"The measurement was spoiled, so it shows no cause: {seen.spoiled}. Run it again."
+def _summary(evidence: Evidence, primary: Finding | None) -> str:
+    gap, speed, ceiling = (
+        unexplained_gap(evidence),
+        evidence.plain_speeds.generating,
+        evidence.ceiling.generating,
+    )
+    if evidence.spoiled:
+        return (
+            f"The measurement was spoiled, so it shows no cause: {evidence.spoiled}. Run it again."
+        )
     if primary:
         return f"{primary.title}."
-    if gap is None or not (now and top):
+    if gap is None or not (speed and ceiling):
         return "No fault was seen, but there is no ceiling here to compare the speed with."
     if gap >= LARGE_GAP:
-        return f"A sound setup would be {gap:.1f} times as fast, and no rule explains why."
-    where = (
-        "within what sound setups vary by" if gap >= WORTH_NAMING else "near its bandwidth limit"
-    )
+        return f"A healthy setup would be {gap:.1f} times as fast, and no rule explains why."
+    where = "in the normal range" if gap >= SIGNIFICANT_COST else "near its bandwidth limit"
     return (
-        f"No fault was found. Generation, at {now / top:.0%} of the ceiling, is {where}. "
-        "Speculation can pass that ceiling, and `inferenceos tune` tries it."
+        f"No fault was found. Generation, at {speed / ceiling:.0%} of the ceiling, is {where}. "
+        "Speculative decoding can exceed that ceiling, and `inferenceos tune` tries it."
     )
 
 

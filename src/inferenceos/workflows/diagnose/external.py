@@ -21,7 +21,7 @@ _DEFAULT_SECONDS = 20
 
 
 class Intent(Record):
-    """What the user means to do. InferenceOS does none of it."""
+    """The user's answer to a suggestion. InferenceOS records it and does not act on it."""
 
     pid: int
     name: str
@@ -37,7 +37,7 @@ class External(Report):
 
 
 def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> External:
-    # Other programs' bursts are the subject here, and spoil nothing.
+    # Other programs' load is what this command measures, so it must not spoil the run.
     settings = settings.model_copy(update={"foreign_load_share": float("inf")})
     seconds = settings.duration or _DEFAULT_SECONDS
     with open_target(settings, flags, dialogue, "external") as target:
@@ -50,11 +50,11 @@ def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ex
             with watching(process) as usage:
                 while not periods or clock.now() < until:
                     periods.append(Period(_speed(observer), counter.count()))
-                seen = with_observations(known, observer, usage(), target.noise_check)
-        # With no sight of the engine's process, it could be taken for a culprit.
-        programs = attribute(periods, bottlenecks(seen)) if process else []
+                evidence = with_observations(known, observer, usage(), target.noise_check)
+        # If the engine's process is unknown, it could be blamed as another program.
+        programs = attribute(periods, bottlenecks(evidence)) if process else []
         used = {key: SUGGESTIONS[key].text for each in programs for key in each.suggestions}
-        diagnosis = conclusion(seen, target, target.unseen)
+        diagnosis = conclusion(evidence, target, target.unseen)
         result = External(programs=tuple(programs), suggestions=used, diagnosis=diagnosis)
     intents = _decide(result, settings, dialogue)
     with open_store(settings.data_dir) as store:

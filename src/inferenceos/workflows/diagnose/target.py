@@ -40,7 +40,7 @@ class Visit(NamedTuple):
     endpoint: Endpoint
     process: psutil.Process | None
     known: Evidence
-    """All that needs no request."""
+    """The facts that can be read without sending a request."""
 
 
 @dataclass(kw_only=True)
@@ -57,7 +57,7 @@ class DiagnosisTarget(ABC):
     def visit(self) -> AbstractContextManager[Visit]: ...
 
     @abstractmethod
-    def _itself(self) -> AbstractContextManager[Endpoint]: ...
+    def _own_endpoint(self) -> AbstractContextManager[Endpoint]: ...
 
     def changed(self, changes: Changes) -> AbstractContextManager[Endpoint]:
         raise Unsupported("it needs an engine that we start, with --model and no --url")
@@ -69,13 +69,13 @@ class DiagnosisTarget(ABC):
         pass
 
     def processes(self, engine: psutil.Process | None) -> list[psutil.Process]:
-        """All that serve the model."""
+        """Return all the processes that serve the model."""
         return family(engine) if engine else []
 
     @contextlib.contextmanager
     def reasoner(self) -> Iterator[tuple[str, Endpoint]]:
         if not (name := self.settings.reasoning_model):
-            with self._itself() as endpoint:
+            with self._own_endpoint() as endpoint:
                 yield "the model under test", endpoint
             return
         settings = self.settings.model_copy(update={"model": name, "context": None, "rpc": None})
@@ -86,7 +86,7 @@ class DiagnosisTarget(ABC):
                 yield job.inputs.model.name, server
 
     def arguments_for(self, command: Sequence[str]) -> list[str]:
-        """What another command needs in order to take up the same model and setup."""
+        """Return the arguments with which `command` would use the same model and setup."""
         given = self.settings
         if command[0] == "engine":
             return []
@@ -123,7 +123,7 @@ class OwnSetup(DiagnosisTarget):
         with self.runner.load(job.start) as server:
             yield Visit(server, server.process, known.model_copy(update={"loaded": server.loaded}))
 
-    def _itself(self) -> AbstractContextManager[Endpoint]:
+    def _own_endpoint(self) -> AbstractContextManager[Endpoint]:
         return self.runner.load(self.job.start)
 
     def changed(self, changes: Changes) -> AbstractContextManager[Endpoint]:
@@ -156,7 +156,7 @@ class RunningServer(DiagnosisTarget):
             self.unseen.append("the server's machine, process and model file, which are elsewhere")
         yield Visit(server.endpoint, server.process, known)
 
-    def _itself(self) -> AbstractContextManager[Endpoint]:
+    def _own_endpoint(self) -> AbstractContextManager[Endpoint]:
         self.dialogue.say("Sending the server two more requests, for its opinion.")
         return contextlib.nullcontext(self.server.endpoint)
 
@@ -166,10 +166,12 @@ class RunningServer(DiagnosisTarget):
     def _with_model(self, known: Evidence) -> Evidence:
         assert known.machine
         try:
-            model = open_model(Path(self._anchored(self.server.model_path or "")))
+            model = open_model(Path(self._resolve_path(self.server.model_path or "")))
         except (BadInput, OSError):
             if not self.settings.model or self.server.model_name:
-                self.unseen.append("the model's file, and so the ceiling; --model can name it")
+                self.unseen.append(
+                    "the model's file, which the ceiling needs; name it with --model"
+                )
                 return known
             model = find_model(self.settings.model, self.settings.cache_dir, self.dialogue)
         self.model_name = self.server.model_name or str(model.path)
@@ -195,17 +197,19 @@ class RunningServer(DiagnosisTarget):
 
     def _with_flags(self, known: Evidence, process: psutil.Process) -> Evidence:
         assert known.machine
-        # Asking a build what it can do runs it, which is safe only if it is the user's own.
+        # Reading a build's capabilities runs it, which is safe only for the user's own process.
         if process.username() != psutil.Process().username() or self.server.model_name:
             raise Unsupported("not ours to run")
         if "llama" not in Path(process.exe()).name:
             raise Unsupported("not a llama-server")
         build: Build = open_build(process.exe(), self.settings.cache_dir)
-        self.flags = build.without_server_flags(list(map(self._anchored, process.cmdline()[1:])))
+        self.flags = build.without_server_flags(
+            list(map(self._resolve_path, process.cmdline()[1:]))
+        )
         values = read_flags(self.flags, build).values
         threads = values.get("threads") or sum(core.fast for core in known.machine.cores)
         micro_batch = int(values.get("micro_batch", DEFAULT_MICRO_BATCH))
-        told = {
+        from_flags = {
             "threads": threads,
             "prompt_threads": values.get("prompt_threads", threads),
             "micro_batch": min(micro_batch, int(values.get("batch", micro_batch))),
@@ -213,14 +217,14 @@ class RunningServer(DiagnosisTarget):
         return known.model_copy(
             update={
                 "settings": values,
-                "loaded": known.loaded.model_copy(update=told),
+                "loaded": known.loaded.model_copy(update=from_flags),
                 "missing_cpu_features": tuple(missing_features(build, known.machine)),
                 "engine_sees_gpu": bool(build.devices()) if known.gpus else None,
             }
         )
 
-    def _anchored(self, word: str) -> str:
-        """The server's relative paths are from its own folder."""
+    def _resolve_path(self, word: str) -> str:
+        """Resolve a file path against the server's working directory. Return other words as is."""
         with contextlib.suppress(psutil.Error, OSError):
             if self.server.process and (path := Path(self.server.process.cwd(), word)).is_file():
                 return str(path)

@@ -1,4 +1,4 @@
-"""What every check works with. Its files go to a temporary home, never the user's."""
+"""The environment and helpers for checks. They write to a temporary home, not the user's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -37,7 +37,7 @@ def staged(claim: str, passed: object) -> Proof:
 
 
 def refusal(action: Callable[..., object], *arguments: object) -> str:
-    """Why it was refused; empty if it was not."""
+    """Run the action, and return its error message, or an empty string if it succeeded."""
     try:
         action(*arguments)
     except InferenceOSError as error:

@@ -1,4 +1,4 @@
-"""Claims about what is measured, and how it is judged."""
+"""Checks of measurements, and of how they are judged."""
 
 import os
 import sys
@@ -40,14 +40,16 @@ def memory(environment: CheckEnvironment) -> Iterator[Proof]:
         loaded, model = server.loaded, environment.model
     check = check_cache(model, loaded)
     ours, theirs = size_text(check.predicted_bytes), size_text(check.reported_bytes)
-    yield real(f"The cache was to take {ours}, and takes {theirs}", check.verdict == "match")
+    yield real(
+        f"The KV cache was predicted at {ours}, and takes {theirs}", check.verdict == "match"
+    )
     heads = model.number("attention.head_count")
     shares_heads = max(kv_heads(model)) < heads
-    # Where every head has its own keys the two formulas are one, so the heads are doubled.
+    # Without grouped-query attention the wrong formula agrees, so double the heads to stage it.
     wrong = {f"{model.architecture}.attention.head_count_kv": heads * (1 if shares_heads else 2)}
     naive = check_cache(replace(model, metadata={**model.metadata, **wrong}), loaded)
     yield (real if shares_heads else staged)(
-        "The formula with attention heads disagrees", naive.verdict == "mismatch"
+        "A prediction from the wrong number of KV heads is detected", naive.verdict == "mismatch"
     )
     freed = threading.Event()
     command = [getattr(sys, "_base_executable", sys.executable), "-S", "-c", _SPIKE]
@@ -58,7 +60,7 @@ def memory(environment: CheckEnvironment) -> Iterator[Proof]:
         freed.wait(30)
         used = usage()
     yield real(
-        "A peak of 96 MiB that has passed shows in the peak, and not in the final figure",
+        "A brief allocation of 96 MiB shows in the peak, and not in the final figure",
         (used.sampled_peak_bytes or 0) - (used.final_memory_bytes or 0) > 80 * MIB,
     )
 
@@ -67,11 +69,11 @@ def validity(environment: CheckEnvironment) -> Iterator[Proof]:
     yield real("Other programs' load can be read", read_idle().foreign_load is not None)
     calm: dict[str, Any] = {"power_source": "mains", "clock_ratio": 1.0, "foreign_load": 0.0}
     cases: list[tuple[str, list[dict[str, Any]], bool]] = [
-        ("A calm run counts", [{}, {}], False),
-        ("One busy moment spoils nothing", [{"foreign_load": 0.9}, {}], False),
-        ("A lasting burst spoils a run", [{"foreign_load": 0.9}] * 2, True),
-        ("A fall of the clock spoils a run", [{}, *[{"clock_ratio": 0.3}] * 2], True),
-        ("Pulling the plug spoils a run", [{"power_source": "battery"}], True),
+        ("A run on a quiet machine is valid", [{}, {}], False),
+        ("One busy sample does not spoil a run", [{"foreign_load": 0.9}, {}], False),
+        ("Sustained load from other programs spoils a run", [{"foreign_load": 0.9}] * 2, True),
+        ("A drop in CPU clock speed spoils a run", [{}, *[{"clock_ratio": 0.3}] * 2], True),
+        ("Switching to battery spoils a run", [{"power_source": "battery"}], True),
     ]
     for claim, changes, spoils in cases:
         readings = [Reading(**{**calm, **each}) for each in changes]
@@ -98,9 +100,9 @@ def accounting(_environment: CheckEnvironment) -> Iterator[Proof]:
     }
     for verdict, runs in cases.items():
         given = {payoff(old, new, 60, *shares).verdict for old, new, *shares in runs}
-        yield staged(f"Runs that are {verdict} are called so", given == {verdict})
+        yield staged(f"The net benefit verdict '{verdict}' is given correctly", given == {verdict})
     earned = payoff(before, faster, 60, 0, 0).break_even_requests
-    yield staged("Half a second a request earns a minute back in 120", earned == 120)
+    yield staged("Saving 0.5 s a request repays a 60 s tune in 120 requests", earned == 120)
 
 
 def cards(environment: CheckEnvironment) -> Iterator[Proof]:
@@ -116,7 +118,7 @@ def cards(environment: CheckEnvironment) -> Iterator[Proof]:
         if not (acts and set(card.treats) <= RULES.keys()):
             yield staged(f"The card {card.id} changes the launch, and treats known findings", False)
     yield staged(
-        f"Of {len(all_cards())} cards, this engine can spell {spelled}; each changes its launch",
+        f"Of {len(all_cards())} cards, this engine supports {spelled}; each changes its launch",
         spelled,
     )
     changed_setup = setup.changed({"micro_batch": _TRIED_MICRO_BATCH})
@@ -127,7 +129,7 @@ def cards(environment: CheckEnvironment) -> Iterator[Proof]:
     yield real(
         "The engine reports a change of its ubatch size", during.micro_batch == _TRIED_MICRO_BATCH
     )
-    yield real("Once that is undone, it reports what it did before", before == after != during)
+    yield real("After an undo, it reports its original settings", before == after != during)
 
 
 def _read_back(environment: CheckEnvironment, setup: Setup) -> Loaded:
@@ -157,15 +159,17 @@ def _samples(card: Card, environment: CheckEnvironment) -> Iterator[Value]:
 
 def reasoning(environment: CheckEnvironment) -> Iterator[Proof]:
     usage = Usage(faults_per_second=900)
-    seen = Evidence(staged=True, speeds=Speeds(generating=2), earlier_generating=20, usage=usage)
-    findings = find(seen)
+    evidence = Evidence(
+        staged=True, speeds=Speeds(generating=2), earlier_generating=20, usage=usage
+    )
+    findings = find(evidence)
     with environment.load() as server:
-        problem = refusal(opinion.ask_once, server, seen, findings)
-    yield real("A local model's answer keeps to the schema", not problem)
+        problem = refusal(opinion.ask_once, server, evidence, findings)
+    yield real("A local model's answer follows the schema", not problem)
     for claim, text in (
         ("An answer in prose is dropped", "It is the disk."),
         ("An unknown finding is dropped", '{"findings":["x"],"evidence":["faults"],"cards":[]}'),
         ("Made-up evidence is dropped", '{"findings":["paging"],"evidence":["x"],"cards":[]}'),
     ):
         model: Any = SimpleNamespace(chat=lambda *_, text=text: SimpleNamespace(text=text))
-        yield staged(claim, refusal(opinion.consult, model, seen, findings))
+        yield staged(claim, refusal(opinion.consult, model, evidence, findings))

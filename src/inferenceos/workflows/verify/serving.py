@@ -1,4 +1,4 @@
-"""Claims about a running service."""
+"""Checks of a running service."""
 
 import os
 import time
@@ -38,7 +38,7 @@ def _status(service: Service, key: str | None = None) -> int:
 
 
 def _kill_our_engine(service: Service) -> list[psutil.Process]:
-    """Returns once the supervisor has dealt with it."""
+    """Kill the engine, and return its processes once the supervisor has restarted or given up."""
     supervisor, lost = service.supervisor, service.supervisor.engine
     assert lost
     processes = family(psutil.Process(lost.pid))
@@ -52,16 +52,16 @@ def recovery(environment: CheckEnvironment) -> Iterator[Proof]:
     with environment.serve() as service:
         engines = _kill_our_engine(service)
         yield real("A killed engine is replaced at the same address", _status(service) == 200)
-        service.supervisor.traffic.drain(
-            environment.settings.stall_timeout_seconds
-        )  # The answer is counted.
+        # Wait until the gateway has counted that answer.
+        service.supervisor.traffic.drain(environment.settings.stall_timeout_seconds)
         engines += _kill_our_engine(service)
         yield real(
-            "One that has served earns another recovery", service.supervisor.state == "serving"
+            "A replacement that has answered a request is replaced again",
+            service.supervisor.state == "serving",
         )
         engines += _kill_our_engine(service)
         yield real(
-            "One that is lost idle, with nothing served, is the end",
+            "A replacement that dies before any request stops the service",
             "cannot be recovered" in refusal(service.wait),
         )
     time.sleep(0.2)
@@ -79,11 +79,15 @@ def hardening(environment: CheckEnvironment) -> Iterator[Proof]:
         yield real("Only its owner can read the key", host.is_private(key_file))
         host.write_private(orphan := folder / f"{os.getpid()}-1-0.key", "")
         sweep(folder)
-        yield staged("Only a key whose owner is gone is swept", key_file.exists() > orphan.exists())
+        yield staged(
+            "A key file is deleted only if its process has exited",
+            key_file.exists() > orphan.exists(),
+        )
         ours = {each.pid for each in family(psutil.Process())}
         named = {who.pid for who in ProcessCounter(ours).count()}
         yield real(
-            "We never name our own processes", not named & {os.getpid(), service.ready.engine_pid}
+            "Our own processes are not listed as other programs",
+            not named & {os.getpid(), service.ready.engine_pid},
         )
 
     def forget() -> None:
@@ -93,8 +97,10 @@ def hardening(environment: CheckEnvironment) -> Iterator[Proof]:
     yield real("The history cannot be erased", "only ever added" in refusal(forget))
     (damaged := store_path(environment.home / "damaged")).parent.mkdir()
     damaged.write_bytes(junk := b"junk" * 1024)
-    said = refusal(open_store(damaged.parent).__enter__)
-    yield staged("A damaged store is reported and left", said and damaged.read_bytes() == junk)
+    error = refusal(open_store(damaged.parent).__enter__)
+    yield staged(
+        "A damaged store is reported and not modified", error and damaged.read_bytes() == junk
+    )
     with environment.load() as server:
         own = trace(server, plainly("Explain why the sea is salty.", 16))
         again = force(server, own.prompt, own.tokens)
@@ -102,7 +108,9 @@ def hardening(environment: CheckEnvironment) -> Iterator[Proof]:
         sum(map(divergence, own.distributions, other)) / len(again)
         for other in (again, [*again[1:], again[0]])
     )
-    yield real("The quality gate's measure passes the same answers", same <= MAX_DIVERGENCE)
+    yield real(
+        "The quality gate's divergence check passes identical answers", same <= MAX_DIVERGENCE
+    )
     yield staged("It fails answers that are one token out of step", shifted > MAX_DIVERGENCE)
 
 
@@ -117,7 +125,7 @@ def deployment(environment: CheckEnvironment) -> Iterator[Proof]:
         machine=describe_machine().traits(),
         start=environment.setup,
     )
-    sound = Deployment(
+    valid = Deployment(
         subject=subject,
         setup=environment.setup,
         engine_digest=environment.build.digest,
@@ -130,16 +138,16 @@ def deployment(environment: CheckEnvironment) -> Iterator[Proof]:
     path = environment.home / "deployment.json"
 
     def verdict(old: str = "", new: str = "", **changes: object) -> str:
-        write_deployment(sound.model_copy(update=changes), path, environment.home)
+        write_deployment(valid.model_copy(update=changes), path, environment.home)
         path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
         return refusal(
             lambda: deployed_setup(path, environment.home, environment.settings.cache_dir)
         )
 
-    def on(**changes: object) -> Subject:
+    def subject_with(**changes: object) -> Subject:
         return subject.model_copy(update=changes)
 
-    yield real("A signed deployment of this model and engine is taken", not verdict())
+    yield real("A signed deployment of this model and engine is accepted", not verdict())
     yield staged("An altered one is refused", "altered" in verdict('"verify"', '"other"'))
     yield staged("An invalid one is refused", "invalid" in verdict('"rounds"', '"other"'))
     yield staged(
@@ -147,6 +155,8 @@ def deployment(environment: CheckEnvironment) -> Iterator[Proof]:
         "unsigned" in verdict('"signature": "', '"signature": "", "created_by": "'),
     )
     yield staged("Another engine is refused", "stale" in verdict(engine_digest="other"))
-    yield staged("Other weights are refused", "stale" in verdict(subject=on(model_digest="other")))
-    other = on(machine={**subject.machine, "GPU": "other"})
+    yield staged(
+        "Other weights are refused", "stale" in verdict(subject=subject_with(model_digest="other"))
+    )
+    other = subject_with(machine={**subject.machine, "GPU": "other"})
     yield staged("Other hardware is refused", "stale" in verdict(subject=other))

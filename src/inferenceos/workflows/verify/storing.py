@@ -1,4 +1,4 @@
-"""Claims about what is written to disk."""
+"""Checks of what is written to disk."""
 
 import os
 from collections.abc import Iterator
@@ -42,13 +42,17 @@ def storage(environment: CheckEnvironment) -> Iterator[Proof]:
         for _ in range(5)
     ]
     kept = sorted(map(str, folder.glob("*-verify.json")))
-    yield real("The oldest reports go first", kept == sorted(set(map(str, written)))[-3:])
-    yield real("Unknown files and new temporaries stay", all(path.exists() for path in others))
-    yield real("An old temporary goes", not stale.exists())
+    yield real("The oldest reports are deleted first", kept == sorted(set(map(str, written)))[-3:])
+    yield real(
+        "Unknown files and recent temporary files are kept", all(path.exists() for path in others)
+    )
+    yield real("An old temporary file is deleted", not stale.exists())
     off = settings.model_copy(update={"max_reports": 1, "retention": False})
-    yield staged("With retention off, nothing goes", not clean_reports(off.report_policy))
+    yield staged("With retention off, nothing is deleted", not clean_reports(off.report_policy))
     full = settings.model_copy(update={"free_disk_mib": 1e12})
-    yield staged("On a full disk the newest reports stay", not clean_reports(full.report_policy))
+    yield staged(
+        "On a full disk the newest reports are kept", not clean_reports(full.report_policy)
+    )
     yield staged(
         "On a full disk a report is skipped",
         write_report("verify", Report(), full.report_policy, Dialogue()).report is None,
