@@ -70,7 +70,7 @@ def search_and_stress(settings, terminal, fixture):
         confirmer = Confirmer(job.inputs, runner, policy, pilot, found, placer)
         for setup in found.finalists[:1]:
             for _ in range(3):
-                verdict = confirmer.on_memory(setup)
+                verdict = confirmer.check_memory(setup)
                 print(f"  {changes_text(dict(setup.settings))}: {verdict.stress or verdict.reason}")
                 if not verdict.shortfall_bytes:
                     break

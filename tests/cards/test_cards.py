@@ -23,7 +23,7 @@ class Turbo(Card):
     value_type = int
     spellings = {"llamacpp": Option("--turbo")}
     quality_risk = Risk.NONE
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def offers(self, situation):
         yield Offer(9, "why not", generating=1.5)

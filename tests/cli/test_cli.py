@@ -55,7 +55,7 @@ def test_candidates_load_nothing_and_put_the_largest_gain_first(standin):
     assert result["candidates"][0]["card"] == "threads"
     assert result["skipped"]["ngram"] == "this build has no --spec-type"
     assert not Path(options["engine"][0]).with_suffix(".requests").exists()
-    assert "Passed over" in cli("candidates", *given).stdout
+    assert "Skipped" in cli("candidates", *given).stdout
 
 
 def test_each_result_can_be_shown(standin):

@@ -118,3 +118,9 @@ def test_an_opinion_that_follows_the_order_of_the_list_is_dropped():
     seen = Evidence(speeds=Speeds(generating=2))
     with pytest.raises(EngineFailure, match="order"):
         opinion.consult(SimpleNamespace(chat=take_the_first), seen, [])
+
+
+def test_a_suspicion_is_dropped_if_its_control_run_is_too_slow_to_finish(standin):
+    options = standin({"token_ms": 500}, {"when": "--threads 500", "token_ms": 20})
+    result = inferenceos.diagnose(**options, flags=["-t", "500"])
+    assert "too_many_threads" not in [each.id for each in result.findings]

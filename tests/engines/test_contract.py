@@ -57,7 +57,7 @@ def test_probabilities_agree_with_generation_up_to_the_end(server):
     answer = server.generate(prompt, 4)
     likely, ended = server.next_token([*prompt, *answer[:3]])
     assert (max(likely, key=likely.get), ended) == (answer[3], False)
-    assert server.read_seconds(prompt) > 0
+    assert server.prefill_seconds(prompt) > 0
 
 
 def test_every_setting_is_read_back(server, starter):

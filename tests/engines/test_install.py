@@ -104,7 +104,7 @@ def test_what_is_no_engine_is_refused(tmp_path, tiny):
     )
     assert "neither" in cli("baseline", "--model", tiny, "--engine", "nope", status=2).stderr
     assert (
-        "not a working"
+        "not an engine that InferenceOS knows"
         in cli("baseline", "--model", tiny, "--engine", "/bin/true", status=2).stderr
     )
     assert "Cannot run" in cli("baseline", "--model", tiny, "--engine", tiny, status=2).stderr

@@ -9,7 +9,7 @@ from support.harness import User, chat, cli, client, eventually, save, served
 
 import inferenceos
 from inferenceos.engines.process import free_port, supervised
-from inferenceos.measure.quality.probes import Rereading
+from inferenceos.measure.quality.probes import RetokenizingServer
 from inferenceos.settings import load_settings
 from inferenceos.tuning.pilot import first_that_loads, fix_large_faults
 from inferenceos.tuning.search_log import SearchLog
@@ -108,7 +108,7 @@ def test_across_engines_generation_goes_on_from_the_text_as_it_would_be_read():
         tokenize=lambda text: {"a": [0], "ab": [2]}[text],
         generate=lambda prompt, count: {0: [1, 4], 2: [3]}[prompt[0]][:count],
     )
-    assert Rereading(server).generate([0], 2) == [1, 3]
+    assert RetokenizingServer(server).generate([0], 2) == [1, 3]
 
 
 def start_of(model):
@@ -168,3 +168,8 @@ def test_flags_never_vanish_into_a_saved_ollama_setup(users_ollama, engine, monk
         assert (job.start.flags, job.inputs.build_of(job.start).kind) == (tuple(flags), "llamacpp")
     with pytest.raises(inferenceos.BadInput, match="cannot take --seed"):
         served({"engine": []}, flags)
+
+
+def test_serving_an_ollama_model_installs_no_other_engine(users_ollama, home):
+    assert served({"engine": []}, model="smol", context=256)[0].setup.engine.endswith("ollama")
+    assert not (home / "cache/engines").exists()

@@ -51,7 +51,7 @@ def test_settings_are_spelled_for_the_build_and_read_back(each_engine, starter):
     wanted = defaults(each_engine).changed({**VALUES, "draft": f"{starter.path}:3:0.5"})
     setup, lacking = supported_part(wanted, each_engine)
     assert lacking == (
-        {} if each_engine.help_for("--spec-type") else {"ngram": "this build has no --spec-type"}
+        {} if each_engine.has_flag("--spec-type") else {"ngram": "this build has no --spec-type"}
     )
     with serve(each_engine, starter, setup) as server:
         check_effect(setup, starter, server.loaded)
@@ -91,8 +91,8 @@ def test_inherited_variables_never_reach_the_engine(each_engine, tiny, monkeypat
 def test_a_removed_flag_that_is_still_in_the_help_is_lacking(engine):
     with pytest.raises(Unsupported):
         engine.flag("--draft-max")
-    assert engine.values_of("--override-tensor") == 1
-    assert engine.values_of("--control-vector-layer-range") == 2
+    given = ["--override-tensor", "a=CPU", "--control-vector-layer-range", "1", "2"]
+    assert list(map(len, engine.split_flags(given))) == [2, 3]
 
 
 def test_a_models_own_heads_draft(tmp_path, engine):

@@ -63,7 +63,7 @@ def test_reading_less_of_the_prompt_is_no_gain(standin):
         **standin({"token_ms": 0}, {"when": "--threads 1", "fault": "cuts prompts"}),
         "workload": "long",
     }
-    with pytest.raises(EngineFailure, match="of a prompt's"):
+    with pytest.raises(EngineFailure, match="truncated a prompt"):
         compare(options, threads=1)
 
 

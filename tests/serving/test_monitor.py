@@ -49,7 +49,7 @@ def test_a_slowdown_is_noticed_proposed_and_fixed_only_on_approval(standin, monk
     )
     settings = load_settings(**options, slowdown_seconds=0)
     # Whatever the pause would cost, it is worth proposing.
-    monkeypatch.setattr(monitoring, "_HORIZON_SECONDS", 1e12)
+    monkeypatch.setattr(monitoring, "_PAYBACK_SECONDS", 1e12)
     baseline(settings, flags, User())
     Path(options["engine"][0]).with_suffix(".slow").touch()
     with (
@@ -116,7 +116,7 @@ def test_optimize_writes_a_deployment_that_is_served_exactly(standin, tiny, tmp_
 
 def test_the_monitor_does_not_replace_a_setup_that_was_saved_meanwhile(standin, monkeypatch):
     options = standin({"token_ms": 0.5}, {"when": "--threads 500", "slows": 4})
-    monkeypatch.setattr(monitoring, "_HORIZON_SECONDS", 1e12)
+    monkeypatch.setattr(monitoring, "_PAYBACK_SECONDS", 1e12)
     settings = load_settings(**options, slowdown_seconds=0)
     baseline(settings, ["-t", "500"], User())
     Path(options["engine"][0]).with_suffix(".slow").touch()

@@ -76,7 +76,7 @@ def test_a_fault_in_the_gateway_is_logged_by_its_type_and_place(standin, monkeyp
     monkeypatch.setattr(logging.getLogger("inferenceos"), "handlers", [caplog.handler])
     with inferenceos.serve(**standin(), port=0) as service, client(service.ready) as http:
         assert chat(http).status_code == 500
-    assert "ValueError at serving/gateway.py:" in caplog.text
+    assert "ValueError at serving/gateway/proxy.py:" in caplog.text
     assert MARKER not in caplog.text
 
 

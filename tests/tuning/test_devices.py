@@ -70,7 +70,7 @@ def test_layers_that_were_offloaded_only_in_name_are_not_a_result(conda, starter
         failure = runner.trial(
             job.start.changed({"gpu_layers": ALL_LAYERS}), Plan("test", {})
         ).failure
-    assert "its buffers hold 0" in failure
+    assert "but holds 0 MiB" in failure
 
 
 def test_the_users_own_layer_count_fails_no_candidate_where_there_is_no_gpu(conda, tiny):

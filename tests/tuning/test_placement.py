@@ -64,7 +64,7 @@ def test_our_arithmetic_agrees_with_every_recorded_load(name):
         check_effect(trial.setup, model, trial.loaded)
         assert check_cache(model, trial.loaded).verdict == "match"
         held = trial.loaded.device_bytes - trial.loaded.size_of("compute", on_host=False)
-        assert run.placer.memory.held(trial.setup) == pytest.approx(held, abs=2 * MIB)
+        assert run.placer.memory.device_bytes(trial.setup) == pytest.approx(held, abs=2 * MIB)
     (stressed,) = (trial for trial in placed if trial.stress)
     grown = stressed.stress.needed_bytes - stressed.loaded.device_bytes
     assert grown <= growth_bytes(model, stressed.setup) + 16 * MIB
@@ -92,13 +92,16 @@ WHOLE = Setup(engine="e", context=4096).changed({"gpu_layers": ALL_LAYERS})
 @given(st.integers(3 * GIB, 7 * GIB), st.integers(0, GIB), st.integers(0, 512 * MIB))
 def test_a_fitted_setup_leaves_the_reserve_and_wastes_less_than_a_layer(free, draft, reserve):
     def estimate(setup):
-        return Estimate((free,), (MEMORY.held(setup) + draft,))
+        return Estimate((free,), (MEMORY.device_bytes(setup) + draft,))
 
     placer = GpuPlacer(MEMORY, frozenset(), reserve, estimate)
     setup = placer.fitted(WHOLE)
-    spare = free - MEMORY.held(setup) - draft - growth_bytes(MEMORY.model, setup) - reserve
+    spare = free - MEMORY.device_bytes(setup) - draft - growth_bytes(MEMORY.model, setup) - reserve
     assert 0 <= spare < 300 * MIB
-    assert MEMORY.held(placer.fitted(setup, shortfall_bytes=MIB)) == MEMORY.held(setup) - 300 * MIB
+    assert (
+        MEMORY.device_bytes(placer.fitted(setup, shortfall_bytes=MIB))
+        == MEMORY.device_bytes(setup) - 300 * MIB
+    )
 
 
 def test_a_split_fills_devices_by_bytes_and_not_by_layers():

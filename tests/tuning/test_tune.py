@@ -93,8 +93,9 @@ def test_a_declined_change_is_not_saved_by_way_of_the_defaults(standin, home):
     user = User("flash_attention")
     result = run(options, user, yes=False, flags=["-fa", "off", "-b", "1024"], skip=OTHERS)
     assert len(user.asked) == 2
-    assert result.saved
-    assert saved(home).setup.settings == (("batch", 1024),)
+    # The accepted part is no faster than the defaults, which win again and still hold the "no".
+    confirmed = [each.setup.settings for each in result.verdicts if each.outcome == "improved"]
+    assert (confirmed, result.saved, saved(home)) == ([(), ()], False, None)
 
 
 def test_a_skipped_card_keeps_the_users_value(standin):
@@ -225,7 +226,7 @@ def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
             [inputs.start.changed({"flash_attention": False})], pace_of(pilot)
         ),
     )
-    user = User("Take it") if takes_it else User()
+    user = User("Accept that trade-off") if takes_it else User()
     result = run(options, user, workload="w.jsonl")
     assert "talk requests take" in user.asked[0]
     assert (result.saved, saved(home) is not None) == (takes_it, takes_it)

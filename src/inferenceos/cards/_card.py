@@ -105,7 +105,7 @@ class Card(ABC):
     """Values of other cards, by id, with which this card is never tried."""
     recheck_after: ClassVar[tuple[str, ...]] = ()
     """If a change to one of these cards is kept, this card's rejected values may be tried again."""
-    reads_less: ClassVar[bool] = False
+    can_beat_bandwidth_limit: ClassVar[bool] = False
     """Whether it can speed up CPU decode beyond the limit set by the measured memory bandwidth.
 
     If not, the cost model caps the offers' decode gain at that limit.
@@ -124,7 +124,7 @@ class Card(ABC):
         """Whether the engine applied the value, or None if the engine does not report it."""
         return None
 
-    def was_idle(
+    def did_nothing(
         self, old: Value | None, new: Value | None, before: Counters, after: Counters
     ) -> bool:
         """Whether the engine's counters prove that the change from `old` to `new` did nothing.

@@ -27,7 +27,7 @@ class Device(Card):
     requires = "a GPU"
     quality_risk = Risk.ROUNDING
     treats = ("gpu_unused", "weak_gpu")
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         return bool(situation.devices or situation.setup.get(self.id))

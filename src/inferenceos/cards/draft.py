@@ -88,7 +88,7 @@ class Draft(Card):
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("ngram",)
     recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")
-    reads_less = True
+    can_beat_bandwidth_limit = True
     automatic = ("default", "none", "off")
 
     def applies(self, situation: Situation) -> bool:

@@ -43,7 +43,7 @@ class DraftHeads(Card):
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("ngram",)
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         return situation.model.head_layers > 0

@@ -19,7 +19,7 @@ class EngineBuild(Card):
     requires = "a second engine, installed or named with --engine"
     quality_risk = Risk.ROUNDING
     treats = ("engine_missing_cpu_features", "gpu_unused", "blas_backend")
-    reads_less = True
+    can_beat_bandwidth_limit = True
     automatic = ()
 
     def applies(self, situation: Situation) -> bool:

@@ -32,7 +32,7 @@ class HugePages(Card):
     requires = "weights on the host, and free memory to hold them"
     quality_risk = Risk.NONE
     combines_with = ("load_mode",)
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         return all_cards()["load_mode"].applies(situation)

@@ -63,7 +63,7 @@ class KvType(Card):
     quality_risk = Risk.LOSSY
     treats = ("cpu_fallback", "vram_limited", "memory_pressure", "long_prompts")
     conflicts_with = {"flash_attention": False}
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         return all(size % 32 == 0 for size in head_sizes(situation.model))

@@ -106,7 +106,7 @@ class Ngram(Card):
     chosen_by = ChosenBy.SIMULATION
     combines_with = ("draft",)
     recheck_after = ("engine", "repack", "flash_attention", "prompt_threads")
-    reads_less = True
+    can_beat_bandwidth_limit = True
     automatic = ("default", "none", "off")
 
     def offers(self, situation: Situation) -> Iterable[Offer]:

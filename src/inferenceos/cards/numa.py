@@ -20,7 +20,7 @@ class Numa(Card):
     quality_risk = Risk.NONE
     treats = ("numa_placement",)
     combines_with = ("threads", "load_mode")
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         return (situation.machine.numa_nodes or 1) > 1 and situation.computes_on_cpu

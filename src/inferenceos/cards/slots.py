@@ -32,7 +32,7 @@ class Slots(Card):
     spellings = {"llamacpp": Option("--parallel", "-np"), "ollama": _Ollama()}
     requires = "--concurrency above 1"
     quality_risk = Risk.ROUNDING
-    reads_less = True
+    can_beat_bandwidth_limit = True
     automatic = ("default", "-1")
 
     def applies(self, situation: Situation) -> bool:

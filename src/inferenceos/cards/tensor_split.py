@@ -26,7 +26,7 @@ class TensorSplit(Card):
     spellings = {"llamacpp": Option("--tensor-split", "-ts")}
     requires = "several devices that hold the whole model between them"
     quality_risk = Risk.ROUNDING
-    reads_less = True
+    can_beat_bandwidth_limit = True
 
     def applies(self, situation: Situation) -> bool:
         several = len(situation.devices) > 1 and not situation.setup.get("device")

@@ -83,7 +83,7 @@ def attest(
                 backend_id=build.capabilities.backend_id,
                 contract_version=CONTRACT,
                 artifact_digest=f"sha256:{digest}",
-                objection=build.objection_to(model),
+                objection=build.why_cannot_serve(model),
                 formats=(FORMAT,),
                 quantizations=(quantization(model),),
                 hardware_classes=tuple(sorted({each.class_ for each in hardware})),

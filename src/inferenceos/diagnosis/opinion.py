@@ -12,7 +12,7 @@ from inferenceos.diagnosis.findings import Finding
 from inferenceos.diagnosis.rules import RULES
 from inferenceos.engines import Chat, Endpoint
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.quality.probes import plainly
+from inferenceos.measure.quality.probes import ask_without_thinking
 from inferenceos.record import Record
 from inferenceos.units import size_text
 
@@ -94,7 +94,7 @@ def question(evidence: Evidence, findings: Sequence[Finding], reverse: bool) -> 
         "additionalProperties": False,
     }
     shape = {"type": "json_schema", "json_schema": {"name": "advice", "schema": schema}}
-    return plainly("\n".join(lines), _ANSWER_TOKENS, response_format=shape)
+    return ask_without_thinking("\n".join(lines), _ANSWER_TOKENS, response_format=shape)
 
 
 def consult(endpoint: Endpoint, evidence: Evidence, findings: Sequence[Finding]) -> Advice:

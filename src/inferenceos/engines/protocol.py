@@ -204,7 +204,7 @@ class Server(Endpoint, Protocol):
         Return a rewritten body, or None to forward it unchanged. Raise Refused to reject it.
         """
 
-    def cuts_prompts(self, path: str) -> bool:
+    def needs_length_check(self, path: str) -> bool:
         """Whether the gateway must check the prompt's length on this route, with `fits`.
 
         It must where the engine would truncate or mishandle an overlong prompt, even after `admit`.
@@ -243,7 +243,7 @@ class Server(Endpoint, Protocol):
     def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
         """Return the top next tokens with their probabilities, and whether the text ends here."""
 
-    def read_seconds(self, tokens: Sequence[int]) -> float:
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
         """Return the engine's prefill time for those of the tokens that it has not cached."""
 
     def check_alive(self) -> None:
@@ -306,7 +306,7 @@ class Build(Protocol):
     def digest(self) -> str:
         """A hash of the program and its libraries, which identifies the build."""
 
-    def objection_to(self, model: Model) -> str | None:
+    def why_cannot_serve(self, model: Model) -> str | None:
         """Return why this build cannot serve the model as the user has configured it, or None.
 
         This does not load the model, so a load may still fail.

@@ -16,7 +16,7 @@ def idle_cards(before: Sequence[Trial], after: Sequence[Trial]) -> tuple[str, ..
     counters = _counters(before), _counters(after)
     changes = new.changes_from(old)
     idle = [
-        key for key in changes if card_named(key).was_idle(old.get(key), changes[key], *counters)
+        key for key in changes if card_named(key).did_nothing(old.get(key), changes[key], *counters)
     ]
     return tuple(key for key in idle if changes[key] is not None or len(idle) == len(changes))
 

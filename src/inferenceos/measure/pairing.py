@@ -4,7 +4,7 @@ from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial
 
 
-def part_for(wanted: Plan, trial: Trial, sent: Plan, classes_share_text: bool) -> Trial | None:
+def reusable_part(wanted: Plan, trial: Trial, sent: Plan, classes_share_text: bool) -> Trial | None:
     """Return the part of a trial that can replace a trial of the plan `wanted`, or None.
 
     `sent` is the plan that the trial ran. A request's time depends on what the prompt cache holds,

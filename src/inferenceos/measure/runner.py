@@ -215,13 +215,13 @@ def batch_curve(server: Server, sizes: Sequence[int]) -> dict[int, float]:
     max_tokens = (server.loaded.context or 4096) - 2
     text = server.tokenize(document("curve", 6000))
     tokens, timings = text[: min(_CURVE_START_DEPTH, max_tokens // 4)], dict[int, list[float]]()
-    server.read_seconds(tokens)
+    server.prefill_seconds(tokens)
     order = [size for size in sizes for _ in range(3 if size <= _REPEATED_BATCH else 1)]
     random.Random(0).shuffle(order)
     for size in order:
         if len(tokens) + size < min(max_tokens, len(text)):
             tokens = text[: len(tokens) + size]
-            timings.setdefault(size, []).append(server.read_seconds(tokens))
+            timings.setdefault(size, []).append(server.prefill_seconds(tokens))
     return {size: median(times) for size, times in sorted(timings.items())}
 
 

@@ -73,7 +73,7 @@ class CostModel:
         if self.objective.goal == "memory":
             return offer.memory
         generating = offer.generating
-        if self.bandwidth_share and not card.reads_less:
+        if self.bandwidth_share and not card.can_beat_bandwidth_limit:
             generating = min(generating, max(_MIN_HEADROOM, 1 / self.bandwidth_share))
         changed = {
             name: each._replace(

@@ -76,7 +76,7 @@ class Memory:
         )
         return [*blocks, placed.output]
 
-    def held(self, setup: Setup) -> int:
+    def device_bytes(self, setup: Setup) -> int:
         return sum(self.by_layer(setup))
 
     def split(self, setup: Setup, free_bytes: Sequence[int]) -> str:
@@ -105,7 +105,7 @@ class SpeedModel:
         new_host_weights = self._host_weights(setup)
         host_cache_share = loaded.size_of("cache", on_host=True) / max(loaded.size_of("cache"), 1)
         caches = [sum(cache_by_layer(self.memory.model, each)) for each in (measured, setup)]
-        device_cache = self.memory.held(setup) - self.memory.layout.on_device(setup).total
+        device_cache = self.memory.device_bytes(setup) - self.memory.layout.on_device(setup).total
         quantised = [each.get("kv_type") is not None for each in (measured, setup)]
         predicted = {}
         for name, figures in self.shape.items():

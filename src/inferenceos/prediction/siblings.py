@@ -41,7 +41,7 @@ def sibling_of(model: Model) -> Sibling | None:
     )
 
 
-def imagined_run(
+def assumed_draft_run(
     sibling: Sibling, model: Model, curve: Curve, transcripts: Sequence[Transcript]
 ) -> DraftRun:
     """Make up a draft run for a model that is not installed.

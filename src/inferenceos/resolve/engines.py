@@ -20,9 +20,14 @@ from inferenceos.options import Sources
 
 
 def usable_builds(
-    names: Sequence[str], sources: Sources, dialogue: Dialogue, last_used: str | None = None
+    names: Sequence[str],
+    sources: Sources,
+    dialogue: Dialogue,
+    last_used: str | None,
+    has_flags: bool,
+    ollama_will_do: bool,
 ) -> list[Build]:
-    """Return the builds named by --engine, else every llama-server found, else install one."""
+    """Return the engines named by --engine, else those here. Install one if none will do."""
     cache = sources.cache_dir
     if names:
         return distinct([open_build(name, cache) for name in names])
@@ -30,7 +35,11 @@ def usable_builds(
     if last_used:
         with contextlib.suppress(BadInput):
             builds = distinct([open_build(last_used, cache), *builds])
-    return builds or [install_engine(sources, describe_machine(), dialogue)]
+    if not builds and ollama_will_do:
+        builds = modelfile_builds(cache)[:1]
+    if any(build.capabilities.takes_flags or not has_flags for build in builds):
+        return builds
+    return [install_engine(sources, describe_machine(), dialogue), *builds]
 
 
 def with_modelfile_engine_first(
@@ -48,8 +57,8 @@ def with_modelfile_engine_first(
     )
     if not first.capabilities.serves_modelfiles:
         return list(builds)
-    objections = {build: build.objection_to(model) for build in others}
+    objections = {build: build.why_cannot_serve(model) for build in others}
     for build, objection in objections.items():
         if objection:
-            dialogue.say(f"Passing over the engine {build.name}: {objection}.")
+            dialogue.say(f"Skipping the engine {build.name}: {objection}.")
     return [first, *(build for build in others if not objections[build])]

@@ -30,7 +30,11 @@ class Given:
 
 
 def read_request(
-    request: SetupRequest, sources: Sources, dialogue: Dialogue, last_tune: Subject | None = None
+    request: SetupRequest,
+    sources: Sources,
+    dialogue: Dialogue,
+    last_tune: Subject | None = None,
+    tuning: bool = False,
 ) -> Given:
     """Look up the request's model and engines. `last_tune` supplies any that it does not name."""
     cache = sources.cache_dir
@@ -38,7 +42,11 @@ def read_request(
     named = find_model(request.model, cache, dialogue) if request.model else None
     arguments = [*request.flags, *(["--rpc", request.rpc] if request.rpc else [])]
     last_engine = last_tune.start.engine if last_tune else None
-    builds = usable_builds(request.engines, sources, dialogue, last_engine)
+    # Only flags and tunes need llama.cpp for an Ollama model, so nothing else installs it.
+    ollama_will_do = bool(named and named.manifest and not tuning)
+    builds = usable_builds(
+        request.engines, sources, dialogue, last_engine, bool(arguments), ollama_will_do
+    )
     if arguments or not request.engines:
         builds.sort(key=lambda build: not build.capabilities.takes_flags)
     flags = read_flags(arguments, builds[0])

@@ -32,7 +32,7 @@ def runnable_setup(
         with contextlib.suppress(BadInput):
             setups_builds = [open_build(setup.engine, cache)]
     builds = distinct([*setups_builds, *builds])
-    if model.manifest and (objection := builds[0].objection_to(model)):
+    if model.manifest and (objection := builds[0].why_cannot_serve(model)):
         # Setups are saved under the weights' digest, and several Ollama models can share weights.
         same_name = saved and saved.subject.manifest == model.manifest
         preferred = (

@@ -91,7 +91,7 @@ def _explain_choice(
             "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
         )
     else:
-        dialogue.say("No setup is saved for this; serving the defaults. Try `inferenceos tune`.")
+        dialogue.say("No setup is saved for this, so it is served untuned. Try `inferenceos tune`.")
 
 
 def _with_given_flags(setup: Setup, given: Given, build: Build) -> Setup:

@@ -90,7 +90,7 @@ class Confirmer:
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
-        verdict = self.on_memory(setup)
+        verdict = self.check_memory(setup)
         if verdict.outcome != "improved":
             return verdict
         quality = self.quality(setup)
@@ -102,7 +102,7 @@ class Confirmer:
         except EngineFailure as error:
             return _with_outcome(verdict, "inconclusive", str(error))
 
-    def on_memory(self, setup: Setup) -> Verdict:
+    def check_memory(self, setup: Setup) -> Verdict:
         """Check that the setup loads, and leaves the GPU's reserve free with a full context.
 
         The outcome "improved" means only that this check passed.

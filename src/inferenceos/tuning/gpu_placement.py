@@ -134,7 +134,9 @@ class GpuPlacer:
     def _largest_that_fits(self, room_bytes: int, setup: Setup, card_id: str) -> Setup | None:
         """Return the step with the most on the GPU that fits in `room_bytes`, if any does."""
         steps = self._offload_steps(setup, card_id)
-        index = bisect_left(steps, True, key=lambda step: self.memory.held(step) <= room_bytes)
+        index = bisect_left(
+            steps, True, key=lambda step: self.memory.device_bytes(step) <= room_bytes
+        )
         return steps[index] if index < len(steps) else None
 
     def _usable_bytes(self, setup: Setup, free_bytes: Sequence[int]) -> int:
@@ -160,7 +162,9 @@ class GpuPlacer:
             and (resized_estimate := self._estimated(resized))
             and (current_estimate := self._estimated(situation.setup))
         ):
-            cache_growth = self.memory.held(resized) - self.memory.held(situation.setup)
+            cache_growth = self.memory.device_bytes(resized) - self.memory.device_bytes(
+                situation.setup
+            )
             growth = sum(resized_estimate.needed_bytes) - sum(current_estimate.needed_bytes)
             return draft_bytes + compute + growth - cache_growth
         return draft_bytes + compute * micro_batch // (loaded.micro_batch or DEFAULT_MICRO_BATCH)
@@ -179,15 +183,15 @@ class GpuPlacer:
         card_id = self._offload_card_of(setup)
         if not is_placed(setup) or card_id in self.skipped:
             return setup
-        max_bytes = None if grow else self.memory.held(setup) - shortfall_bytes
+        max_bytes = None if grow else self.memory.device_bytes(setup) - shortfall_bytes
         for _ in range(_MAX_CORRECTIONS):
             estimate = self._estimated(setup)
-            room_bytes = self.memory.held(setup)
+            room_bytes = self.memory.device_bytes(setup)
             if estimate:
                 spare = min(free - needed for free, needed in zip(*estimate, strict=True))
                 room_bytes += self._usable_bytes(setup, [spare] * len(estimate.free_bytes))
             room_bytes = room_bytes if max_bytes is None else min(room_bytes, max_bytes)
-            if not grow and room_bytes >= self.memory.held(setup):
+            if not grow and room_bytes >= self.memory.device_bytes(setup):
                 break
             step = self._largest_that_fits(room_bytes, setup, card_id)
             if step and estimate and len(estimate.free_bytes) > 1:
@@ -195,7 +199,7 @@ class GpuPlacer:
             if step in (None, setup):
                 break
             # After the first step the setup may only shrink, so that it cannot oscillate.
-            setup, max_bytes = step, self.memory.held(step)
+            setup, max_bytes = step, self.memory.device_bytes(step)
         return setup
 
 

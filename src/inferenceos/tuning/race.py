@@ -13,7 +13,7 @@ from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.experiment import CLASS_LOSS
-from inferenceos.measure.pairing import part_for, require_same_requests
+from inferenceos.measure.pairing import require_same_requests, reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import CostModel, Shape
@@ -97,7 +97,7 @@ class Race:
             self.search_log.ran_out_of_time = bool(placements)
             self._log_what_was_not_tried()
             return first.setup
-        leader = part_for(self.plan, first, first_plan, self.inputs.workload.is_users_own)
+        leader = reusable_part(self.plan, first, first_plan, self.inputs.workload.is_users_own)
         if self.plan.batch_sizes or not leader:
             leader = self.search_log.trial(
                 first.setup, self.plan, "Timing the baseline for the search"

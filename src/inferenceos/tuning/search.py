@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from inferenceos.cards import ChosenBy, Situation
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.pairing import part_for
+from inferenceos.measure.pairing import reusable_part
 from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.measure.workloads.workload import Pace, Workload
@@ -133,12 +133,12 @@ def search(
     if forecaster.has_candidates or pilot.setup != observed.setup:
         # Speculation is compared with a trial of the race's winner on full-length answers.
         plain_trial = observed
-        reference = part_for(full_plan, observed, observation_plan, workload.is_users_own)
+        reference = reusable_part(full_plan, observed, observation_plan, workload.is_users_own)
         if best != observed.setup or not reference:
             plan = replace(full_plan, batch_sizes=CURVE_SIZES)
             timed = _trial_or_raise(search_log, best, plan, "Timing the fastest setup so far")
             plain_trial = observed if best == observed.setup else timed
-            reference = part_for(full_plan, timed, plan, workload.is_users_own)
+            reference = reusable_part(full_plan, timed, plan, workload.is_users_own)
         assert reference
         speculation = SpeculationTrials(forecaster, plain_trial, reference, full_plan, placer)
         choices = speculation.choices(pilot.setup)

@@ -14,7 +14,7 @@ from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, Curve, Objective, Shape
-from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, imagined_run, sibling_of
+from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, assumed_draft_run, sibling_of
 from inferenceos.prediction.speculation import (
     DraftRun,
     Forecast,
@@ -140,7 +140,7 @@ class SpeculationForecaster:
                 guesses, prefill_token_seconds = [], []
                 for each in self.observed.transcripts:
                     prefill_token_seconds.append(
-                        server.read_seconds(each.prompt) / len(each.prompt)
+                        server.prefill_seconds(each.prompt) / len(each.prompt)
                     )
                     guesses.append(
                         list(map(_guess, force(server, each.prompt, each.answer), each.answer))
@@ -159,7 +159,7 @@ class SpeculationForecaster:
         if self.inputs.drafts or "draft" in self.inputs.options.skipped_cards or not sibling:
             return
         curve, transcripts = Curve(self.observed.batch_seconds), self.observed.transcripts
-        self._simulator.drafts[sibling.name] = imagined_run(
+        self._simulator.drafts[sibling.name] = assumed_draft_run(
             sibling, self.inputs.model, curve, transcripts
         )
         drafts = [{"draft": str(Drafting(sibling.name, length, 0))} for length in (1, 2, 3, 7)]

@@ -128,7 +128,7 @@ def open_job(
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(open_store(settings.data_dir))
         last_tune = None if tuning else latest_tune(store, request)
-        given = read_request(request, settings.sources, dialogue, last_tune)
+        given = read_request(request, settings.sources, dialogue, last_tune, tuning)
         if tuning:
             builds = with_compiled_engine(
                 given.builds, describe_machine(), cache, compile_engine, dialogue

@@ -185,7 +185,7 @@ class LlamaBuild:
                     return True
         return False
 
-    def objection_to(self, model: Model) -> str | None:
+    def why_cannot_serve(self, model: Model) -> str | None:
         """Name any part of an Ollama model that would be lost.
 
         llama-server uses only the GGUF file and the chat template inside it.

@@ -88,7 +88,7 @@ class LlamaServer(LlamaClient):
         """Change nothing: llama-server ignores unknown fields, and none makes it reload."""
         return None
 
-    def cuts_prompts(self, path: str) -> bool:
+    def needs_length_check(self, path: str) -> bool:
         return False
 
     def fits(self, path: str, prompt: Prompt) -> bool:
@@ -149,7 +149,7 @@ class LlamaServer(LlamaClient):
             }
             return top, answer.get("stop_type") == "eos"
 
-    def read_seconds(self, tokens: Sequence[int]) -> float:
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
         with self._http.failures():
             timings = self._complete(tokens, 1, **_WHOLE_CHARACTER)["timings"]
             return float(timings["prompt_ms"]) / 1000

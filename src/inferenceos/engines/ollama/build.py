@@ -106,7 +106,7 @@ class OllamaBuild:
     def reads_variable(self, name: str) -> bool:
         return name in CARD_VARIABLES
 
-    def objection_to(self, model: Model) -> str | None:
+    def why_cannot_serve(self, model: Model) -> str | None:
         return "it cannot load a split model" if len(model.files) > 1 else None
 
     def arguments(self, launch: Launch) -> list[str]:

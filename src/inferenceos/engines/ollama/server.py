@@ -110,7 +110,7 @@ class OllamaServer(OllamaClient):
             kept["truncate"] = kept.get("truncate") is True
         return json.dumps(kept).encode()
 
-    def cuts_prompts(self, path: str) -> bool:
+    def needs_length_check(self, path: str) -> bool:
         """The /v1 routes ignore `truncate`, and /api/embeddings gives a 500 for a long prompt."""
         return bool(_MODEL_ROUTES.fullmatch(path)) and path not in (*_TAKES_TRUNCATE, "/api/show")
 
@@ -232,7 +232,7 @@ class OllamaServer(OllamaClient):
                 likely.setdefault(token, math.exp(each["logprob"]))
         return likely, first.get("done_reason") == "stop"
 
-    def read_seconds(self, tokens: Sequence[int]) -> float:
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
         return float(self._complete(tokens).get("prompt_eval_duration", 1)) / 1e9
 
     def _complete(self, tokens: Sequence[int], **sampling: float) -> Any:

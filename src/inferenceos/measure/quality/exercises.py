@@ -6,7 +6,7 @@ from typing import NamedTuple
 from inferenceos.engines import Chat, Message, Server
 from inferenceos.errors import Refused
 from inferenceos.measure.parallel import concurrently
-from inferenceos.measure.quality.probes import could_have_written, plainly
+from inferenceos.measure.quality.probes import ask_without_thinking, could_have_written
 from inferenceos.measure.quality.text import contains, flaw
 from inferenceos.measure.workloads.documents import document
 
@@ -24,7 +24,7 @@ _WEATHER_TOOL = {
 }
 
 
-TOOL_REQUEST = plainly("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL])
+TOOL_REQUEST = ask_without_thinking("What is the weather in Oslo?", 48, tools=[_WEATHER_TOOL])
 TOOL_WORDS = ("get_weather", "Oslo")
 
 
@@ -37,7 +37,9 @@ def long_answer(server: Server) -> str | None:
     tokens, problem = min(256, _context_tokens(server) - 64), None
     for seed, subject in enumerate(("fisherman", "baker", "shepherd")):
         prompt = f"Tell a long story about a {subject} who travels to the mountains."
-        reply = server.chat(plainly(prompt, tokens, temperature=0.7, seed=seed, ignore_eos=True))
+        reply = server.chat(
+            ask_without_thinking(prompt, tokens, temperature=0.7, seed=seed, ignore_eos=True)
+        )
         if not (problem := flaw(reply.text, prose=True)):
             return None
     return f"{tokens} tokens were {problem}"
@@ -76,7 +78,7 @@ def _cached_against_uncached(server: Server, secret: str) -> str | None:
 
 
 def _turn(history: list[Message], **options: object) -> Chat:
-    return plainly("", 12, **options).model_copy(update={"messages": tuple(history)})
+    return ask_without_thinking("", 12, **options).model_copy(update={"messages": tuple(history)})
 
 
 def concurrent_slots(server: Server) -> str | None:
@@ -86,7 +88,9 @@ def concurrent_slots(server: Server) -> str | None:
         return None
     # The second round reuses slots and cached prompts that held other requests' text.
     for order in (markers, markers[::-1]):
-        requests = [plainly(f"My code is {marker}. Repeat my code.", 12) for marker in order]
+        requests = [
+            ask_without_thinking(f"My code is {marker}. Repeat my code.", 12) for marker in order
+        ]
         for marker, reply in zip(order, concurrently(server.chat, requests), strict=True):
             if any(other[:-4] in reply.text.lower() for other in markers if other != marker):
                 return "one request's text appeared in the answer to another"

@@ -16,7 +16,7 @@ from inferenceos.measure.quality.probes import (
     PASSAGE_TOKENS,
     Distribution,
     Probe,
-    Rereading,
+    RetokenizingServer,
     Trace,
     could_have_written,
     divergence,
@@ -108,7 +108,7 @@ class Gate:
                 kinds = {
                     build_for(each, self.runner.builds).kind for each in (self.baseline, candidate)
                 }
-                reader = server if len(kinds) == 1 else Rereading(server)
+                reader = server if len(kinds) == 1 else RetokenizingServer(server)
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(probe_list, reference, answers)
                 # If the candidate has failed, or is as broken as the baseline, only the leak check
@@ -204,7 +204,7 @@ def _sampled_answer(server: Server, probe: Probe) -> str:
     return server.chat(probe.request.model_copy(update={"options": options})).text
 
 
-def _answer(server: Server | Rereading, reference: Trace) -> Answer:
+def _answer(server: Server | RetokenizingServer, reference: Trace) -> Answer:
     forced = force(server, reference.prompt, reference.tokens)
     # Teacher forcing never uses speculative decoding, so the candidate also generates.
     tokens = server.generate(reference.prompt, max(1, len(reference.tokens)))

@@ -56,7 +56,7 @@ class Trace(Record):
     text: str
 
 
-class Rereading:
+class RetokenizingServer:
     """Wraps a server and tokenizes its input again, since two engines may tokenize differently."""
 
     def __init__(self, server: Server) -> None:
@@ -79,7 +79,7 @@ class Rereading:
         return self._server.tokenize(self.detokenize(tokens))
 
 
-def plainly(text: str, max_tokens: int, **options: Any) -> Chat:
+def ask_without_thinking(text: str, max_tokens: int, **options: Any) -> Chat:
     """Build a request with thinking turned off, which would otherwise use up the few tokens."""
     return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
 
@@ -90,12 +90,15 @@ def probes(recall_characters: int, passage_tokens: int = PASSAGE_TOKENS) -> list
         "What is the password?"
     )
     return [
-        *(Probe(f"passage {n}", plainly(p, passage_tokens)) for n, p in enumerate(_PASSAGES, 1)),
         *(
-            Probe(name, plainly(q, count), right)
+            Probe(f"passage {n}", ask_without_thinking(p, passage_tokens))
+            for n, p in enumerate(_PASSAGES, 1)
+        ),
+        *(
+            Probe(name, ask_without_thinking(q, count), right)
             for name, (q, count, right) in _KNOWN_ANSWERS.items()
         ),
-        Probe("recall", plainly(recall, 16), ("marmalade",)),
+        Probe("recall", ask_without_thinking(recall, 16), ("marmalade",)),
     ]
 
 
@@ -119,7 +122,7 @@ def trace(server: Server, request: Chat) -> Trace:
 
 
 def force(
-    server: Server | Rereading, prompt: Sequence[int], tokens: Sequence[int]
+    server: Server | RetokenizingServer, prompt: Sequence[int], tokens: Sequence[int]
 ) -> list[Distribution]:
     """Return the server's distribution before each of these tokens (teacher forcing)."""
     return [server.next_token([*prompt, *tokens[:count]])[0] for count in range(len(tokens))]

@@ -210,7 +210,7 @@ class Gateway:
             )
 
         loop = asyncio.get_running_loop()
-        if server.cuts_prompts(client_request.path) and not await loop.run_in_executor(
+        if server.needs_length_check(client_request.path) and not await loop.run_in_executor(
             self._workers, fit
         ):
             raise Refused(

@@ -145,7 +145,7 @@ class _Entry:
             "runtime": {
                 "backend_id": capabilities.backend_id,
                 "contract_version": local.CONTRACT,
-                "capabilities.adapter_version": capabilities.adapter_version,
+                "adapter_version": capabilities.adapter_version,
                 "runtime_artifact_digest": f"sha256:{attested_digests(build)[0]}",
             },
             "tuning": {

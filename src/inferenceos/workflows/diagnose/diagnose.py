@@ -11,8 +11,8 @@ from inferenceos.diagnosis.findings import Finding, find, suspicions, unexplaine
 from inferenceos.diagnosis.observe import Observer
 from inferenceos.diagnosis.opinion import Opinion
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Reply
-from inferenceos.errors import InferenceOSError
+from inferenceos.engines import Chat, Endpoint, Reply
+from inferenceos.errors import InferenceOSError, TooSlow
 from inferenceos.machine.usage import Usage, watching
 from inferenceos.measure.trial import figures
 from inferenceos.measure.validity import NoiseCheck
@@ -22,6 +22,7 @@ from inferenceos.store import write_report
 from inferenceos.workflows.diagnose.target import DiagnosisTarget, open_target
 
 _CONTROLS = 2
+_CONTROL_LIMIT = 2  # A repeated request is abandoned at this multiple of its first time.
 
 
 class Diagnosis(Report):
@@ -120,17 +121,21 @@ def _controls(
         return {}
     suspected, gains = suspicions(evidence), {}
     testable = [each for each in find(evidence) if suspected[each.id].remedy]
-    before = [reply for _, reply in observer.sent]
     for finding in testable[:_CONTROLS]:
         dialogue.status(f"Checking {finding.id} with a second run")
         with contextlib.suppress(InferenceOSError), target.changed(finding.changes or {}) as other:
             if Observer(other).warm_up():
-                after = [
-                    other.chat(request, 2 * earlier.seconds + 1)
-                    for request, earlier in observer.sent
-                ]
-                gains[finding.id] = _gain(before, after)
+                gains[finding.id] = _gain_on(other, observer.sent)
     return gains
+
+
+def _gain_on(endpoint: Endpoint, sent: Sequence[tuple[Chat, Reply]]) -> float:
+    before = [reply for _, reply in sent]
+    try:
+        after = [endpoint.chat(chat, _CONTROL_LIMIT * reply.seconds + 1) for chat, reply in sent]
+    except TooSlow:  # Removing the suspected cause made it slower, which clears the suspicion.
+        return 1 / _CONTROL_LIMIT
+    return _gain(before, after)
 
 
 def _gain(before: Sequence[Reply], after: Sequence[Reply]) -> float:

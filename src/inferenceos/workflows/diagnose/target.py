@@ -262,7 +262,9 @@ def open_target(
         measuring_turn(settings.data_dir, dialogue),
     ):
         noise_check = begin_measuring(settings.validity_rules, dialogue)
-        dialogue.say(f"Sending a few short requests to {server.endpoint.url}, and nothing else.")
+        dialogue.say(
+            f"Sending chat requests to {server.endpoint.url}. None of its settings change."
+        )
         yield RunningServer(
             settings=settings,
             dialogue=dialogue,
