@@ -193,8 +193,9 @@ def _summary(evidence: Evidence, primary: Finding | None) -> str:
     if gap >= LARGE_GAP:
         return f"A healthy setup would be {gap:.1f} times as fast, and no rule explains why."
     where = "in the normal range" if gap >= SIGNIFICANT_COST else "near its bandwidth limit"
+    which = " after a short prompt" if evidence.short_speeds else ""
     return (
-        f"No fault was found. Generation, at {speed / ceiling:.0%} of the ceiling, is {where}. "
+        f"No fault was found. Generation{which}, at {speed / ceiling:.0%} of the ceiling, is {where}. "
         "Speculative decoding can exceed that ceiling, and `inferenceos tune` tries it."
     )
 
