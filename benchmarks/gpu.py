@@ -24,7 +24,7 @@ from inferenceos.setup import changes_text
 from inferenceos.tuning.confirm import Confirmer
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.pilot import first_that_loads
-from inferenceos.tuning.search import policy_after, search
+from inferenceos.tuning.search import policy_from_pilot, search
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.units import GIB
@@ -64,7 +64,7 @@ def search_and_stress(settings, terminal, fixture):
     with open_job(settings, [], terminal) as job, job.measuring("benchmark") as (runner, entry):
         search_log, placer = SearchLog(runner, entry), placer_for(job.inputs, runner)
         pilot = first_that_loads(job.inputs, search_log)
-        policy = policy_after(job.inputs, pilot, "unknown")
+        policy = policy_from_pilot(job.inputs, pilot, "unknown")
         search_log.limit_seconds = policy.limit_seconds
         found = search(job.inputs, search_log, policy, pilot, placer, SearchHints())
         confirmer = Confirmer(job.inputs, runner, policy, pilot, found, placer)

@@ -41,7 +41,9 @@ if __name__ == "__main__":
         open_job(load_settings(**options, home=home), [], Dialogue()) as job,
         job.measuring("benchmark") as (runner, _),
     ):
-        gate = Gate(runner, job.start, pace_of(runner.trial(job.start, PILOT)), job.inputs.identity)
+        gate = Gate(
+            runner, job.start, pace_of(runner.try_trial(job.start, PILOT)), job.inputs.identity
+        )
         for name, (values, flags, harmless) in CHANGES.items():
             quality = gate.judge(job.start.changed(values).model_copy(update={"flags": flags}))
             verdict = "as it should" if quality.passed == harmless else "WRONGLY"

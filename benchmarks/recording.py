@@ -17,7 +17,7 @@ from inferenceos.engines.installed import open_build
 from inferenceos.settings import Settings, load_settings
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.pilot import first_that_loads
-from inferenceos.tuning.search import policy_after, search
+from inferenceos.tuning.search import policy_from_pilot, search
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.workflows.job import open_job
@@ -55,7 +55,7 @@ def record_speculation_search(build, target):
     ):
         runner.journal, inputs, search_log = TranscriptJournal(), job.inputs, SearchLog(runner, run)
         pilot = first_that_loads(inputs, search_log)
-        policy = policy_after(inputs, pilot, "unknown")
+        policy = policy_from_pilot(inputs, pilot, "unknown")
         search_log.limit_seconds = policy.limit_seconds
         search(inputs, search_log, policy, pilot, placer_for(inputs, runner), SearchHints())
         write_recording(job, runner.journal, target)

@@ -16,7 +16,7 @@ from inferenceos.tuning.offers import offered_changes
 def random_search(job, runner, workload, seconds):
     """Draws from the values that our own cards offer, and keeps whatever scored best."""
     rng, plan, until = random.Random(0), plan_for(workload, "search", 1), time.monotonic() + seconds
-    first = runner.trial(job.start, plan)
+    first = runner.try_trial(job.start, plan)
     situation, values = job.inputs.situation(job.start, first.loaded, 4096), {}
     skipped = job.inputs.options.skipped_cards
     for chosen_by in (ChosenBy.RACE, ChosenBy.SIMULATION):
@@ -26,7 +26,7 @@ def random_search(job, runner, workload, seconds):
     while time.monotonic() < until:
         drawn = {key: rng.choice(each) for key, each in values.items() if rng.random() < 0.5}
         trials.append(
-            runner.trial(supported_part(job.start.changed(drawn), situation.build)[0], plan)
+            runner.try_trial(supported_part(job.start.changed(drawn), situation.build)[0], plan)
         )
     scored = (trial for trial in trials if not trial.failure)
     return min(

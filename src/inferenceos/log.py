@@ -8,7 +8,6 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
-from inferenceos.settings import Settings
 from inferenceos.units import MIB
 
 
@@ -43,9 +42,9 @@ class _Formatter(logging.Formatter):
         return " ".join([getattr(kind, "__name__", ""), *places])
 
 
-def start_log(settings: Settings) -> None:
-    path, size = settings.data_dir / "logs" / "inferenceos.log", int(settings.log_mib * MIB)
-    handler = _Handler(path, "a", size, settings.log_backups, "utf-8", delay=True)
+def start_log(data_dir: Path, max_mib: float, backups: int) -> None:
+    path, size = data_dir / "logs" / "inferenceos.log", int(max_mib * MIB)
+    handler = _Handler(path, "a", size, backups, "utf-8", delay=True)
     # `%a` escapes control characters, so that a message cannot forge a log line or send escape
     # sequences to a terminal.
     handler.setFormatter(_Formatter("%(asctime)s %(process)d %(message)a"))

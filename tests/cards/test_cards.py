@@ -75,7 +75,7 @@ def test_a_setup_of_another_context_is_refused(engine, starter):
 
 def test_an_engine_that_shrinks_the_context_is_refused(standin):
     with measuring_job(**standin({"fault": "half context"})) as (job, runner):
-        assert "context of 2048" in runner.trial(job.start, PILOT).failure
+        assert "context of 2048" in runner.try_trial(job.start, PILOT).failure
 
 
 def test_the_users_flags_split_into_card_values_and_the_rest(engine, tmp_path):

@@ -71,7 +71,7 @@ def test_a_lasting_burst_spoils_a_bounded_number_of_runs(standin, monkeypatch):
         burst = contextlib.nullcontext(loads(0.9, 0.9))
         monkeypatch.setattr("inferenceos.measure.runner.sampling", lambda _: burst)
         with pytest.raises(Spoiled, match="2 runs in a row"):
-            runner.trial(job.start, plan_for(job.inputs.workload, "search", 1))
+            runner.try_trial(job.start, plan_for(job.inputs.workload, "search", 1))
     assert (runner.loads, runner.retries) == (2, 1)
 
 

@@ -44,7 +44,7 @@ def test_built_in_requests_fit_the_context_and_long_fills_most_of_it(engine, sta
         job,
         runner,
     ):
-        pace = pace_of(runner.trial(job.start, PILOT)).model_copy(
+        pace = pace_of(runner.try_trial(job.start, PILOT)).model_copy(
             update={"reading": 1e6, "generating": 1e6}
         )
         with runner.load(job.start) as server:
@@ -124,7 +124,7 @@ def test_a_shared_system_prompt_is_cached_before_the_timing(engine, starter, tmp
     (path := tmp_path / "agent.jsonl").write_text("\n".join(map(json.dumps, requests)))
     options = {"engine": [engine.program], "model": starter.path, "workload": path, "context": 512}
     with measuring_job(**options) as (job, runner):
-        (reply,) = runner.trial(job.start, plan_for(job.inputs.workload, "search", 1)).replies[
+        (reply,) = runner.try_trial(job.start, plan_for(job.inputs.workload, "search", 1)).replies[
             "requests"
         ]
     assert 160 < reply.cached_tokens < reply.prompt_tokens - 2

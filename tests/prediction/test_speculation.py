@@ -21,7 +21,9 @@ from inferenceos.prediction.speculation import (
 from inferenceos.setup import Setup
 
 SPEED = Objective({"a": 1}, "speed")
-PLAIN = {"a": Figures(first_token_seconds=0.1, token_seconds=0.01, read=100, written=99)}
+PLAIN = {
+    "a": Figures(first_token_seconds=0.1, token_seconds=0.01, prefill_tokens=100, decode_tokens=99)
+}
 CHEAP, LINEAR = Curve({1: 0.01, 64: 0.012}), Curve({1: 0.01, 64: 0.64})
 COPY = Transcript("a", list(range(100)), list(range(100)), 100)
 
@@ -35,7 +37,7 @@ def test_the_replay_agrees_with_the_engines_counters(engine, starter, value):
         runner,
     ):
         plan = replace(plan_for(job.inputs.workload, "search", 1).shortened(64), transcribe=True)
-        trial = runner.trial(job.start.changed({"ngram": value}), plan)
+        trial = runner.try_trial(job.start.changed({"ngram": value}), plan)
     tallies = Simulator(trial.transcripts).replay({"ngram": value}).tallies.values()
     replies = [reply for each in trial.replies.values() for reply in each]
     assert sum(reply.accepted for reply in replies) > 10
@@ -89,9 +91,9 @@ def test_a_draft_model_stops_where_it_is_unsure_and_is_charged_for_the_prompt():
     simulator.drafts["d"] = DraftRun([guesses], Curve({1: 0.001, 64: 0.002}), 0.0005)
     bold, careful = (simulator.replay({"draft": f"d:7:{least}"}) for least in (0, 0.5))
     assert (careful.acceptance, bold.acceptance) == (1, pytest.approx(3 / 7, abs=0.03))
-    assert PassCost(CHEAP, 0, True).shape(PLAIN, careful)["a"].first_token_seconds == pytest.approx(
-        0.15
-    )
+    assert PassCost(CHEAP, 0, True).speeds_with(PLAIN, careful)[
+        "a"
+    ].first_token_seconds == pytest.approx(0.15)
 
 
 def test_the_engines_counters_predict_a_loss_that_acceptance_hides():

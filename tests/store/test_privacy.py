@@ -107,7 +107,7 @@ def test_bad_input_leaves_no_text(standin, tiny, home):
 
 @pytest.fixture
 def home_of_0_2(home):
-    """Written by release 0.2.0 on the stand-in, with a prompt and a key leaked into it."""
+    """Written by commit 8e26970 (0.2.0) on the stand-in, with a prompt and a key leaked into it."""
     with tarfile.open(Path(__file__).parents[1] / "fixtures/home-2.tar.gz") as archive:
         archive.extractall(home, filter="data")
     home.chmod(0o755)

@@ -59,12 +59,12 @@ def test_nothing_behind_a_link_is_removed(reports, home):
 
 
 def test_the_log_rotates_and_falls_back_to_standard_error(home, tmp_path, capsys):
-    start_log(load_settings(log_mib=0.001))
+    start_log(home, max_mib=0.001, backups=3)
     for _ in range(100):
         logging.getLogger("inferenceos").info("a\n\x1b[2J" * 10)
     assert len(list(home.glob("logs/*"))) == 4
     assert b"\x1b" not in (home / "logs/inferenceos.log").read_bytes()
     (tmp_path / "file").touch()
-    start_log(load_settings(home=tmp_path / "file"))
+    start_log(tmp_path / "file", max_mib=1, backups=3)
     logging.getLogger("inferenceos").info("still heard")
     assert "still heard" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from inferenceos.models.header import Tensor
 from inferenceos.settings import Settings
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.inputs import TuneInputs
-from inferenceos.tuning.search import policy_after, search
+from inferenceos.tuning.search import policy_from_pilot, search
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 
@@ -47,7 +47,7 @@ class RecordedRunner:
     def estimate(self, setup):
         return next((t.estimate for t in self.recorded if t.estimate and t.setup == setup), None)
 
-    def trial(self, setup, plan):
+    def try_trial(self, setup, plan):
         matches = [
             t
             for t in self.recorded
@@ -84,7 +84,7 @@ def replay(path, workload=None, skip=("ngram", "draft", "draft_heads"), edit=Non
     )
     vars(inputs)["bandwidth"] = facts["bandwidth"]
     run = SimpleNamespace(earlier_steps=list, add_step=lambda step: None)
-    search_log, policy = SearchLog(runner, run), policy_after(inputs, pilot, "unknown")
+    search_log, policy = SearchLog(runner, run), policy_from_pilot(inputs, pilot, "unknown")
     search_log.limit_seconds = policy.limit_seconds
     placer = placer_for(inputs, runner)
     result = search(inputs, search_log, policy, pilot, placer, SearchHints())

@@ -67,7 +67,7 @@ def test_a_placement_is_confirmed_from_the_buffers(vulkan, toys, toy, values):
 
 def test_layers_that_were_offloaded_only_in_name_are_not_a_result(conda, starter):
     with measuring_job(engine=[conda.program], model=starter.path, context=512) as (job, runner):
-        failure = runner.trial(
+        failure = runner.try_trial(
             job.start.changed({"gpu_layers": ALL_LAYERS}), Plan("test", {})
         ).failure
     assert "but holds 0 MiB" in failure
@@ -83,7 +83,7 @@ def test_the_users_own_layer_count_fails_no_candidate_where_there_is_no_gpu(cond
 
 def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):
     with measuring_job(**vulkan, model=toys["dense"], context=256) as (job, runner):
-        trial = runner.trial(job.start, Plan("stress", {}, stress=True))
+        trial = runner.try_trial(job.start, Plan("stress", {}, stress=True))
     assert (trial.stress.tokens, trial.stress.slots, trial.stress.measured) == (256, 4, False)
     assert trial.stress.free_bytes == trial.loaded.devices[0].free_bytes - trial.loaded.device_bytes
 

@@ -86,7 +86,7 @@ def test_requests_that_each_fit_are_timed_though_their_slots_share_a_context(eng
     options = {"engine": [engine.program], "model": starter.path, "context": 512}
     plan = plan_for(load_workload("w.txt"), "search", concurrency=2).shortened(2)
     with measuring_job(**options) as (job, runner):
-        trial = runner.trial(job.start, plan)
+        trial = runner.try_trial(job.start, plan)
     assert (trial.failure, len(trial.replies["requests"])) == (None, 2)
 
 

@@ -68,7 +68,7 @@ def test_our_arithmetic_agrees_with_every_recorded_load(name):
     (stressed,) = (trial for trial in placed if trial.stress)
     grown = stressed.stress.needed_bytes - stressed.loaded.device_bytes
     assert grown <= growth_bytes(model, stressed.setup) + 16 * MIB
-    with pytest.raises(EngineFailure, match="buffers hold"):
+    with pytest.raises(EngineFailure, match="should hold"):
         check_effect(
             stressed.setup.changed({"cpu_experts": None, "cpu_ffn": None}), model, stressed.loaded
         )

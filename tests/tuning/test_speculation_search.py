@@ -54,7 +54,7 @@ def test_the_simulation_predicts_the_engines_draft_acceptance():
             lambda name, r: {"seconds": r.seconds * (6 if name == "edit-prose" else 0.5)},
             "slows a class",
         ),
-        (lambda name, r: {"accepted": 0}, "it had no effect"),
+        (lambda name, r: {"accepted": 0, "seconds": r.seconds * 0.5}, "it had no effect"),
     ],
 )
 def test_the_real_trial_overrules_the_simulation(change, outcome):

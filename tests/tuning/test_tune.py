@@ -179,7 +179,7 @@ def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limi
             job.inputs,
             runner,
             policy,
-            runner.trial(job.start, PILOT),
+            runner.try_trial(job.start, PILOT),
             SearchResult([], quick),
             None,
         )

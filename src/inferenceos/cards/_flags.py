@@ -24,7 +24,7 @@ class UserFlags:
     """The size of the whole KV cache, in tokens. 0 stands for the model's limit."""
     context_shares: int
     """The number of slots among which the engine divides that context."""
-    limits_slots: bool
+    caps_slot_context: bool
     """Whether another flag caps each slot's context, so that its size is known only after a
     load.
     """
@@ -49,7 +49,7 @@ def read_flags(arguments: Sequence[str], build: Build) -> UserFlags:
     others += [word for flag in list_flags for word in (flag, str(given[flag]))]
     shares = 1 if parsed.shares_context else int(values.get("slots", 1))
     return UserFlags(
-        values, tuple(others), parsed.model, parsed.context, shares, parsed.limits_slots
+        values, tuple(others), parsed.model, parsed.context, shares, parsed.caps_slot_context
     )
 
 

@@ -29,7 +29,7 @@ class Output:
         given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
         settings = load_settings(**given, **more)
         prepare_home(settings.data_dir)
-        start_log(settings)
+        start_log(settings.data_dir, settings.log_mib, settings.log_backups)
         _name_ignored_lines()
         return settings
 

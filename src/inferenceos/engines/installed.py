@@ -4,17 +4,27 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.llamacpp.build import LlamaBuild, program_in
 from inferenceos.engines.ollama.build import OllamaBuild
 from inferenceos.engines.origin import bind_origin
-from inferenceos.engines.protocol import Build
+from inferenceos.engines.protocol import Build, Capabilities
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import Machine
 from inferenceos.options import Sources
 
-ADAPTERS: dict[str, type[LlamaBuild | OllamaBuild]] = {
+
+class Adapter(Protocol):
+    """A class that implements `Build`."""
+
+    capabilities: Capabilities
+
+    def __call__(self, name: str, program: Path, cache: Path) -> Build: ...
+
+
+ADAPTERS: dict[str, Adapter] = {
     "llama-server": LlamaBuild,
     "ollama": OllamaBuild,
 }
@@ -29,12 +39,17 @@ def engines_dir(cache: Path) -> Path:
     return cache / "engines"
 
 
-def _adapter_for(program: Path) -> type[LlamaBuild | OllamaBuild]:
+def _adapter_for(program: Path) -> Adapter:
     """Choose an adapter by the program's name.
 
     People rename and wrap llama-server, so an unknown name gets that adapter, which probes it.
     """
     return ADAPTERS.get(program.stem.lower(), LlamaBuild)
+
+
+def looks_like_engine(program: Path) -> bool:
+    """Return whether the program's name suggests an engine, so that it is safe to probe."""
+    return "llama" in program.name or program.stem.lower() in ADAPTERS
 
 
 def _program_in(folder: Path) -> Path | None:
@@ -43,7 +58,8 @@ def _program_in(folder: Path) -> Path | None:
 
 def known_programs(cache: Path) -> dict[str, Path]:
     """Return the engines by name in order of preference: those on PATH, then ours, newest first."""
-    on_path = {"path": shutil.which("llama-server"), "ollama": shutil.which("ollama")}
+    # The llama-server on PATH is named "path", and any other engine there by its program.
+    on_path = {"path" if name == "llama-server" else name: shutil.which(name) for name in ADAPTERS}
     programs = {name: Path(found).absolute() for name, found in on_path.items() if found}
     folders = engines_dir(cache).glob("[!.]*")
     for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
@@ -59,8 +75,9 @@ def open_build(reference: str, cache: Path) -> Build:
     program = known.get(reference) or (path if path.is_file() else _program_in(path))
     if not (program := program or next(of_its_kind, None)):
         raise BadInput(
-            f"{reference!r} is neither a llama-server, an Ollama, nor an installed engine "
-            f"({', '.join(known) or 'none is installed'}). See `inferenceos engine --help`."
+            f"{reference!r} is neither an engine's program ({', '.join(ADAPTERS)}) nor an "
+            f"installed engine ({', '.join(known) or 'none is installed'}). "
+            "See `inferenceos engine --help`."
         )
     name = next((name for name, each in known.items() if each == program), str(program))
     return _adapter_for(program)(name, program, cache)

@@ -284,7 +284,7 @@ class ParsedFlags(NamedTuple):
     """The size of the whole KV cache, in tokens. 0 stands for the model's limit."""
     shares_context: bool = False
     """Whether the slots share that context. Otherwise it is divided among them."""
-    limits_slots: bool = False
+    caps_slot_context: bool = False
     """Whether another flag caps each slot's context, so that its size is known only after a
     load.
     """

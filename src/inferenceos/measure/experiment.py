@@ -37,11 +37,21 @@ _SLOWER_RISK, _RESOLUTION = 0.05, 0.99
 _SPARE_BYTES = 2 * GIB
 _ENOUGH_BLOCK_SECONDS = 3.0
 
-_METRICS: dict[str, Callable[[Figures], float]] = {
-    "request_seconds": lambda each: each.seconds,
-    "first_token_seconds": lambda each: each.first_token_seconds,
-    "reading_tokens_per_second": lambda each: each.read / each.first_token_seconds,
-    "generation_tokens_per_second": lambda each: each.token_seconds and 1 / each.token_seconds,
+
+class _Metric(NamedTuple):
+    value_of: Callable[[Figures], float]
+    more_is_better: bool
+
+
+_METRICS = {
+    "request_seconds": _Metric(lambda each: each.seconds, more_is_better=False),
+    "first_token_seconds": _Metric(lambda each: each.first_token_seconds, more_is_better=False),
+    "reading_tokens_per_second": _Metric(
+        lambda each: each.prefill_tokens / each.first_token_seconds, more_is_better=True
+    ),
+    "generation_tokens_per_second": _Metric(
+        lambda each: each.token_seconds and 1 / each.token_seconds, more_is_better=True
+    ),
 }
 
 
@@ -119,9 +129,9 @@ class Experiment:
         direction = -1 if len(earlier) % 2 else 1
         setups = [before, after][::direction]
         if earlier and self._fit_together(earlier[0]):
-            trials = self.runner.trials(setups, plan)
+            trials = self.runner.run_together(setups, plan)
         else:
-            trials = [self.runner.trials([setup], plan)[0] for setup in setups]
+            trials = [self.runner.run_together([setup], plan)[0] for setup in setups]
         block = Block(*trials[::direction])
         _check_same_prompts(block)
         return block
@@ -146,7 +156,7 @@ class Experiment:
         """Measure the gain after each setup has kept the machine busy for `warm_seconds`."""
         timed = plan_for(self.workload, "confirm", self.concurrency, rounds=2)
         plan = Plan("sustained", timed.rounds, timed.primers, warm_seconds=warm_seconds)
-        block = Block(*(self.runner.trials([setup], plan)[0] for setup in (before, after)))
+        block = Block(*(self.runner.run_together([setup], plan)[0] for setup in (before, after)))
         return _block_gain(block, self.workload.weights, self.goal)
 
 
@@ -214,7 +224,7 @@ def _contrasts(
     figure_pairs: Sequence[Sequence[Mapping[str, Figures]]], weights: Mapping[str, float]
 ) -> dict[str, Contrast]:
     contrasts = {}
-    for metric, value_of in _METRICS.items():
+    for metric, (value_of, more_is_better) in _METRICS.items():
         # One-token answers have no decode speed.
         names = [
             n
@@ -229,7 +239,7 @@ def _contrasts(
                 ]
                 for pair in figure_pairs
             ]
-            contrasts[metric] = _contrast(pairs, more_is_better=metric.endswith("per_second"))
+            contrasts[metric] = _contrast(pairs, more_is_better)
     return contrasts
 
 

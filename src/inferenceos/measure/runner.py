@@ -82,11 +82,11 @@ class TrialRunner:
         self.journal.add_trial(Trial(setup=setup, purpose="estimate", estimate=estimate))
         return estimate
 
-    def trial(self, setup: Setup, plan: Plan) -> Trial:
+    def try_trial(self, setup: Setup, plan: Plan) -> Trial:
         """Run one trial. A crash or a hang is recorded in the trial, and is not raised."""
         started = clock.now()
         try:
-            return self.trials([setup], plan)[0]
+            return self.run_together([setup], plan)[0]
         except EngineFailure as error:
             seconds = clock.now() - started
             failed = Trial(
@@ -99,7 +99,7 @@ class TrialRunner:
             self.journal.add_trial(failed)
             return failed
 
-    def trials(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
+    def run_together(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
         """Load the setups together and alternate their requests. Repeat a spoiled run."""
         attempts = self.noise_check.rules.max_retries + 1
         for attempt in range(attempts):

@@ -1,8 +1,9 @@
 """The result of one fresh load of a setup, and the figures that are derived from it."""
 
 from collections.abc import Mapping, Sequence
+from enum import StrEnum
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -22,10 +23,18 @@ _CACHE_TOLERANCE = 0.05
 _LOG_ROUNDING_BYTES = 0.02 * MIB
 
 
+class CacheMatch(StrEnum):
+    MATCH = "match"
+    MISMATCH = "mismatch"
+    UNAVAILABLE = "unavailable"
+
+
 class CacheCheck(Record):
+    """The KV cache's size as we predict it, beside the size that the engine reports."""
+
     predicted_bytes: int | None = None
     reported_bytes: int | None = None
-    verdict: Literal["match", "mismatch", "unavailable"] = "unavailable"
+    verdict: CacheMatch = CacheMatch.UNAVAILABLE
 
 
 class Transcript(NamedTuple):
@@ -73,16 +82,16 @@ class Figures(NamedTuple):
     first_token_seconds: float
     token_seconds: float
     """The decode time for one token."""
-    read: float
+    prefill_tokens: float
     """The prompt tokens that were prefilled, which excludes cached ones."""
-    written: float
+    decode_tokens: float
     """The tokens that were decoded after the first."""
     depth: float = 0.0
     """The length of the whole prompt, including cached tokens."""
 
     @property
     def seconds(self) -> float:
-        return self.first_token_seconds + self.written * self.token_seconds
+        return self.first_token_seconds + self.decode_tokens * self.token_seconds
 
 
 def figures(replies: Sequence[Reply], counts: Sequence[Reply]) -> Figures:
@@ -91,16 +100,16 @@ def figures(replies: Sequence[Reply], counts: Sequence[Reply]) -> Figures:
     A setup therefore gains nothing by giving shorter answers.
     """
     pairs = list(zip(replies, counts, strict=False))
-    written = fmean(count.tokens - 1 for _, count in pairs)
+    decode_tokens = fmean(count.tokens - 1 for _, count in pairs)
     decode_seconds = fmean(
         (count.tokens - 1) * (reply.token_seconds or count.token_seconds or 0)
         for reply, count in pairs
     )
     return Figures(
         first_token_seconds=fmean(reply.first_token_seconds for reply, _ in pairs),
-        token_seconds=decode_seconds / written if written > 0 else 0.0,
-        read=fmean(count.prompt_tokens - count.cached_tokens for _, count in pairs),
-        written=max(written, 0.0),
+        token_seconds=decode_seconds / decode_tokens if decode_tokens > 0 else 0.0,
+        prefill_tokens=fmean(count.prompt_tokens - count.cached_tokens for _, count in pairs),
+        decode_tokens=max(decode_tokens, 0.0),
         depth=fmean(count.prompt_tokens for _, count in pairs),
     )
 
@@ -147,5 +156,7 @@ def check_cache(model: Model, loaded: Loaded) -> CacheCheck:
     predicted = cache_bytes(model, shape)
     close = abs(predicted - reported) <= _CACHE_TOLERANCE * reported + _LOG_ROUNDING_BYTES
     return CacheCheck(
-        predicted_bytes=predicted, reported_bytes=reported, verdict="match" if close else "mismatch"
+        predicted_bytes=predicted,
+        reported_bytes=reported,
+        verdict=CacheMatch.MATCH if close else CacheMatch.MISMATCH,
     )

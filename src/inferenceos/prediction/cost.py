@@ -9,7 +9,7 @@ from inferenceos.cards import Card, Offer
 from inferenceos.measure.trial import Figures, mean_seconds
 from inferenceos.options import Goal
 
-Shape = Mapping[str, Figures]
+ClassSpeeds = Mapping[str, Figures]
 """A setup's speeds for each class of the workload."""
 
 CURVE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -43,11 +43,11 @@ class Objective:
     weights: Mapping[str, float]
     goal: Goal
 
-    def seconds(self, shape: Shape) -> float:
-        return mean_seconds(shape, self.weights, self.goal)
+    def seconds(self, speeds: ClassSpeeds) -> float:
+        return mean_seconds(speeds, self.weights, self.goal)
 
 
-def worst_class(before: Shape, after: Shape) -> tuple[float, str]:
+def worst_class(before: ClassSpeeds, after: ClassSpeeds) -> tuple[float, str]:
     """Return the smallest gain in request time, and the name of the class that has it."""
     return min((before[name].seconds / after[name].seconds, name) for name in after)
 
@@ -55,7 +55,7 @@ def worst_class(before: Shape, after: Shape) -> tuple[float, str]:
 @dataclass(frozen=True)
 class CostModel:
     objective: Objective
-    shape: Shape
+    speeds: ClassSpeeds
     bytes_per_token: int
     bandwidth: float | None
     """The host's memory bandwidth in bytes a second, or None if a GPU holds weights."""
@@ -63,7 +63,9 @@ class CostModel:
     @property
     def bandwidth_share(self) -> float | None:
         """The share of the memory bandwidth that decode uses without speculation."""
-        fastest = min(filter(None, (each.token_seconds for each in self.shape.values())), default=0)
+        fastest = min(
+            filter(None, (each.token_seconds for each in self.speeds.values())), default=0
+        )
         return (
             self.bytes_per_token / fastest / self.bandwidth if self.bandwidth and fastest else None
         )
@@ -80,38 +82,38 @@ class CostModel:
                 first_token_seconds=each.first_token_seconds / offer.reading,
                 token_seconds=each.token_seconds / generating,
             )
-            for name, each in self.shape.items()
+            for name, each in self.speeds.items()
         }
-        return self.objective.seconds(self.shape) / self.objective.seconds(changed)
+        return self.objective.seconds(self.speeds) / self.objective.seconds(changed)
 
 
-def batch_overhead_tokens(curve: Curve, shape: Shape, micro_batch: int) -> float:
+def batch_overhead_tokens(curve: Curve, speeds: ClassSpeeds, micro_batch: int) -> float:
     """Estimate the fixed cost of a forward pass, as the number of tokens that take as long.
 
     It compares the curve's largest batch, which is still small, with the longest prompt's prefill.
     """
-    longest = max(shape.values(), key=lambda each: each.read)
-    large, small = min(micro_batch, longest.read), max(curve.seconds, default=0)
+    longest = max(speeds.values(), key=lambda each: each.prefill_tokens)
+    large, small = min(micro_batch, longest.prefill_tokens), max(curve.seconds, default=0)
     if not small or large < 2 * small:
         # The prompt's ubatches are too close in size to the curve's batch to compare the two.
-        if not small or longest.read < 2 * micro_batch:
+        if not small or longest.prefill_tokens < 2 * micro_batch:
             return 0.0
         return curve(1) / (curve(small) / small)
-    passes = -(-longest.read // micro_batch)
+    passes = -(-longest.prefill_tokens // micro_batch)
     # Solve these two equations for the cost per token:
     #   time to first token = passes * fixed + read * per_token
     #   curve(small) = fixed + small * per_token
     extra_seconds = longest.first_token_seconds - passes * curve(small)
-    per_token = extra_seconds / (longest.read - passes * small)
+    per_token = extra_seconds / (longest.prefill_tokens - passes * small)
     # Noise could make it zero or negative.
-    per_token = max(per_token, 0.02 * longest.first_token_seconds / longest.read)
+    per_token = max(per_token, 0.02 * longest.first_token_seconds / longest.prefill_tokens)
     return max(0.0, curve(small) / per_token - small)
 
 
-def attention_share(curve: Curve, shape: Shape) -> float:
+def attention_share(curve: Curve, speeds: ClassSpeeds) -> float:
     """Estimate attention's share of decode time, by comparing the mean pass with the fastest.
 
     The fastest pass has the shortest context, and so spends the least on attention.
     """
-    times = [each.token_seconds for each in shape.values() if each.token_seconds]
+    times = [each.token_seconds for each in speeds.values() if each.token_seconds]
     return 1 - min([*times, *curve.seconds.values()]) / fmean(times) if times else 0.0

@@ -13,7 +13,7 @@ from inferenceos.models.memory import (
     CacheShape,
     layer_cache_bytes,
 )
-from inferenceos.prediction.cost import Shape
+from inferenceos.prediction.cost import ClassSpeeds
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
 
@@ -30,7 +30,7 @@ _TYPICAL_LINK_BANDWIDTH = 10e9  # A typical host-to-GPU bandwidth, in bytes a se
 
 def cache_by_layer(model: Model, setup: Setup) -> list[int]:
     slots = setup.get("slots")
-    shape = CacheShape(
+    cache = CacheShape(
         setup.context,
         *key_and_value(setup.get("kv_type") or "f16"),
         slots=int(slots or 4),
@@ -38,7 +38,7 @@ def cache_by_layer(model: Model, setup: Setup) -> list[int]:
         micro_batch=micro_batch_of(setup),
         full_window=bool(setup.get("full_window")),
     )
-    return layer_cache_bytes(model, shape)
+    return layer_cache_bytes(model, cache)
 
 
 def micro_batch_of(setup: Setup) -> int:
@@ -97,9 +97,9 @@ class SpeedModel:
 
     memory: Memory
     situation: Situation
-    shape: Shape
+    speeds: ClassSpeeds
 
-    def predict(self, setup: Setup) -> Shape:
+    def predict(self, setup: Setup) -> ClassSpeeds:
         measured, loaded = self.situation.setup, self.situation.loaded
         old_host_weights = self._measured_host_weights
         new_host_weights = self._host_weights(setup)
@@ -108,8 +108,8 @@ class SpeedModel:
         device_cache = self.memory.device_bytes(setup) - self.memory.layout.on_device(setup).total
         quantised = [each.get("kv_type") is not None for each in (measured, setup)]
         predicted = {}
-        for name, figures in self.shape.items():
-            depth = min(1.0, (figures.read + figures.written / 2) / setup.context)
+        for name, figures in self.speeds.items():
+            depth = min(1.0, (figures.prefill_tokens + figures.decode_tokens / 2) / setup.context)
             before = self._decode_cost(
                 measured, old_host_weights[0], caches[0] * depth, host_cache_share
             )
@@ -117,7 +117,7 @@ class SpeedModel:
                 setup, new_host_weights[0], caches[1] * depth, 1 - device_cache / max(caches[1], 1)
             )
             transfer_seconds = self._measured_transfer_seconds * _micro_batches(
-                figures.read, loaded.micro_batch or DEFAULT_MICRO_BATCH
+                figures.prefill_tokens, loaded.micro_batch or DEFAULT_MICRO_BATCH
             )
             compute_seconds = max(
                 figures.first_token_seconds - transfer_seconds, 0.05 * figures.first_token_seconds
@@ -127,7 +127,7 @@ class SpeedModel:
                 token_seconds=figures.token_seconds * after / before,
                 first_token_seconds=compute_seconds
                 + self._transfer_seconds(setup, new_host_weights[1])
-                * _micro_batches(figures.read, micro_batch_of(setup)),
+                * _micro_batches(figures.prefill_tokens, micro_batch_of(setup)),
             )
         return predicted
 
@@ -176,9 +176,11 @@ class SpeedModel:
             self.situation.batch_overhead_tokens,
             self.situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
         )
-        longest = max(self.shape.values(), key=lambda each: each.read)
-        passes = _micro_batches(longest.read, size)
-        measured = longest.first_token_seconds * overhead / (longest.read + passes * overhead)
+        longest = max(self.speeds.values(), key=lambda each: each.prefill_tokens)
+        passes = _micro_batches(longest.prefill_tokens, size)
+        measured = (
+            longest.first_token_seconds * overhead / (longest.prefill_tokens + passes * overhead)
+        )
         guessed = self._measured_host_weights[1] / _TYPICAL_LINK_BANDWIDTH
         return measured or min(guessed, 0.8 * longest.first_token_seconds / passes)
 

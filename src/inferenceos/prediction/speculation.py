@@ -11,7 +11,7 @@ from inferenceos.cards.draft import Drafting
 from inferenceos.cards.ngram import lookups
 from inferenceos.engines import Reply
 from inferenceos.measure.trial import Figures, Transcript
-from inferenceos.prediction.cost import Curve, Objective, Shape, worst_class
+from inferenceos.prediction.cost import ClassSpeeds, Curve, Objective, worst_class
 from inferenceos.prediction.drafters import Text, drafter_for
 from inferenceos.setup import Setup, Value
 
@@ -160,7 +160,9 @@ class PassCost:
     """
     on_cpu: bool
 
-    def shape(self, plain: Shape, speculation: Speculation, pessimistic: bool = False) -> Shape:
+    def speeds_with(
+        self, plain: ClassSpeeds, speculation: Speculation, pessimistic: bool = False
+    ) -> ClassSpeeds:
         """Predict each class's speeds with speculation, from its `plain` speeds without it.
 
         `pessimistic` adds the cost of rejected drafts that so few answers may not have shown.
@@ -219,7 +221,7 @@ class PassCost:
             # verifies.
             seconds += tally.draft_steps * draft.curve(1)
             seconds += sum(count * draft.curve(size) for size, count in tally.passes.items())
-            draft_prefill_seconds = plain.read * draft.prompt_token_seconds
+            draft_prefill_seconds = plain.prefill_tokens * draft.prompt_token_seconds
         return plain._replace(
             first_token_seconds=plain.first_token_seconds + draft_prefill_seconds,
             token_seconds=seconds / tally.tokens,
@@ -228,22 +230,25 @@ class PassCost:
 
 class Forecast(NamedTuple):
     speculation: Speculation
-    shape: Shape
+    speeds: ClassSpeeds
     gain: float
     worst: float
     """The pessimistic gain of the class that gains least."""
 
 
 def rank(
-    speculations: Iterable[Speculation], plain: Shape, cost: PassCost, objective: Objective
+    speculations: Iterable[Speculation], plain: ClassSpeeds, cost: PassCost, objective: Objective
 ) -> list[Forecast]:
     forecasts = []
     for each in speculations:
-        shape = cost.shape(plain, each)
-        gain = objective.seconds(plain) / objective.seconds(shape)
+        speeds = cost.speeds_with(plain, each)
+        gain = objective.seconds(plain) / objective.seconds(speeds)
         forecasts.append(
             Forecast(
-                each, shape, gain, worst_class(plain, cost.shape(plain, each, pessimistic=True))[0]
+                each,
+                speeds,
+                gain,
+                worst_class(plain, cost.speeds_with(plain, each, pessimistic=True))[0],
             )
         )
     return sorted(forecasts, key=lambda each: each.speculation.complexity_penalty / each.gain)

@@ -25,7 +25,7 @@ class Given:
     builds: list[Build]
     """The usable builds, starting with the user's current one."""
     flags: UserFlags
-    model_from_tune: Subject | None
+    supplying_tune: Subject | None
     """The earlier tune that supplied the model, if the user named none."""
 
 
@@ -41,7 +41,8 @@ def read_request(
     # The model comes first, so that a bad file is refused before any engine is installed.
     named = find_model(request.model, cache, dialogue) if request.model else None
     arguments = [*request.flags, *(["--rpc", request.rpc] if request.rpc else [])]
-    last_engine = last_tune.start.engine if last_tune else None
+    # Flags are meant for the user's usual engine, which the last tune may not have started from.
+    last_engine = last_tune.start.engine if last_tune and not request.flags else None
     # Only flags and tunes need llama.cpp for an Ollama model, so nothing else installs it.
     ollama_will_do = bool(named and named.manifest and not tuning)
     builds = usable_builds(

@@ -27,7 +27,7 @@ class StartingPoint:
 
 def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
     """Return the setup that `start` would serve, if the user named no model and no flags."""
-    if not given.model_from_tune or given.request.flags:
+    if not given.supplying_tune or given.request.flags:
         return None
     return setup_for_model(store, given.model, given.request, given.builds, given.cache, dialogue)
 
@@ -87,7 +87,7 @@ def _earlier_setup_with_context(
 def _context(
     given: Given, earlier: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> Context:
-    request, model, last_tune = given.request, given.model, given.model_from_tune
+    request, model, last_tune = given.request, given.model, given.supplying_tune
     if earlier:
         source = earlier.tune.context_source or "option"
         return Context(earlier.tune.context, "option" if request.context else source)
@@ -103,7 +103,7 @@ def _continue_from(
     in_use: InUse, users_own: Setup, given: Given, dialogue: Dialogue
 ) -> tuple[Setup, list[Build]]:
     """Return the setup in use with the flags and GPU that the user gives now, and its builds."""
-    request, saved, stored = given.request, in_use.source, in_use.setup
+    request, saved, stored = given.request, in_use.saved_for_engine, in_use.setup
     stored = stored.with_flags(users_own.flags) if request.flags or request.rpc else stored
     stored = stored if request.gpu is None else stored.changed({"gpu": request.gpu})
     start, builds = runnable_setup(

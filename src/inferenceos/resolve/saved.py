@@ -40,7 +40,7 @@ class InUse:
         return bool(self.saved or self.setup.flags or self.tune.context_source == "flags")
 
     @property
-    def source(self) -> Saved | None:
+    def saved_for_engine(self) -> Saved | None:
         """The saved change behind `setup`, or None if there is none for the engine in use."""
         return self.saved if self.saved and self.saved.setup.engine == self.setup.engine else None
 

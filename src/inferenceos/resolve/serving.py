@@ -51,7 +51,7 @@ def choose_setup(
     model, cache, named = given.model, given.cache, named_context(given)
     at_context = request._replace(context=named.tokens if named else None)
     in_use = setup_for_model(store, model, at_context, given.builds, cache, dialogue)
-    saved = in_use.source if in_use else None
+    saved = in_use.saved_for_engine if in_use else None
     _explain_choice(in_use, model, store, cache, dialogue)
     if in_use:
         stored = in_use.setup
@@ -76,7 +76,7 @@ def choose_setup(
 def _explain_choice(
     in_use: InUse | None, model: Model, store: Store, cache: Path, dialogue: Dialogue
 ) -> None:
-    if in_use and (saved := in_use.source):
+    if in_use and (saved := in_use.saved_for_engine):
         how = "tuned" if saved.speedup else "that a rollback restored"
         dialogue.say(f"Using the setup {how} for the workload {saved.subject.workload}.")
         _report_machine_changes(saved, describe_machine(), dialogue)

@@ -46,7 +46,7 @@ def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -
     model, named = given.model, named_context(given)
     too_large = named and named.tokens > (model.context_limit or named.tokens)
     # Only the engine knows its default, what fits in memory, and what RoPE scaling allows.
-    if given.request.flags and (not named or too_large or given.flags.limits_slots):
+    if given.request.flags and (not named or too_large or given.flags.caps_slot_context):
         tokens = _context_of_flags(given, named.tokens if named else 0, timeouts, dialogue)
         if tokens and tokens >= (given.request.context or 0):
             dialogue.say(f"Your flags give each request a context of {tokens} tokens.")

@@ -61,7 +61,7 @@ class Payoff(Record):
     break_even_requests: int | None
 
 
-class Accounts(Record):
+class SearchEffort(Record):
     policy: Policy
     estimated_seconds: float
     search_seconds: float
@@ -94,7 +94,7 @@ class TuneResult(Report):
     steps: tuple[Step, ...]
     skipped: dict[str, str]
     notes: tuple[str, ...]
-    accounts: Accounts
+    accounts: SearchEffort
     ran_out_of_time: bool = False
     """Whether the search ran out of time while a change was still worth trying."""
     payoff: Payoff | None = None

@@ -18,7 +18,7 @@ from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import SearchResult, sized
+from inferenceos.tuning.search import SearchResult, sized_workload
 from inferenceos.units import MIB, duration_text, size_text
 
 _MAX_FINALISTS = 4
@@ -31,7 +31,7 @@ class Confirmer:
     inputs: TuneInputs
     runner: TrialRunner
     policy: Policy
-    baseline: Trial
+    baseline_pilot: Trial
     """The pilot trial of the user's current setup."""
     search_result: SearchResult
     placer: GpuPlacer
@@ -42,13 +42,13 @@ class Confirmer:
         Requests are sized for the slower of the two, so that a very slow setup gets short ones.
         """
         paces = (other_pace, self.search_result.pace)
-        workload = sized(
+        workload = sized_workload(
             self.inputs,
             min(paces, key=lambda pace: pace.generating),
             self.policy.confirming_pass_seconds,
         )
         seconds = sum(map(workload.pass_seconds, paces))
-        load_seconds = self.baseline.seconds - self.baseline.replies["pilot"][0].seconds
+        load_seconds = self.baseline_pilot.seconds - self.baseline_pilot.replies["pilot"][0].seconds
         options = self.inputs.options
         return Experiment(
             self.runner, workload, options.goal, seconds, load_seconds, options.concurrency
@@ -56,15 +56,15 @@ class Confirmer:
 
     def seconds(self, setup: Setup) -> float:
         """Estimate how long confirmation takes if the fewest blocks are enough to decide."""
-        block_seconds = self.experiment(pace_of(self.baseline)).block_seconds
+        block_seconds = self.experiment(pace_of(self.baseline_pilot)).block_seconds
         if self._defaults_differ(setup):
             block_seconds += self.experiment(self.search_result.pace).block_seconds
-        gate_seconds = self._gate(self.baseline.setup).seconds(setup, self.search_result.pace)
+        gate_seconds = self._gate(self.baseline_pilot.setup).seconds(setup, self.search_result.pace)
         return gate_seconds + min(LOOKS) * block_seconds + 2 * self.policy.sustained_seconds
 
     def quality(self, setup: Setup) -> Quality:
         """Run the quality gate, which compares the setup's answers with the baseline's."""
-        gate = self._gate(self.baseline.setup)
+        gate = self._gate(self.baseline_pilot.setup)
         self.runner.dialogue.status(
             "Checking the answers", gate.seconds(setup, self.search_result.pace)
         )
@@ -78,11 +78,11 @@ class Confirmer:
         return quality
 
     def _gate(self, baseline: Setup) -> Gate:
-        return Gate(self.runner, baseline, pace_of(self.baseline), self.inputs.identity)
+        return Gate(self.runner, baseline, pace_of(self.baseline_pilot), self.inputs.identity)
 
     def _defaults_differ(self, setup: Setup) -> bool:
         """Return whether the engine's defaults are a third setup, which must also be beaten."""
-        return self.inputs.defaults_of(setup) not in (setup, self.baseline.setup)
+        return self.inputs.defaults_of(setup) not in (setup, self.baseline_pilot.setup)
 
     def verdict(self, setup: Setup) -> Verdict:
         """Check one finalist's memory use, quality and speed, and stop at the first failure."""
@@ -110,7 +110,7 @@ class Confirmer:
         self.runner.dialogue.status(
             "Loading the finalist, and filling its context if it uses a GPU"
         )
-        trial = self.runner.trial(setup, replace(PILOT, purpose="stress", stress=True))
+        trial = self.runner.try_trial(setup, replace(PILOT, purpose="stress", stress=True))
         if trial.failure:
             return Verdict(
                 setup=setup,
@@ -135,8 +135,8 @@ class Confirmer:
 
     def _check_speed(self, verdict: Verdict) -> Verdict:
         """Time the setup against the baseline, against the defaults, and under sustained load."""
-        before, setup = self.baseline.setup, verdict.setup
-        experiment = self.experiment(pace_of(self.baseline))
+        before, setup = self.baseline_pilot.setup, verdict.setup
+        experiment = self.experiment(pace_of(self.baseline_pilot))
         comparison = experiment.run(before, setup)
         verdict = _with_outcome(
             verdict, comparison.outcome, REASONS[comparison.outcome], comparison=comparison
@@ -172,7 +172,7 @@ class Confirmer:
                 self.inputs.defaults_of(setup), setup, minimum=1.0
             )
         except EngineFailure:
-            if self.runner.trial(self.inputs.defaults_of(setup), PILOT).failure:
+            if self.runner.try_trial(self.inputs.defaults_of(setup), PILOT).failure:
                 return None
             raise
 
@@ -211,7 +211,7 @@ class Confirmer:
         queue, verdicts = list(finalists), list[Verdict]()
         while queue and len(verdicts) < _MAX_FINALISTS:
             setup = queue.pop(0)
-            if setup == self.baseline.setup or any(v.setup == setup for v in verdicts):
+            if setup == self.baseline_pilot.setup or any(v.setup == setup for v in verdicts):
                 continue
             verdict = self.verdict(setup)
             if (
@@ -228,7 +228,8 @@ class Confirmer:
                 queue.insert(0, self.placer.fitted(self._without_riskiest_change(setup)))
             elif ineffective := _ineffective_cards(verdict):
                 queue.insert(
-                    0, setup.changed({key: self.baseline.setup.get(key) for key in ineffective})
+                    0,
+                    setup.changed({key: self.baseline_pilot.setup.get(key) for key in ineffective}),
                 )
             elif verdict.against_defaults and verdict.outcome != "improved":
                 queue = [self.inputs.defaults_of(setup)]
@@ -240,7 +241,7 @@ class Confirmer:
                 queue = []
             verdicts.append(verdict)
             if verdict.outcome != "improved":
-                changes = changes_text(setup.changes_from(self.baseline.setup))
+                changes = changes_text(setup.changes_from(self.baseline_pilot.setup))
                 self.runner.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
         return verdicts
 
@@ -252,7 +253,7 @@ class Confirmer:
 
     def _without_riskiest_change(self, setup: Setup) -> Setup:
         """Undo the change that is most likely to have altered the answers."""
-        undo = self.baseline.setup.changes_from(setup)
+        undo = self.baseline_pilot.setup.changes_from(setup)
         riskiest = max(undo, key=lambda key: (card_named(key).quality_risk, key != ENGINE))
         safer = setup.changed({riskiest: undo[riskiest]})
         return supported_part(safer, self.inputs.build_of(safer))[0]
@@ -287,7 +288,7 @@ REASONS = {
 
 def confirmer_for(inputs: TuneInputs, runner: TrialRunner, setup: Setup) -> Confirmer:
     """Build a confirmer for a setup that no search has timed, by running both pilot trials."""
-    before, after = (runner.trials([each], PILOT)[0] for each in (inputs.start, setup))
+    before, after = (runner.run_together([each], PILOT)[0] for each in (inputs.start, setup))
     policy = policy_for(inputs.options.effort, "unknown")
     search_result = SearchResult([setup], pace_of(after))
     return Confirmer(inputs, runner, policy, before, search_result, placer_for(inputs, runner))

@@ -19,7 +19,7 @@ from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.prediction.cost import Objective, Shape
+from inferenceos.prediction.cost import ClassSpeeds, Objective
 from inferenceos.prediction.placement import (
     Memory,
     SpeedModel,
@@ -59,7 +59,7 @@ class GpuPlacer:
     def candidates(
         self,
         situation: Situation,
-        shape: Shape,
+        speeds: ClassSpeeds,
         objective: Objective,
     ) -> Placements:
         """Return the few placements that the cost model predicts to be fastest."""
@@ -69,13 +69,13 @@ class GpuPlacer:
             offered.setdefault(card.id, []).append(offer.value)
         if "gpu_layers" not in offered:
             return Placements([], passed_over)
-        speeds, gains = SpeedModel(self.memory, situation, shape), {}
+        speed_model, gains = SpeedModel(self.memory, situation, speeds), {}
         for base in self._all_on_gpu_variants(situation, offered):
             usable_bytes = self._usable_bytes(base, situation.free_device_bytes)
             room_bytes = usable_bytes - self._compute_bytes(base, situation)
             for card_id in filter(offered.__contains__, _OFFLOAD_CARDS):
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
-                    gain = objective.seconds(shape) / objective.seconds(speeds.predict(setup))
+                    gain = objective.seconds(speeds) / objective.seconds(speed_model.predict(setup))
                     gains[setup] = gain
         # Keep only the best setup of each kind. The cost model is most likely to be wrong about the
         # differences between kinds, so those are the ones worth measuring.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from inferenceos.cards import ChosenBy, all_cards, supported_part
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.plan import Plan
-from inferenceos.measure.trial import Trial
+from inferenceos.measure.trial import CacheMatch, Trial
 from inferenceos.measure.workloads.documents import document
 from inferenceos.measure.workloads.workload import Pace, ask
 from inferenceos.setup import ENGINE, Setup, changes_text
@@ -86,7 +86,7 @@ def _note_load_warnings(trial: Trial, search_log: SearchLog) -> None:
     for path in trial.loaded.config_files:
         search_log.note(f"The engine also takes settings from {path}, in every trial.")
     check = trial.cache_check
-    if check.verdict == "mismatch":
+    if check.verdict == CacheMatch.MISMATCH:
         search_log.note(
             f"The engine allocated {check.reported_bytes:,} bytes of KV cache, and `model-info` "
             f"predicts {check.predicted_bytes:,}. The engine's figure is the one used."

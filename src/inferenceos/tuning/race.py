@@ -16,7 +16,7 @@ from inferenceos.measure.experiment import CLASS_LOSS
 from inferenceos.measure.pairing import require_same_requests, reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
-from inferenceos.prediction.cost import CostModel, Shape
+from inferenceos.prediction.cost import ClassSpeeds, CostModel
 from inferenceos.setup import Changes, Setup, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.store.tune_result import Policy
@@ -61,7 +61,7 @@ class Race:
     costs: CostModel
     placer: GpuPlacer
     situation_of: Callable[[Trial], Situation]
-    projected_speeds: Callable[[Trial], Shape]
+    projected_speeds: Callable[[Trial], ClassSpeeds]
     """Projects a trial's speeds to full-length answers, with its best simulated speculation."""
     reserve_seconds: float
     """The time that the race must leave for the speculation trials."""
@@ -254,7 +254,7 @@ class Race:
         # Mark the reverse change as tried, since it has just lost.
         self._tried.add(changes_text(self.best.changes_from(candidate.setup)))
         self.leader_trials, self.gain = trials, self.gain * (gain or 1.0)
-        self.costs = replace(self.costs, shape=self.projected_speeds(trials[0]))
+        self.costs = replace(self.costs, speeds=self.projected_speeds(trials[0]))
         self._allow_retries(changes)
         return True
 
@@ -283,7 +283,7 @@ class Race:
         # Noise can only slow a trial, so each setup is judged by its fastest trial.
         weights, goal = self.costs.objective.weights, self.costs.objective.goal
         before, after = (
-            min(cost(trial, shape, weights, goal) for trial, shape in zip(*side, strict=True))
+            min(cost(trial, speeds, weights, goal) for trial, speeds in zip(*side, strict=True))
             for side in ((self.leader_trials, old), (trials, new))
         )
         gain = before / after

@@ -57,21 +57,21 @@ class SearchResult:
     """The gain from all changes other than speculation."""
 
 
-def sized(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
+def sized_workload(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
     """Return the workload, shortened so that one request of each class fits the time given."""
     # The engine's default slots share one context among all the requests in flight.
     context = inputs.start.context // inputs.options.concurrency
     return inputs.workload.sized(pace, context, pass_seconds / inputs.options.concurrency)
 
 
-def policy_after(inputs: TuneInputs, pilot: Trial, state: State) -> Policy:
+def policy_from_pilot(inputs: TuneInputs, pilot: Trial, state: State) -> Policy:
     """Return the policy, with a time limit that allows for the speed of the pilot trial."""
     effort, time_limit, pace = (
         inputs.options.effort,
         inputs.options.time_limit_seconds,
         pace_of(pilot),
     )
-    request_seconds = sized(
+    request_seconds = sized_workload(
         inputs, pace, policy_for(effort, state, time_limit).pass_seconds
     ).pass_seconds(pace)
     return policy_for(effort, state, time_limit, pilot.seconds + request_seconds / 2)
@@ -99,7 +99,7 @@ def search(
     """Search for setups that are faster than the one whose pilot trial is `baseline`."""
     pilot = fix_large_faults(inputs, search_log, baseline)
     pace = pace_of(pilot)
-    workload = sized(inputs, pace, policy.pass_seconds)
+    workload = sized_workload(inputs, pace, policy.pass_seconds)
     if not search_log.has_time_for(pilot.seconds + workload.pass_seconds(pace)):
         search_log.ran_out_of_time = True
         return SearchResult([pilot.setup] if pilot is not baseline else [], pace)
@@ -121,7 +121,7 @@ def search(
         search_log,
         policy,
         _race_plan(full_plan, observed, with_curve=forecaster.predicts_gain),
-        replace(costs, shape=forecaster.projected_speeds(observed)),
+        replace(costs, speeds=forecaster.projected_speeds(observed)),
         placer,
         lambda trial: situation_of(inputs, trial, observed),
         forecaster.projected_speeds,
@@ -191,22 +191,22 @@ def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog)
 
 def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
     """Return the situation of `trial`, with the prompt sizes and batch costs of `observed`."""
-    shape = figures_by_class(observed, observed)
+    speeds = figures_by_class(observed, observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve = Curve(observed.batch_seconds)
     micro_batch = observed.loaded.micro_batch or DEFAULT_MICRO_BATCH
     return replace(
         inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
-        batch_overhead_tokens=batch_overhead_tokens(curve, shape, micro_batch),
-        attention_share=attention_share(curve, shape),
+        batch_overhead_tokens=batch_overhead_tokens(curve, speeds, micro_batch),
+        attention_share=attention_share(curve, speeds),
     )
 
 
 def cost_model(
-    inputs: TuneInputs, objective: Objective, situation: Situation, shape: Mapping[str, Figures]
+    inputs: TuneInputs, objective: Objective, situation: Situation, speeds: Mapping[str, Figures]
 ) -> CostModel:
     bandwidth = None if situation.uses_gpu else inputs.bandwidth
-    return CostModel(objective, shape, inputs.model.bytes_per_token, bandwidth)
+    return CostModel(objective, speeds, inputs.model.bytes_per_token, bandwidth)
 
 
 def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:

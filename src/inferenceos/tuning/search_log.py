@@ -52,7 +52,7 @@ class SearchLog:
             self.resumed += 1
             return reusable.pop(0)
         self.runner.dialogue.status(title, self.seconds_left)
-        return self.runner.trial(setup, plan)
+        return self.runner.try_trial(setup, plan)
 
     def record(self, step: Step) -> None:
         self.steps.append(step)

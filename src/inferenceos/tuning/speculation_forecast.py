@@ -13,7 +13,7 @@ from inferenceos.measure.runner import batch_curve
 from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
-from inferenceos.prediction.cost import CURVE_SIZES, Curve, Objective, Shape
+from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
 from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, assumed_draft_run, sibling_of
 from inferenceos.prediction.speculation import (
     DraftRun,
@@ -127,6 +127,7 @@ class SpeculationForecaster:
         """Load the draft model alone, and record its guess at each token of the answers."""
         if not self.search_log.has_time_for(self.observed.seconds / 2):
             self.search_log.skip("draft", "no time was left")
+            self.search_log.ran_out_of_time = True
             return
         runner = self.search_log.runner
         runner.dialogue.status(
@@ -180,10 +181,10 @@ class SpeculationForecaster:
         ranked = self._ranked(self.replays, trial) if trial.batch_seconds else []
         return [each for each in ranked if each.worst >= _MIN_CLASS_GAIN and each.gain > 1]
 
-    def projected_speeds(self, trial: Trial) -> Shape:
+    def projected_speeds(self, trial: Trial) -> ClassSpeeds:
         """Project the trial's speeds to full-length answers, with its best speculation if any."""
         best = self.forecasts(trial)
-        return best[0].shape if best else figures_by_class(trial, self.observed)
+        return best[0].speeds if best else figures_by_class(trial, self.observed)
 
     def forecasts(self, plain_trial: Trial) -> list[Forecast]:
         """Return the forecasts for adding speculation to the trial's setup, best first."""

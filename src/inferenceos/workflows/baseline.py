@@ -15,7 +15,7 @@ from inferenceos.store import write_report
 from inferenceos.store.tune_result import State
 from inferenceos.tuning.pilot import first_that_loads, pace_of, pilot_seconds
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import search_plan, sized
+from inferenceos.tuning.search import search_plan, sized_workload
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.workflows.job import open_job
 from inferenceos.workflows.saving import baseline_key, state_of
@@ -47,19 +47,19 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
         pilot = first_that_loads(job.inputs, SearchLog(runner, run))
         policy, pace = policy_for(settings.effort, state_of(job, run, pilot)), pace_of(pilot)
         run.remember(baseline_key(job, pilot.setup), str(pilot_seconds(pilot)))
-        workload = sized(job.inputs, pace, policy.pass_seconds)
+        workload = sized_workload(job.inputs, pace, policy.pass_seconds)
         plan = search_plan(job.inputs, workload, pace, policy.pass_seconds)
         plan = replace(
             plan, purpose="observe", batch_sizes=CURVE_SIZES, must_fit=longest_turns(workload)
         )
         dialogue.status("Timing the workload's requests", policy.pass_seconds)
-        (trial,) = runner.trials([pilot.setup], plan)
+        (trial,) = runner.run_together([pilot.setup], plan)
         classes = {
             name: Speeds(
-                prompt_tokens=each.read,
-                generated_tokens=each.written + 1,
+                prompt_tokens=each.prefill_tokens,
+                generated_tokens=each.decode_tokens + 1,
                 first_token_seconds=each.first_token_seconds,
-                reading_tokens_per_second=each.read / each.first_token_seconds,
+                reading_tokens_per_second=each.prefill_tokens / each.first_token_seconds,
                 generation_tokens_per_second=1 / each.token_seconds if each.token_seconds else None,
                 request_seconds=each.seconds,
             )

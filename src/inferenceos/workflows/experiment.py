@@ -57,7 +57,9 @@ def experiment(
             try:
                 confirmer = confirmer_for(job.inputs, runner, setup)
                 quality = confirmer.quality(setup)
-                comparison = confirmer.experiment(pace_of(confirmer.baseline)).run(job.start, setup)
+                comparison = confirmer.experiment(pace_of(confirmer.baseline_pilot)).run(
+                    job.start, setup
+                )
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]
                 if outcome == "improved" and comparison.slower_classes:
                     outcome, reason = "retained", f"it slows {', '.join(comparison.slower_classes)}"

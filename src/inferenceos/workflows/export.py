@@ -17,7 +17,7 @@ def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> D
     cache = settings.cache_dir
     with open_store(settings.data_dir) as store:
         model, in_use = find_tuned(settings.setup_request(), store, cache, dialogue)
-    if not (saved := in_use.source):
+    if not (saved := in_use.saved_for_engine):
         dialogue.say("That tune saved nothing, so this is the setup that it kept.")
     elif saved.subject.power_source != assumed_power_source():
         dialogue.say(

@@ -55,7 +55,7 @@ def optimize(
     budget = settings.time or _MAX_ROUNDS * policy_for(settings.effort, "unknown").limit_seconds
     rounds, confirmed, reason = list[Round](), list[Comparison](), "the rounds ran out"
     with open_job(settings, flags, dialogue, tuning=True) as job:
-        saved = job.in_use.source if job.in_use else None
+        saved = job.in_use.saved_for_engine if job.in_use else None
         device_bytes, more_to_try = saved.device_bytes if saved else 0, True
         for _ in range(_MAX_ROUNDS):
             if rounds and budget - stopwatch.seconds < _MIN_ROUND_SECONDS:

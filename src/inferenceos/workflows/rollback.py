@@ -37,7 +37,7 @@ class RollbackResult(Report):
 def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> RollbackResult:
     with open_store(settings.data_dir) as store:
         model, in_use = find_tuned(settings.setup_request(), store, settings.cache_dir, dialogue)
-        latest = in_use.source
+        latest = in_use.saved_for_engine
         change = latest and store.last_change(latest.subject)
     if not (latest and change):
         raise InferenceOSError(f"No applied change is left to undo for {model.label}.")
@@ -87,7 +87,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
     ):
         if job.store.last_change(latest.subject) != change:
             raise InferenceOSError("Another command changed the setup meanwhile. Run this again.")
-        trial = runner.trial(prior, PILOT)
+        trial = runner.try_trial(prior, PILOT)
         if trial.failure:
             raise EngineFailure(
                 f"The earlier setup does not run, so nothing changed. {trial.failure}"

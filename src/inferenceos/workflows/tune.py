@@ -11,12 +11,12 @@ from inferenceos.measure.validity import Spoiled
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
 from inferenceos.store import Run, Saved, StepOutcome, parsed, write_report
-from inferenceos.store.tune_result import Accounts, TuneResult, Verdict
+from inferenceos.store.tune_result import SearchEffort, TuneResult, Verdict
 from inferenceos.tuning.confirm import Confirmer
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.pilot import PILOT, first_that_loads, pace_of
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import SearchResult, policy_after, search
+from inferenceos.tuning.search import SearchResult, policy_from_pilot, search
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.workflows.hints import hints_for
 from inferenceos.workflows.job import Job, open_job
@@ -71,7 +71,7 @@ class _Tune:
         baseline = first_that_loads(job.inputs, search_log)
         self.baseline = baseline.setup
         state = state_of(job, self.run, baseline)
-        self.policy = policy_after(job.inputs, baseline, state)
+        self.policy = policy_from_pilot(job.inputs, baseline, state)
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
             search_log.note(f"This setup's speed is {state}, compared with its stored baseline.")
@@ -207,7 +207,7 @@ class _Tune:
             steps=tuple(search_log.steps),
             skipped=search_log.skipped,
             notes=tuple(search_log.notes),
-            accounts=Accounts(
+            accounts=SearchEffort(
                 policy=self.policy,
                 estimated_seconds=self.estimated_seconds,
                 search_seconds=self.search_seconds,

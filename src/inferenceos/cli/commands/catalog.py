@@ -61,13 +61,15 @@ def export(
     priority
         Among compatible profiles, the lowest number is selected. Default: 100.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.catalog.codec import validate
     from inferenceos.workflows.catalog.export import Review, export_profile
 
     given = {"source_url": source_url, "license": license, "model_id": model_id, "id": id}
     review = validate(Review, {**given, "priority": priority}, "The options")
-    run.finish(export_profile(_path(file), review, assessment, settings, run.terminal))
+    invocation.finish(
+        export_profile(_path(file), review, assessment, settings, invocation.terminal)
+    )
 
 
 @catalog.command(sort_key=1)
@@ -136,12 +138,12 @@ def select(file: Path | None = None, /, options: SelectOptions = SelectOptions()
     file
         Default: the packaged catalog.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.catalog.select import select_here
 
     path, evidence = _path(file, settings.catalog), options.evidence or ()
-    reviewed = select_here(path, options.overrides, evidence, settings, run.terminal)
-    run.finish(reviewed.binding.selection)
+    reviewed = select_here(path, options.overrides, evidence, settings, invocation.terminal)
+    invocation.finish(reviewed.binding.selection)
 
 
 @catalog.command(sort_key=4)
@@ -161,12 +163,12 @@ def activate(
     assessment
         The licence assessment, if it is not in the catalog's documents folder.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.catalog.select import activate, select_here
 
     path, evidence = _path(file, settings.catalog), options.evidence or ()
-    reviewed = select_here(path, options.overrides, evidence, settings, run.terminal)
-    until_stopped(activate(reviewed, assessment, settings, run.terminal))
+    reviewed = select_here(path, options.overrides, evidence, settings, invocation.terminal)
+    until_stopped(activate(reviewed, assessment, settings, invocation.terminal))
 
 
 @catalog.command(sort_key=5)
@@ -192,10 +194,12 @@ def benchmark(
     output
         A new file for the evidence. Default: in InferenceOS's own folder.
     """
-    run, settings = current.get(), options.settings(workload=workload)
+    invocation, settings = current.get(), options.settings(workload=workload)
     from inferenceos.workflows.catalog.benchmark import benchmark
 
-    run.finish(benchmark(_path(file, settings.catalog), profile, output, settings, run.terminal))
+    invocation.finish(
+        benchmark(_path(file, settings.catalog), profile, output, settings, invocation.terminal)
+    )
 
 
 @catalog.command(sort_key=6)

@@ -14,19 +14,19 @@ def diagnose(options: DiagnoseOptions = DiagnoseOptions(), *, ops: bool = False)
     ops
         On Vulkan, break the GPU's time down by operation.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.diagnose.diagnose import diagnose
 
-    run.finish(diagnose(settings, run.flags, run.terminal, ops=ops))
+    invocation.finish(diagnose(settings, invocation.flags, invocation.terminal, ops=ops))
 
 
 @app.command(group=STEPS)
 def deep_diagnose(options: DiagnoseOptions = DiagnoseOptions()) -> None:
     """Diagnose, then ask a local model for a second opinion."""
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.diagnose.diagnose import diagnose
 
-    run.finish(diagnose(settings, run.flags, run.terminal, deep=True))
+    invocation.finish(diagnose(settings, invocation.flags, invocation.terminal, deep=True))
 
 
 @app.command(group=STEPS)
@@ -45,10 +45,10 @@ def external(
     approval
         interactive (the default), accept or reject. Your answer is only recorded.
     """
-    run, settings = current.get(), options.settings(duration=duration, approval=approval)
+    invocation, settings = current.get(), options.settings(duration=duration, approval=approval)
     from inferenceos.workflows.diagnose.external import external
 
-    run.finish(external(settings, run.flags, run.terminal))
+    invocation.finish(external(settings, invocation.flags, invocation.terminal))
 
 
 @app.command(group=STEPS)
@@ -60,11 +60,11 @@ def profile(options: Output = Output(), *, engine: list[str] | None = None) -> N
     engine
         Describe only this engine. May be repeated.
     """
-    run = current.get()
-    run.refuse_flags()
+    invocation = current.get()
+    invocation.refuse_flags()
     from inferenceos.workflows.profile import profile
 
-    run.finish(profile(options.settings(engine=engine), run.terminal))
+    invocation.finish(profile(options.settings(engine=engine), invocation.terminal))
 
 
 @app.command(group=STEPS)
@@ -76,11 +76,11 @@ def model_info(options: ModelOptions = ModelOptions(), *, kv_type: str = "f16") 
     kv_type
         The KV cache's data type, such as f16 (the default), q8_0 or q4_0.
     """
-    run, settings = current.get(), options.settings()
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings()
+    invocation.refuse_flags()
     from inferenceos.workflows.model_info import model_info
 
-    run.finish(model_info(settings, kv_type, run.terminal))
+    invocation.finish(model_info(settings, kv_type, invocation.terminal))
 
 
 @app.command(group=STEPS)
@@ -101,9 +101,9 @@ def verify(
     engine
         The engine to check with.
     """
-    run, settings = current.get(), options.settings(engine=engine)
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings(engine=engine)
+    invocation.refuse_flags()
     from inferenceos.workflows.verify.verify import verify
 
-    run.finish(result := verify(settings, run.terminal, check))
-    run.exit_status = int(not result.passed)
+    invocation.finish(result := verify(settings, invocation.terminal, check))
+    invocation.exit_status = int(not result.passed)

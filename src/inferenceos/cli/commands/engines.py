@@ -21,10 +21,10 @@ app.command(engine)
 @engine.command(name="list")
 def list_engines(options: Output = Output()) -> None:
     """Show the engines on this machine."""
-    run = current.get()
+    invocation = current.get()
     from inferenceos.engines.installed import known_builds
 
-    _show_engines(known_builds(options.settings().cache_dir, run.terminal))
+    _show_engines(known_builds(options.settings().cache_dir, invocation.terminal))
 
 
 @engine.command(name="install")

@@ -26,10 +26,10 @@ def start(options: ServeOptions = ServeOptions(), *, record: Path | None = None)
     record
         Add the text of each chat request to this file, as a workload for `tune`.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.serve import serve
 
-    until_stopped(serve(settings, run.flags, run.terminal, record))
+    until_stopped(serve(settings, invocation.flags, invocation.terminal, record))
 
 
 @app.command(group=UNATTENDED, sort_key=1)
@@ -41,24 +41,24 @@ def serve(options: PortOptions = PortOptions(), *, deployment: Path) -> None:
     deployment
         A file that `optimize` wrote.
     """
-    run, settings = current.get(), options.settings()
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings()
+    invocation.refuse_flags()
     from inferenceos.workflows.serve import serve_deployment
 
-    until_stopped(serve_deployment(deployment, settings, run.terminal))
+    until_stopped(serve_deployment(deployment, settings, invocation.terminal))
 
 
 def until_stopped(serving: "contextlib.AbstractContextManager[Service]") -> None:
-    run = current.get()
+    invocation = current.get()
     with serving as service, contextlib.suppress(KeyboardInterrupt):
-        run.finish(service.ready, one_line=True)
+        invocation.finish(service.ready, one_line=True)
         service.wait()
     if service.clean_shutdown:
-        run.terminal.say("Stopped. The shutdown was clean.")
+        invocation.terminal.say("Stopped. The shutdown was clean.")
     else:
         cause = "a private file remains" if service.leftovers else "the engine had to be killed"
-        run.terminal.say(f"Stopped. The shutdown was not clean: {cause}.")
-        run.exit_status = 1
+        invocation.terminal.say(f"Stopped. The shutdown was not clean: {cause}.")
+        invocation.exit_status = 1
 
 
 @app.command(group=EVERYDAY, sort_key=3)
@@ -74,10 +74,10 @@ def monitor(
     approval
         interactive (the default) or reject. Nothing is ever paused without a yes.
     """
-    run, settings = current.get(), options.settings(duration=duration, approval=approval)
+    invocation, settings = current.get(), options.settings(duration=duration, approval=approval)
     from inferenceos.workflows.monitor import monitor
 
-    run.finish(monitor(settings, run.flags, run.terminal))
+    invocation.finish(monitor(settings, invocation.flags, invocation.terminal))
 
 
 @app.command(group=EVERYDAY, sort_key=4)
@@ -89,11 +89,11 @@ def rollback(options: TunedOptions = TunedOptions(), *, yes: bool = False) -> No
     yes
         Do it without asking.
     """
-    run, settings = current.get(), options.settings()
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings()
+    invocation.refuse_flags()
     from inferenceos.workflows.rollback import rollback
 
-    run.finish(rollback(settings, run.terminal, yes))
+    invocation.finish(rollback(settings, invocation.terminal, yes))
 
 
 @app.command(group=STEPS)
@@ -109,14 +109,14 @@ def knowledge(
     health
         Check the store instead, without changing it.
     """
-    run, settings = current.get(), options.settings(model=model)
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings(model=model)
+    invocation.refuse_flags()
     if health:
         from inferenceos.workflows.health import health as check_health
 
-        run.finish(result := check_health(settings.data_dir))
-        run.exit_status = int(not result.healthy)
+        invocation.finish(result := check_health(settings.data_dir))
+        invocation.exit_status = int(not result.healthy)
     else:
         from inferenceos.workflows.knowledge import knowledge
 
-        run.finish(knowledge(settings, run.terminal))
+        invocation.finish(knowledge(settings, invocation.terminal))

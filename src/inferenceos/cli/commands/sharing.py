@@ -39,13 +39,13 @@ def export(
     port
         The port in the command. Default: 8080.
     """
-    run, settings = current.get(), options.settings(port=port)
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings(port=port)
+    invocation.refuse_flags()
     output = _checked(output, force)
     from inferenceos.atomic import write_output
     from inferenceos.workflows.export import export
 
-    document = export(settings, run.terminal, form)
+    document = export(settings, invocation.terminal, form)
     if output:
         write_output(output, document.text, force)
     _deliver(document, output)
@@ -70,13 +70,13 @@ def report(
     force
         Replace that file if it exists. Without this, the default name gets a number.
     """
-    run, settings = current.get(), options.settings()
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings()
+    invocation.refuse_flags()
     output = _checked(output, force)
     from inferenceos.atomic import write_output, write_under_free_name
     from inferenceos.workflows.report import report
 
-    page = report(settings, run.terminal, form)
+    page = report(settings, invocation.terminal, form)
     if output or (force and page.format == "html"):
         write_output(output := output or _USUAL_REPORT.absolute(), page.text, force)
     elif page.format == "html":
@@ -94,13 +94,13 @@ def _checked(output: Path | None, force: bool) -> Path | None:
 
 def _deliver(document: "Document", output: Path | None) -> None:
     """Say where the document was written, or print it."""
-    run = current.get()
+    invocation = current.get()
     if output:
-        run.terminal.say(f"Wrote {output}")
-    if run.as_json:
-        run.finish(document.model_copy(update={"path": output and str(output)}))
+        invocation.terminal.say(f"Wrote {output}")
+    if invocation.as_json:
+        invocation.finish(document.model_copy(update={"path": output and str(output)}))
     elif not output and sys.stdout.isatty():
-        run.finish(document)
+        invocation.finish(document)
     elif not output:
         sys.stdout.buffer.write(document.text.encode(errors="surrogateescape"))
 

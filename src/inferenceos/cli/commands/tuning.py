@@ -35,28 +35,30 @@ def tune(
     fresh
         Search again even if nothing has changed since the last tune.
     """
-    run, settings = current.get(), options.settings(time=time)
+    invocation, settings = current.get(), options.settings(time=time)
     from inferenceos.workflows.tune import tune
 
-    run.finish(tune(settings, run.flags, run.terminal, yes, build_engine, fresh))
+    invocation.finish(
+        tune(settings, invocation.flags, invocation.terminal, yes, build_engine, fresh)
+    )
 
 
 @app.command(group=STEPS)
 def baseline(options: MeasureOptions = MeasureOptions()) -> None:
     """Time the current setup, and store that as its baseline."""
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.baseline import baseline
 
-    run.finish(baseline(settings, run.flags, run.terminal))
+    invocation.finish(baseline(settings, invocation.flags, invocation.terminal))
 
 
 @app.command(group=STEPS)
 def candidates(options: SearchOptions = SearchOptions()) -> None:
     """Rank what a tune would try by benefit, cost and risk. Loads no model."""
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     from inferenceos.workflows.candidates import candidates
 
-    run.finish(candidates(settings, run.flags, run.terminal))
+    invocation.finish(candidates(settings, invocation.flags, invocation.terminal))
 
 
 @app.command(group=STEPS)
@@ -72,13 +74,13 @@ def experiment(
     values
         A card and its value, such as threads=4 or kv_type=q8_0. May be repeated.
     """
-    run, settings = current.get(), options.settings()
+    invocation, settings = current.get(), options.settings()
     if unpaired := next((each for each in values if "=" not in each), None):
         raise BadInput(f"--set takes NAME=VALUE, such as threads=4, and got {unpaired!r}.")
     from inferenceos.workflows.experiment import experiment
 
     changes = dict(each.split("=", 1) for each in values)
-    run.finish(experiment(settings, run.flags, run.terminal, changes))
+    invocation.finish(experiment(settings, invocation.flags, invocation.terminal, changes))
 
 
 @app.command(group=STEPS)
@@ -100,11 +102,11 @@ def optimization_policy(
     time
         A limit for the search.
     """
-    run, settings = current.get(), options.settings(model=model, effort=effort, time=time)
-    run.refuse_flags()
+    invocation, settings = current.get(), options.settings(model=model, effort=effort, time=time)
+    invocation.refuse_flags()
     from inferenceos.workflows.policy_in_force import policy_in_force
 
-    run.finish(policy_in_force(settings, run.terminal))
+    invocation.finish(policy_in_force(settings, invocation.terminal))
 
 
 @app.command(group=UNATTENDED, sort_key=0)
@@ -129,7 +131,7 @@ def optimize(
     force
         Replace that file if it exists.
     """
-    run, settings = current.get(), options.settings(time=time)
+    invocation, settings = current.get(), options.settings(time=time)
     from inferenceos.workflows.optimize import optimize
 
-    run.finish(optimize(settings, run.flags, run.terminal, yes, output, force))
+    invocation.finish(optimize(settings, invocation.flags, invocation.terminal, yes, output, force))

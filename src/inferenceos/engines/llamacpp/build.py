@@ -94,7 +94,7 @@ class LlamaBuild:
         self._files = _program_files(program.resolve())
         self.digest = files_digest(self._files, cache)
         self._probed = self._probe_once(
-            cache / "abilities" / text_digest(self.digest, host.cpu_name())
+            cache / "probes" / text_digest(self.digest, host.cpu_name())
         )
         self.cpu_features = self._probed.cpu_features
 

@@ -77,7 +77,7 @@ def parse_flags(arguments: Sequence[str], known: Mapping[str, Flag], engine: str
         model=last_value(_MODEL_FLAGS),
         context=None if context is None else int(context),
         shares_context=bool(names & SHARED_CONTEXT_FLAGS),
-        limits_slots="--kv-unified-per-slot" in names,
+        caps_slot_context="--kv-unified-per-slot" in names,
     )
 
 

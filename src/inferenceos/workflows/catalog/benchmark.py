@@ -23,7 +23,7 @@ from inferenceos.setup import Setup
 from inferenceos.store import write_report
 from inferenceos.tuning.pilot import PILOT, pace_of
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import search_plan, sized
+from inferenceos.tuning.search import search_plan, sized_workload
 from inferenceos.workflows.catalog.export import accelerator_bytes
 from inferenceos.workflows.job import Job, open_job_at
 
@@ -94,13 +94,14 @@ def _run(
     with job.measuring("catalog") as (runner, _):
         # With no starting setup, every setting is checked against the engine's log.
         runner.start, before = None, our_children()
-        pace = pace_of(runner.trials([setup], PILOT)[0])
+        pace = pace_of(runner.run_together([setup], PILOT)[0])
         seconds = policy_for("quick", "unknown").pass_seconds
         plan = replace(
-            search_plan(job.inputs, sized(job.inputs, pace, seconds), pace, seconds), stress=True
+            search_plan(job.inputs, sized_workload(job.inputs, pace, seconds), pace, seconds),
+            stress=True,
         )
         job.dialogue.status("Timing the profile", _BENCHMARK_LOADS * seconds)
-        trials = [runner.trial(setup, plan) for _ in range(_BENCHMARK_LOADS)]
+        trials = [runner.try_trial(setup, plan) for _ in range(_BENCHMARK_LOADS)]
     if not (sound := [each for each in trials if not each.failure]):
         raise EngineFailure(trials[0].failure)
     replies = [reply for trial in sound for each in trial.replies.values() for reply in each]

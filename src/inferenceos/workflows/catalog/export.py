@@ -50,7 +50,7 @@ def export_profile(
         )
     with open_store(settings.data_dir) as store:
         model, found = find_tuned(settings.setup_request(), store, settings.cache_dir, dialogue)
-    last, saved, setup = found.tune, found.source, found.setup
+    last, saved, setup = found.tune, found.saved_for_engine, found.setup
     if not (confirmed := bool(saved and saved.speedup)):
         dialogue.say(f"No gain was confirmed for this setup, so its method is {documents.KEPT}.")
     if setup.flags:
@@ -62,7 +62,7 @@ def export_profile(
         if saved and not tuned_since and job.inputs.build_of(setup).digest != saved.engine_digest:
             raise BadInput("The engine has changed since that tune. Tune again first.")
         with job.measuring("catalog") as (runner, _):
-            (trial,) = runner.trials([setup], replace(PILOT, stress=True))
+            (trial,) = runner.run_together([setup], replace(PILOT, stress=True))
         companion = _companion(trial, settings)
         entry = _Entry(job, trial, companion, review, Path(last.workload).stem, confirmed)
         profile = entry.profile(model_id, codec.digest_of_bytes(text.encode()))

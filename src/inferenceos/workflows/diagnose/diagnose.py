@@ -195,8 +195,8 @@ def _summary(evidence: Evidence, primary: Finding | None) -> str:
     where = "in the normal range" if gap >= SIGNIFICANT_COST else "near its bandwidth limit"
     which = " after a short prompt" if evidence.short_speeds else ""
     return (
-        f"No fault was found. Generation{which}, at {speed / ceiling:.0%} of the ceiling, is {where}. "
-        "Speculative decoding can exceed that ceiling, and `inferenceos tune` tries it."
+        f"No fault was found. Generation{which}, at {speed / ceiling:.0%} of the ceiling, is "
+        f"{where}. Speculative decoding can exceed that ceiling, and `inferenceos tune` tries it."
     )
 
 

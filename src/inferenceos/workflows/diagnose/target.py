@@ -15,7 +15,7 @@ from inferenceos.diagnosis.evidence import Evidence, ModelFacts
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build, Endpoint
 from inferenceos.engines.attach import Attached, attach
-from inferenceos.engines.installed import missing_features, open_build
+from inferenceos.engines.installed import looks_like_engine, missing_features, open_build
 from inferenceos.errors import BadInput, InferenceOSError, Unsupported
 from inferenceos.machine import describe_machine, throughput
 from inferenceos.machine.usage import family
@@ -200,8 +200,8 @@ class RunningServer(DiagnosisTarget):
         # Reading a build's capabilities runs it, which is safe only for the user's own process.
         if process.username() != psutil.Process().username() or self.server.model_name:
             raise Unsupported("not ours to run")
-        if "llama" not in Path(process.exe()).name:
-            raise Unsupported("not a llama-server")
+        if not looks_like_engine(Path(process.exe())):
+            raise Unsupported("not an engine")
         build: Build = open_build(process.exe(), self.settings.cache_dir)
         self.flags = build.without_server_flags(
             list(map(self._resolve_path, process.cmdline()[1:]))

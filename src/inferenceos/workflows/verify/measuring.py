@@ -18,7 +18,7 @@ from inferenceos.engines.process import supervised
 from inferenceos.errors import BadInput
 from inferenceos.machine.readings import Reading, read_idle
 from inferenceos.machine.usage import Usage, watching
-from inferenceos.measure.trial import check_cache
+from inferenceos.measure.trial import CacheMatch, check_cache
 from inferenceos.measure.validity import NoiseCheck
 from inferenceos.models.memory import kv_heads
 from inferenceos.setup import ENGINE, Setup, Value
@@ -41,7 +41,8 @@ def memory(environment: CheckEnvironment) -> Iterator[Proof]:
     check = check_cache(model, loaded)
     ours, theirs = size_text(check.predicted_bytes), size_text(check.reported_bytes)
     yield real(
-        f"The KV cache was predicted at {ours}, and takes {theirs}", check.verdict == "match"
+        f"The KV cache was predicted at {ours}, and takes {theirs}",
+        check.verdict == CacheMatch.MATCH,
     )
     heads = model.number("attention.head_count")
     shares_heads = max(kv_heads(model)) < heads
