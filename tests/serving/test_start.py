@@ -115,7 +115,7 @@ def test_other_weights_under_the_same_name_do_not_get_the_tuned_setup(standin, t
     os.utime(tiny, ns=(before.st_atime_ns, before.st_mtime_ns))
     ready, user = served(options)
     assert ready.setup.settings == ()
-    assert user.was_told("other weights")
+    assert user.was_told("have changed since the tune")
 
 
 def test_a_moved_model_is_recognised_and_hashed_only_once(standin, tiny, tmp_path, monkeypatch):

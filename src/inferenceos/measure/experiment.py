@@ -30,8 +30,9 @@ from inferenceos.setup import Setup
 from inferenceos.units import GIB
 
 # A request class counts as slower if its estimated speed-up is below this.
-CLASS_LOSS = 0.95
-# A class is proven slower when we are 95% sure that it lost over 1%, the timing's resolution.
+MIN_CLASS_GAIN = 0.95
+# A class is proven slower if it lost over 1% with 95% confidence. The timings cannot resolve a
+# smaller loss.
 _SLOWER_RISK, _RESOLUTION = 0.05, 0.99
 # Both setups are loaded at once only if this much memory stays free.
 _SPARE_BYTES = 2 * GIB
@@ -97,7 +98,7 @@ class Experiment:
 
     @property
     def _rounds(self) -> int:
-        """The rounds of requests in a block: several, if requests are quicker than a load."""
+        """The number of rounds in a block. Quick requests get several, to justify the loads."""
         wanted = max(_ENOUGH_BLOCK_SECONDS, self.load_seconds) / self.pass_seconds
         return max(1, min(8, math.floor(wanted + 0.5)))
 
@@ -178,7 +179,7 @@ def conclude(
     }
     class_gains = {name: interval(each, _SLOWER_RISK) for name, each in class_ratios.items()}
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
-    maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < CLASS_LOSS]
+    maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < MIN_CLASS_GAIN]
     decision = decide(ratios, minimum)
     if decision is None and proven_slower and veto_is_final:
         decision = "retained", interval(ratios, LOOKS[len(blocks)])

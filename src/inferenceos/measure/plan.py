@@ -19,7 +19,9 @@ class Plan:
     primers: Mapping[str, Chat] = field(default_factory=dict)
     """For each class, an untimed request that is sent first to fill the prompt cache."""
     batch_sizes: tuple[int, ...] = ()
+    """The batch sizes at which to time one forward pass, after the requests."""
     transcribe: bool = False
+    """Whether to keep the token ids of the prompts and answers, to simulate speculation."""
     limits: Mapping[str, float] = field(default_factory=dict)
     """For each class, a request timeout in seconds. A setup that exceeds it is clearly slower."""
     load_limit: float | None = None

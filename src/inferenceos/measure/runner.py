@@ -55,7 +55,7 @@ class TrialRunner:
     journal: Journal
     dialogue: Dialogue
     start: Setup | None = None
-    """The user's own setup, which is measured as it is even if the engine ignores some of it."""
+    """The starting setup. A trial does not fail if the engine ignores one of its values."""
     loads: int = 0
     retries: int = 0
     timed_seconds: float = 0.0
@@ -167,6 +167,7 @@ class TrialRunner:
     def _take_turns(
         self, servers: Sequence[Server], meters: Sequence[PowerMeter], plan: Plan
     ) -> list[dict[str, list[Reply]]]:
+        """Send each round to one server at a time, and reverse their order after every round."""
         replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
         order = list(zip(servers, replies, meters, strict=True))
         for name, rounds in plan.rounds.items():

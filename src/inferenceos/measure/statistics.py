@@ -11,9 +11,9 @@ from inferenceos.record import Record
 Outcome = Literal["improved", "retained", "inconclusive"]
 
 MINIMUM_GAIN = 1.05
-# A "look" is a test for a verdict. This maps the number of blocks at each look to its chance of a
-# false "improved", and those chances add up to 1%. The numbers are even, so that each setup has run
-# first equally often.
+# A "look" is one significance test of the blocks so far. Each key is the number of blocks at a
+# look, and its value is that test's significance level. The levels add up to a 1% chance of a false
+# "improved". The keys are even, so that each setup has run first equally often.
 LOOKS = {4: 0.004, 6: 0.002, 8: 0.002, 10: 0.002}
 # Stopping early can miss a gain but never report a false one, so it needs less certainty.
 _GIVE_UP_RISK = 0.1
@@ -66,6 +66,7 @@ def decide(
     gain = interval(ratios, LOOKS[len(ratios)])
     if gain.low > 1 and gain.estimate >= minimum:
         return "improved", gain
+    # At the first look, any estimated gain is enough to go on. Later it must reach `minimum`.
     gain_to_continue = 1 if len(ratios) == min(LOOKS) else minimum
     if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < gain_to_continue:
         return "retained", gain
@@ -75,5 +76,8 @@ def decide(
 
 
 def weighted_mean(values: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    """Return the weighted geometric mean, so that a class with longer requests counts no more."""
+    """Return the weighted geometric mean.
+
+    With a geometric mean, a class's influence depends on its weight and not on its request time.
+    """
     return math.exp(fmean([math.log(v) for v in values.values()], [weights[k] for k in values]))

@@ -90,7 +90,7 @@ class CostModel:
 def batch_overhead_tokens(curve: Curve, speeds: ClassSpeeds, micro_batch: int) -> float:
     """Estimate the fixed cost of a forward pass, as the number of tokens that take as long.
 
-    It compares the curve's largest batch, which is still small, with the longest prompt's prefill.
+    It compares two timings: a small batch (the curve's largest) and the longest prompt's prefill.
     """
     longest = max(speeds.values(), key=lambda each: each.prefill_tokens)
     large, small = min(micro_batch, longest.prefill_tokens), max(curve.seconds, default=0)
@@ -101,7 +101,7 @@ def batch_overhead_tokens(curve: Curve, speeds: ClassSpeeds, micro_batch: int) -
         return curve(1) / (curve(small) / small)
     passes = -(-longest.prefill_tokens // micro_batch)
     # Solve these two equations for the cost per token:
-    #   time to first token = passes * fixed + read * per_token
+    #   time to first token = passes * fixed + prefill_tokens * per_token
     #   curve(small) = fixed + small * per_token
     extra_seconds = longest.first_token_seconds - passes * curve(small)
     per_token = extra_seconds / (longest.prefill_tokens - passes * small)

@@ -84,8 +84,8 @@ class _Map(Drafter):
         super().__init__(lookup, text)
         self._length_limits: dict[Tokens, int] = {}
         self._key: Tokens = ()
-        # The engine assumes that each prompt continues the previous one, and does not index that
-        # length again. In steady use it therefore indexes little but the answer.
+        # The engine assumes that each prompt continues the previous one, so it skips as many tokens
+        # as it indexed before. After a few requests it therefore indexes little besides the answer.
         self._first_indexed = text.prompt_length - self.match - self.length
 
     def draft(self, known: int) -> Tokens:
@@ -139,7 +139,10 @@ class _Mod(Drafter):
 
 
 class _Cache(Drafter):
-    """Drafts the commonest successor of the longest n-gram that the prompt has often enough."""
+    """Drafts the token that most often follows the last n-gram in the prompt.
+
+    It uses the longest n-gram that meets the limits in `_EVIDENCE`.
+    """
 
     _LENGTH = 8
     # Each entry holds an n-gram size, its minimum count, and the successor's minimum share.

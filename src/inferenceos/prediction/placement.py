@@ -17,8 +17,8 @@ from inferenceos.prediction.cost import ClassSpeeds
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
 
-# These constants replace what one load cannot measure. They only rank candidates, which trials then
-# measure.
+# These constants stand in for figures that one load of the model cannot measure. They are used only
+# to rank the candidates, which are then timed.
 _DEVICE_OVER_HOST = 10.0  # The ratio of GPU to host memory bandwidth.
 _PINNED_OVER_PAGED = 3.0  # How much faster pinned host memory is copied to the GPU.
 # The decode cost of a byte of KV cache on the host, relative to a byte of weights there, from runs
@@ -66,7 +66,7 @@ class Memory:
         return Layout.of(self.model)
 
     def by_layer(self, setup: Setup) -> list[int]:
-        """Return the GPU bytes of weights and KV cache for each block, and then the output."""
+        """Return the GPU bytes of weights and KV cache for each layer, with the output last."""
         placed, first = self.layout.on_device(setup), self.layout.first_gpu_layer(setup)
         keeps_cache = setup.get("cache_on_gpu") is not False
         caches = cache_by_layer(self.model, setup)
@@ -145,7 +145,11 @@ class SpeedModel:
         return experts * model.active_expert_share + on_host - experts, on_host
 
     def _host_weights(self, setup: Setup) -> tuple[float, float]:
-        """Return the host weight bytes that decode reads per token, and that prefill copies."""
+        """Return two sizes, in bytes, of the weights that stay in host memory.
+
+        The first is what decode reads for each token. The second is what prefill copies to the GPU
+        for each ubatch.
+        """
         whole, placed = self.memory.layout, self.memory.layout.on_device(setup)
         experts = sum(
             a.experts - b.experts for a, b in zip(whole.layers, placed.layers, strict=True)
@@ -157,7 +161,7 @@ class SpeedModel:
     def _decode_cost(
         self, setup: Setup, host_weights: float, cache: float, host_share: float
     ) -> float:
-        """Return the cost of decoding one token, in the equivalent of bytes read on the host."""
+        """Return one token's decode time, as the bytes that the host could read in that time."""
         cost = (
             _GPU_LAYER_HOST_CACHE_COST
             if setup.get("cache_on_gpu") is False

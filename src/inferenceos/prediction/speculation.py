@@ -15,9 +15,11 @@ from inferenceos.prediction.cost import ClassSpeeds, Curve, Objective, worst_cla
 from inferenceos.prediction.drafters import Text, drafter_for
 from inferenceos.setup import Setup, Value
 
-# Each n-gram method and a draft model must add this much gain, so the simpler setup wins a tie.
+# In the ranking, a gain is divided by the first of these for each n-gram method, and by the second
+# for a draft model, so that the simpler setup wins a tie.
 _METHOD_PENALTY, _DRAFT_PENALTY = 1.01, 1.03
-_PASSES_WITHOUT_GRAPH = 3  # After a change of batch size, on a GPU.
+# After the batch size changes, a GPU runs this many forward passes without its captured graph.
+_PASSES_WITHOUT_GRAPH = 3
 _CURVE_DEPTH = 300  # The mean context length at which the batch curve is measured.
 
 
@@ -67,9 +69,10 @@ class Speculation:
 
     @property
     def assumed_rejections(self) -> dict[int, float]:
-        """The rejected drafts to assume for each class, by batch size, beyond those replayed.
+        """The number of extra rejected drafts to assume in each class, keyed by batch size.
 
-        A 3-token match is assumed to be false once, and each further token halves that.
+        They are added to those that the replay found. A method that matches 3 tokens is assumed to
+        make one wrong draft, and each further token of the match halves that number.
         """
         found = lookups(self.changes["ngram"]) if "ngram" in self.changes else []
         return {each.length + 1: min(1.0, 0.5 ** (each.match - 3)) for each in found}
@@ -128,8 +131,8 @@ def _replay(
                 drafter.learn(accepted)
                 break
         if drafting and not drafted and room > 0:
-            # After a wrong guess, a real draft model continues from its own text. Its confidences
-            # along the baseline's text approximate that.
+            # After a wrong guess, a real draft model continues from its own tokens. That was not
+            # recorded, so its confidences on the baseline's tokens are used instead.
             ahead = guesses[known - text.prompt_length :][: min(drafting.length or 3, room)]
             drafted = _leading_true_count(
                 guess.confidence >= (drafting.confidence or 0) for guess in ahead
@@ -156,7 +159,8 @@ class PassCost:
     output_share: float
     """The output layer's share of the weights.
 
-    The curve computes logits for one token a pass, but verification computes them for all.
+    The passes timed for the curve compute logits only for the last token of a batch. Verifying a
+    draft computes them for every token.
     """
     on_cpu: bool
 
@@ -165,7 +169,7 @@ class PassCost:
     ) -> ClassSpeeds:
         """Predict each class's speeds with speculation, from its `plain` speeds without it.
 
-        `pessimistic` adds the cost of rejected drafts that so few answers may not have shown.
+        `pessimistic` adds the cost of rejected drafts that a replay of so few answers may miss.
         """
         shallow = min(
             filter(None, (self.curve(1), *(each.token_seconds for each in plain.values())))
@@ -189,15 +193,16 @@ class PassCost:
         if not tally.tokens:
             return plain
         one_token_seconds = self.curve(1)
-        # On a CPU, each verified token also pays for attention over a context longer than the
-        # curve's. At a similar length the difference is only noise, which must not be multiplied.
+        # The curve was measured at a short context. On a CPU, a longer context adds attention time
+        # to each verified token. That time is estimated as the extra decode time per token. Near
+        # the curve's context length this extra is only noise, so its weight falls to 0 there.
         depth_weight = min(1.0, max(0.0, plain.depth / _CURVE_DEPTH - 1)) if self.on_cpu else 0.0
         attention_seconds = depth_weight * max(
             0.0, plain.token_seconds - (shallow_seconds or one_token_seconds)
         )
-        # A GPU replays a captured graph while the batch size stays the same. The curve keeps
-        # changing the size, so it shows the cost without the graph. Each draft loses the graph for
-        # a few passes.
+        # A GPU replays a captured graph while the batch size stays the same. The curve is measured
+        # with a changing batch size, so it gives the time without the graph. Verifying a draft also
+        # changes the batch size, so the next few passes run without the graph.
         graph_seconds = (
             0.0
             if self.on_cpu
@@ -232,7 +237,7 @@ class Forecast(NamedTuple):
     speculation: Speculation
     speeds: ClassSpeeds
     gain: float
-    worst: float
+    worst_class_gain: float
     """The pessimistic gain of the class that gains least."""
 
 

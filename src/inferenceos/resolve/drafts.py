@@ -16,6 +16,6 @@ def usable_drafts(model: Model, named: Model | None, cache: Path) -> list[Model]
         return list(itertools.islice(drafts_for(model, cache), _MAX_DRAFTS))
     if method_of(named) == "draft-simple" and not model.shares_tokenizer(named):
         raise BadInput(
-            f"{named.path} has another tokenizer than the model, so it cannot draft for it."
+            f"{named.path} cannot be the draft model: its tokenizer differs from the main model's."
         )
     return [named]

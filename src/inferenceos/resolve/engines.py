@@ -25,9 +25,12 @@ def usable_builds(
     dialogue: Dialogue,
     last_used: str | None,
     has_flags: bool,
-    ollama_will_do: bool,
+    ollama_is_enough: bool,
 ) -> list[Build]:
-    """Return the engines named by --engine, else those here. Install one if none will do."""
+    """Return the engines that --engine names, or else the installed ones.
+
+    If no installed engine is suitable, llama.cpp is installed.
+    """
     cache = sources.cache_dir
     if names:
         return distinct([open_build(name, cache) for name in names])
@@ -35,7 +38,7 @@ def usable_builds(
     if last_used:
         with contextlib.suppress(BadInput):
             builds = distinct([open_build(last_used, cache), *builds])
-    if not builds and ollama_will_do:
+    if not builds and ollama_is_enough:
         builds = modelfile_builds(cache)[:1]
     if any(build.capabilities.takes_flags or not has_flags for build in builds):
         return builds

@@ -41,12 +41,14 @@ def read_request(
     # The model comes first, so that a bad file is refused before any engine is installed.
     named = find_model(request.model, cache, dialogue) if request.model else None
     arguments = [*request.flags, *(["--rpc", request.rpc] if request.rpc else [])]
-    # Flags are meant for the user's usual engine, which the last tune may not have started from.
+    # The last tune's engine is reused only if no flags are given. Flags are written for the user's
+    # usual engine, which may be another one.
     last_engine = last_tune.start.engine if last_tune and not request.flags else None
-    # Only flags and tunes need llama.cpp for an Ollama model, so nothing else installs it.
-    ollama_will_do = bool(named and named.manifest and not tuning)
+    # Ollama alone can run one of its own models. For such a model, llama.cpp is installed only for
+    # a tune, or if the user gives flags.
+    ollama_is_enough = bool(named and named.manifest and not tuning)
     builds = usable_builds(
-        request.engines, sources, dialogue, last_engine, bool(arguments), ollama_will_do
+        request.engines, sources, dialogue, last_engine, bool(arguments), ollama_is_enough
     )
     if arguments or not request.engines:
         builds.sort(key=lambda build: not build.capabilities.takes_flags)
@@ -78,4 +80,4 @@ def default_model(tune: Subject | None, cache: Path, dialogue: Dialogue) -> Mode
     if moved := find_by_digest(tune.model_digest, tune.model_file_bytes, path, cache):
         dialogue.say(f"The tuned model has moved to {moved.path}.")
         return moved
-    raise BadInput(f"The tuned model is no longer at {path}. Give its new place with --model.")
+    raise BadInput(f"The tuned model is no longer at {path}. Give its new path with --model.")

@@ -73,9 +73,10 @@ def starting_point(
 def _earlier_setup_with_context(
     given: Given, store: Store, digest: str, workload: str
 ) -> InUse | None:
-    """Return the setup in use, if its context is the one to use again.
+    """Return the setup in use if this command should reuse its context size, or else None.
 
-    A tune with no flags keeps the user's earlier flags, and so also the context that they set.
+    A tune with no flags keeps the user's earlier flags, so it also keeps the context size that
+    those flags set.
     """
     request = given.request
     found = None if request.flags else setup_in_use(store, digest, request.context, workload)
@@ -92,7 +93,8 @@ def _context(
         source = earlier.tune.context_source or "option"
         return Context(earlier.tune.context, "option" if request.context else source)
     if last_tune and not (request.context or request.flags or model.manifest):
-        # This workload was never tuned, but it was probably recorded at the last tune's context.
+        # No tune exists for this workload. Its prompts were probably recorded at the last tune's
+        # context size, so use that size.
         return Context(
             model.context_for(min(last_tune.context, model.context_limit or 0)), "option"
         )

@@ -26,7 +26,10 @@ def runnable_setup(
     cache: Path,
     dialogue: Dialogue,
 ) -> tuple[Setup, list[Build]]:
-    """Return the part of the setup that can run now, and the builds, starting with its own."""
+    """Return the part of the setup that can run now, and the usable builds.
+
+    The build that the returned setup runs on comes first.
+    """
     setups_builds = [build for build in builds if build.program == setup.engine]
     if not setups_builds and not named_engines:
         with contextlib.suppress(BadInput):

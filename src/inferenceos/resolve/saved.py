@@ -56,6 +56,8 @@ def setup_in_use(
         return None
     saved = store.saved(digest, tune.context, tune.workload, assumed_power_source())
     start = tune.start
+    # New flags were written for the latest tune's engine, so a setup that was saved for another
+    # engine is not used with them.
     if not saved or (saved.setup.flags != start.flags and saved.setup.engine != start.engine):
         return InUse(tune, saved, start)
     setup = saved.setup.with_flags(start.flags).changed({"gpu": start.get("gpu")})
@@ -72,8 +74,8 @@ def setup_for_model(
 ) -> InUse | None:
     """Return the setup in use for the model, or None if no tune matches.
 
-    If the user chose no context, an Ollama model needs a tune at the context that Ollama now gives
-    it.
+    For an Ollama model whose context size the user did not choose, a tune matches only if it ran at
+    the size that Ollama gives the model now.
     """
     # Hashing is slow, so first check whether any tuned model had this file size.
     if not store.knows_size(model.path.stat().st_size):

@@ -83,15 +83,15 @@ def _explain_choice(
     elif in_use:
         dialogue.say(
             f"The last tune, for {in_use.tune.workload}, saved nothing; serving the setup that it "
-            "kept."
+            "started from."
         )
     elif store.was_tuned_at(model.path) and not store.latest_tune(weights_digest(model, cache)):
         dialogue.say(
-            f"{model.path} holds other weights than those that were tuned, so the saved setup is "
+            f"The weights in {model.path} have changed since the tune, so the saved setup is "
             "not used. Serving the engine's defaults; `inferenceos tune` tunes the new weights."
         )
     else:
-        dialogue.say("No setup is saved for this, so it is served untuned. Try `inferenceos tune`.")
+        dialogue.say("No saved setup matches; serving the model untuned. Try `inferenceos tune`.")
 
 
 def _with_given_flags(setup: Setup, given: Given, build: Build) -> Setup:

@@ -86,7 +86,10 @@ def ollama_context(model: Model, builds: Sequence[Build], cache: Path) -> int:
 
 
 def users_setup(given: Given, context: int, timeouts: Timeouts | None, dialogue: Dialogue) -> Setup:
-    """Return the engine's defaults, changed by the user's environment variables, then flags."""
+    """Return the engine's defaults with the user's environment variables and flags applied.
+
+    A flag overrides a variable.
+    """
     setup = Setup(engine=given.builds[0].program, context=context, flags=given.flags.others)
     if values := _values_of_variables(given, context, timeouts):
         dialogue.say(f"Your engine's environment variables set {changes_text(values)}.")
@@ -105,7 +108,10 @@ def _values_of_variables(given: Given, context: int, timeouts: Timeouts | None) 
 
 
 def _load_and_inspect(build: Build, launch: Launch, timeouts: Timeouts) -> Loaded:
-    """Return what the engine reports after a load. A failure is left to the first trial."""
+    """Load the model, and return what the engine reports.
+
+    If the load fails, the report is empty. The first trial then reports the failure.
+    """
     with contextlib.suppress(EngineFailure), build.serve(launch, timeouts) as server:
         return server.loaded
     return Loaded()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from inferenceos.cards import Risk, card_named, supported_part
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.experiment import CLASS_LOSS, Comparison, Experiment
+from inferenceos.measure.experiment import MIN_CLASS_GAIN, Comparison, Experiment
 from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
@@ -55,7 +55,7 @@ class Confirmer:
         )
 
     def seconds(self, setup: Setup) -> float:
-        """Estimate how long confirmation takes if the fewest blocks are enough to decide."""
+        """Estimate how long confirmation takes if it reaches a verdict at its first test."""
         block_seconds = self.experiment(pace_of(self.baseline_pilot)).block_seconds
         if self._defaults_differ(setup):
             block_seconds += self.experiment(self.search_result.pace).block_seconds
@@ -81,7 +81,10 @@ class Confirmer:
         return Gate(self.runner, baseline, pace_of(self.baseline_pilot), self.inputs.identity)
 
     def _defaults_differ(self, setup: Setup) -> bool:
-        """Return whether the engine's defaults are a third setup, which must also be beaten."""
+        """Return whether the engine's defaults differ from both the setup and the baseline.
+
+        If they do, the setup must beat them too.
+        """
         return self.inputs.defaults_of(setup) not in (setup, self.baseline_pilot.setup)
 
     def verdict(self, setup: Setup) -> Verdict:
@@ -195,7 +198,7 @@ class Confirmer:
                     cost.figures(plain, tally_of_counters(replies, setup)).seconds
                     for replies, setup in ((old, comparison.before), (new, comparison.after))
                 )
-                if old_seconds / new_seconds * self.search_result.race_gain < CLASS_LOSS:
+                if old_seconds / new_seconds * self.search_result.race_gain < MIN_CLASS_GAIN:
                     trade_offs.append(
                         f"{name} requests take {new_seconds / old_seconds - 1:.0%} longer than "
                         f"with {against} (predicted from the engine's draft counters)"
@@ -236,8 +239,8 @@ class Confirmer:
             elif verdict.comparison and not _is_fast_but_vetoed(
                 verdict.outcome, verdict.comparison
             ):
-                # The timing gave a clear answer, so stop. Testing further finalists after a "no"
-                # would add to the chance of a false positive.
+                # The timing has decided, so stop. If it showed no gain, testing more finalists
+                # would raise the chance of a false positive.
                 queue = []
             verdicts.append(verdict)
             if verdict.outcome != "improved":
@@ -264,7 +267,7 @@ def no_effect_reason(idle_cards: Sequence[str]) -> str:
 
 
 def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
-    """Return the cards that had no effect in a setup that was faster all the same."""
+    """Return the changed cards that had no effect, if the setup was confirmed as faster."""
     comparison = verdict.comparison
     return comparison.idle_cards if comparison and comparison.outcome == "improved" else ()
 

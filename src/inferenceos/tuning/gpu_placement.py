@@ -77,8 +77,9 @@ class GpuPlacer:
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
                     gain = objective.seconds(speeds) / objective.seconds(speed_model.predict(setup))
                     gains[setup] = gain
-        # Keep only the best setup of each kind. The cost model is most likely to be wrong about the
-        # differences between kinds, so those are the ones worth measuring.
+        # Group the setups by what they move to the CPU, their KV cache type and the cache's place,
+        # and keep the best of each group. The cost model is most likely to be wrong about the
+        # differences between groups, so those are worth measuring.
         best: dict[object, Setup] = {}
         for setup in sorted(
             gains, key=lambda each: _PENALTY_PER_SETTING ** len(each.settings) / gains[each]
@@ -126,13 +127,13 @@ class GpuPlacer:
         return [all_on_gpu, *(setup.changed({card_id: count}) for count in counts)]
 
     def _offload_card_of(self, setup: Setup) -> str:
-        """Return the id of the card with which to move more or less of this setup to the GPU."""
+        """Return the id of the card that controls how much of this setup is on the GPU."""
         if self.memory.layout.first_gpu_layer(setup):
             return "gpu_layers"
         return "cpu_experts" if self.memory.model.number("expert_count") > 1 else "cpu_ffn"
 
     def _largest_that_fits(self, room_bytes: int, setup: Setup, card_id: str) -> Setup | None:
-        """Return the step with the most on the GPU that fits in `room_bytes`, if any does."""
+        """Set the card to put the most on the GPU within `room_bytes`, or return None."""
         steps = self._offload_steps(setup, card_id)
         index = bisect_left(
             steps, True, key=lambda step: self.memory.device_bytes(step) <= room_bytes
@@ -140,15 +141,16 @@ class GpuPlacer:
         return steps[index] if index < len(steps) else None
 
     def _usable_bytes(self, setup: Setup, free_bytes: Sequence[int]) -> int:
-        """Total the free memory of the GPUs, less the reserve and scratch memory on each."""
+        """Return the GPUs' total free memory, less the reserve and scratch memory on each."""
         margin = self.reserve_bytes + growth_bytes(self.memory.model, setup)
         return sum(free - margin for free in free_bytes)
 
     def _compute_bytes(self, setup: Setup, situation: Situation) -> int:
         """Estimate the GPU memory that the setup needs besides its weights and KV cache.
 
-        This is the measured load's draft and compute buffers. Compute buffers grow with the ubatch
-        size, so they are adjusted by the engine's estimates, or else scaled.
+        It starts from the draft and compute buffers of the setup that was measured. Compute buffers
+        grow with the ubatch size. The engine's estimates give that growth, and without them the
+        buffers are scaled in proportion to the ubatch size.
         """
         loaded = situation.loaded
         compute = loaded.size_of("compute", on_host=False)

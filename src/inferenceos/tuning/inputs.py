@@ -68,6 +68,7 @@ class TuneInputs:
         options = self.options
         cpu_alone_gain = 1.0
         if token_seconds and loaded.device_bytes:
+            # Estimate how many times as fast decode would be on the CPU alone.
             cpu_bytes_per_token = _CPU_DECODE_OVERHEAD * self.model.bytes_per_token
             cpu_alone_gain = token_seconds * self.bandwidth / cpu_bytes_per_token
         return Situation(

@@ -52,7 +52,7 @@ def _possible_offers(
     card: Card, situation: Situation, skipped: Collection[str]
 ) -> tuple[list[OfferedChange], str]:
     """Return the offers that can be applied, and a reason to show if there are none."""
-    changes, obstacle = [], "it already has its best-known value"
+    changes, obstacle = [], "it has no better value to try"
     for offer in card.offers(situation):
         try:
             setup = applied(situation, {**offer.together, card.id: offer.value})
@@ -86,7 +86,7 @@ def applied(situation: Situation, changes: Changes) -> Setup:
 
 
 def _users_flag_for(card: Card, situation: Situation) -> str | None:
-    """Return a flag of the user's that belongs to the card, but that it could not parse.
+    """Return a user's flag that belongs to the card but whose value the card could not parse.
 
     Such a flag is passed on as written, so the card must not set it again.
     """

@@ -20,7 +20,8 @@ PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can show only a large difference. Smaller ones are left to the race.
 _MIN_PREDICTED_GAIN, _LARGE_GAIN = 2.0, 1.4
 # On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
-# prefill several times as fast. A device that decodes very slowly gets no such correction.
+# prefill several times as fast. The pilot's prefill speed is therefore multiplied by this factor,
+# unless decode is slower than this many tokens a second.
 _GPU_PREFILL_FACTOR, _MIN_GPU_TOKENS_PER_SECOND = 4, 5
 _LOW_MEMORY_SETTINGS = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
@@ -28,7 +29,7 @@ _LOW_MEMORY_SETTINGS = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 def pilot_seconds(trial: Trial) -> float:
     """Return the pilot request's time, extrapolated to its full number of tokens.
 
-    Not every engine can be made to ignore the end-of-sequence token.
+    The answer may have ended early, since not every engine can ignore the end-of-sequence token.
     """
     (reply,) = trial.replies["pilot"]
     return reply.seconds + (_REQUEST.max_tokens - reply.tokens) * (reply.token_seconds or 0)
@@ -130,7 +131,8 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
         elif gain > 1 / _LARGE_GAIN and _tunable_card_count(inputs, setup) > _tunable_card_count(
             inputs, best.setup
         ):
-            # This engine has more settings to tune. Confirmation still checks the final result.
+            # This engine is not much slower and has more settings to tune, so the search moves to
+            # it. Confirmation still checks the final result.
             outcome = StepOutcome.KEPT
         elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE

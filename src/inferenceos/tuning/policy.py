@@ -18,7 +18,9 @@ class _Level(NamedTuple):
     """The limit is raised to allow this many trials of a slow model, up to `max_seconds`."""
     max_seconds: float
     min_predicted_gain: float
+    """The smallest predicted gain that is worth a trial, as a fraction: 0.08 is 8%."""
     pass_seconds: float
+    """Requests are shortened until one of each class takes about this long in total."""
     speculation_trials: int
 
 

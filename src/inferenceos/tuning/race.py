@@ -12,7 +12,7 @@ from typing import NamedTuple
 from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import EngineFailure, Unsupported
 from inferenceos.measure.effect import had_no_effect
-from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.experiment import MIN_CLASS_GAIN
 from inferenceos.measure.pairing import require_same_requests, reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
@@ -30,10 +30,12 @@ from inferenceos.tuning.search_log import SearchLog
 _MIN_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
 _CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
 _ALMOST_AS_FAST = 0.99
-_TIE = 1 / _MIN_GAIN
-_RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times its own.
+_TIE_WITH_DEFAULTS = (
+    1 / _MIN_GAIN
+)  # A setup that wins ties needs only this gain, which is a slight loss.
+_RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times the measured.
 _COST_MODEL_MARGIN = 1.1  # The cost model may underestimate a placement by this factor.
-_ASSUMED_GAIN = 1.1  # This ranks a candidate that has no prediction.
+_ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.
 # A request is abandoned at this multiple of the leader's time, plus a margin for brief stalls.
 _TIMEOUT_FACTOR, _TIMEOUT_MARGIN_SECONDS = 1.8, 0.5
 
@@ -90,7 +92,8 @@ class Race:
             self.costs.objective,
         )
         self.search_log.skip_all(passed_over)
-        # `first` may have used other requests, but is enough to tell if there is anything to try.
+        # `first` may not have sent the race's requests. It is still enough to tell whether there is
+        # anything to try, before time is spent on timing the baseline again.
         if not (placements or self._next_candidate()) or not self._has_time_for(
             2, first.seconds / 3
         ):
@@ -110,15 +113,16 @@ class Race:
         undo_changes: list[Changes] = []
         while self._has_time_for(1) and (candidate := self._next_candidate()):
             before = self.best
-            # If the setup changes at all, confirmation requires it to beat the defaults. So the
-            # defaults win a tie with a changed setup.
+            # Confirmation requires any new setup to beat the engine's defaults. So once the leader
+            # differs from the starting setup, the defaults need only tie with it.
             simpler = (
                 candidate.setup == self.inputs.defaults_of(before) and before != self.inputs.start
             )
-            if self._try_candidate(candidate, _TIE if simpler else required_gain):
+            if self._try_candidate(candidate, _TIE_WITH_DEFAULTS if simpler else required_gain):
                 undo_changes.append(before.changes_from(self.best))
         self._log_what_was_not_tried()
-        # A later change may have made an earlier one unnecessary, so try without each of them.
+        # A later change may have made an earlier one unnecessary. Try the leader without each
+        # earlier change that had replaced a default.
         for undo in undo_changes[:-1]:
             if self._has_time_for(1) and all(value is None for value in undo.values()):
                 self._try_candidate(
@@ -179,7 +183,8 @@ class Race:
             else:
                 best_gain = max(predicted - 1, 0)
                 passed_over.setdefault(card.id, f"predicted to gain {best_gain:.0%} at most")
-        # Steps with no prediction, such as the pilot's, are repeated only if they were too close.
+        # A change that was tried with no prediction, as in the pilot trials, is tried again only if
+        # its result was too close to call.
         settled = {
             changes_text(step.changes)
             for step in self.search_log.steps
@@ -195,6 +200,7 @@ class Race:
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Candidate]:
         """Yield the complete setups to try: a reviewed profile, the defaults and the user's own."""
+        # The first two are tried only while the race has kept no change, so its gain is still 1.
         if self.gain == 1 and (reviewed := self.hints.reviewed):
             yield _Candidate(without_speculation(reviewed), "a reviewed profile", reviewed=True)
         if self.gain == 1:
@@ -259,7 +265,7 @@ class Race:
         return True
 
     def _allow_retries(self, changes: Changes) -> None:
-        """Allow rejected changes another trial if they depend on a card that just changed."""
+        """Let a rejected change be tried again if it depends on a card that just changed."""
         for step in self.search_log.steps:
             depends_on = {
                 each for card_id in step.changes for each in card_named(card_id).recheck_after
@@ -296,11 +302,11 @@ class Race:
         )
         if gain < required_gain:
             return _Judgement(
-                gain, StepOutcome.SLOWER if gain < CLASS_LOSS else StepOutcome.NO_GAIN
+                gain, StepOutcome.SLOWER if gain < MIN_CLASS_GAIN else StepOutcome.NO_GAIN
             )
         if had_no_effect(self.leader_trials[0], trials[0]):
             return _Judgement(gain, StepOutcome.NO_EFFECT)
-        if worst_gain < CLASS_LOSS:
+        if worst_gain < MIN_CLASS_GAIN:
             return _Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
         return _Judgement(gain, StepOutcome.KEPT)
 

@@ -1,4 +1,4 @@
-"""Searches from a baseline to a few finalists.
+"""Searches for setups that are faster than the baseline, and returns a few finalists.
 
 The search times the workload, simulates speculative decoding, races the other changes, and then
 tries the best speculation settings on the race's winner.
@@ -48,11 +48,13 @@ _WORTH_A_TRADE_OFF = 1.15
 @dataclass(frozen=True)
 class SearchResult:
     finalists: list[Setup]
-    """The setups to confirm, best first. The later ones are fallbacks if it is vetoed."""
+    """The setups to confirm, best first. The later ones are tried if the first is rejected."""
     pace: Pace
     """The speeds of the best setup that was timed without speculation."""
     pass_cost: PassCost | None = None
+    """The model of what it costs to verify draft tokens."""
     bandwidth_share: float | None = None
+    """The share of the host's memory bandwidth that decode uses."""
     race_gain: float = 1.0
     """The gain from all changes other than speculation."""
 
@@ -142,6 +144,7 @@ def search(
         assert reference
         speculation = SpeculationTrials(forecaster, plain_trial, reference, full_plan, placer)
         choices = speculation.choices(pilot.setup)
+    # The total gain without speculation is the race's, times that of fixing the large faults.
     gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
     finalists = [
         setup for setup, speculation_gain in choices if gain * speculation_gain >= _WORTH_CONFIRMING
@@ -184,7 +187,8 @@ def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog)
     can_ask = search_log.runner.dialogue.can_ask
     search_log.note(
         f"{changes_text(dict(setup.settings))} looks {race.trade_offs[setup]:.2f} times as fast "
-        f"overall, but slows a class.{'' if can_ask else ' Run in a terminal to be offered it.'}"
+        "overall, but slows a class of requests."
+        f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
     )
     return [setup] if can_ask else []
 
@@ -212,7 +216,8 @@ def cost_model(
 def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
     """Shorten the plan's answers for the race.
 
-    Without speculation every token takes the same time, so a few predict the whole answer.
+    Without speculation every token takes about the same time to decode, so timing a few tokens is
+    enough to predict the whole answer's time.
     """
     seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / len(full_plan.rounds))
     tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)

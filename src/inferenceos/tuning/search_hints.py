@@ -1,4 +1,4 @@
-"""Hints at what a search should try first: a reviewed profile, and cards that fix a finding."""
+"""Tells a search what to try first: a reviewed profile, and the cards that fix a finding."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,9 @@ class SearchHints(NamedTuple):
 
 
 def with_users_choices(reviewed: Setup, inputs: TuneInputs) -> Setup | None:
-    """Give a profile's setup the user's context, flags, GPU, slots and skipped cards.
+    """Return the profile's setup with the user's own context, flags, GPU and slots.
+
+    Skipped cards also keep the user's values.
 
     Return None if the user has flags, and the profile is for another engine build.
     """

@@ -8,7 +8,7 @@ from inferenceos.cards import ChosenBy, Situation
 from inferenceos.cards.draft import Drafting, method_of
 from inferenceos.cards.ngram import combines_methods
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.quality.probes import force
+from inferenceos.measure.quality.probes import teacher_force
 from inferenceos.measure.runner import batch_curve
 from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
@@ -30,10 +30,10 @@ from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import offered_changes
 from inferenceos.tuning.search_log import SearchLog
 
-# Confirmation would veto a setting under which any class loses more than this allows.
-_MIN_CLASS_GAIN = 0.98
+# A setting is dropped if any class's predicted gain is below this, as confirmation would veto it.
+_MIN_PREDICTED_CLASS_GAIN = 0.98
 _NGRAM_SETTINGS_TO_PAIR = 10
-_DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many.
+_DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many top tokens.
 # A draft model is suggested only if it is predicted to add this gain.
 _WORTH_A_DOWNLOAD = 1.1
 
@@ -75,7 +75,7 @@ class SpeculationForecaster:
         if self.objective.goal in ("latency", "memory"):
             for change in offered:
                 self.search_log.skip(
-                    change.card.id, f"it cannot help the goal, {self.objective.goal}"
+                    change.card.id, f"it cannot help with --goal {self.objective.goal}"
                 )
             return
         for draft in self.inputs.drafts:
@@ -97,7 +97,8 @@ class SpeculationForecaster:
             [each.changes for each in self.replays if each.draft]
         )
         best = self._admissible(self.observed)
-        # A card predicts its best case, but a replay is realistic, so a smaller gain is enough.
+        # The policy's threshold is meant for the cards' best-case predictions. A replay is more
+        # realistic, so the gain that confirmation requires is also enough.
         self.predicts_gain = bool(best) and best[0].gain >= min(
             self.policy.worthwhile_gain, MINIMUM_GAIN
         )
@@ -144,7 +145,11 @@ class SpeculationForecaster:
                         server.prefill_seconds(each.prompt) / len(each.prompt)
                     )
                     guesses.append(
-                        list(map(_guess, force(server, each.prompt, each.answer), each.answer))
+                        list(
+                            map(
+                                _guess, teacher_force(server, each.prompt, each.answer), each.answer
+                            )
+                        )
                     )
                 curve = Curve(batch_curve(server, CURVE_SIZES))
         except EngineFailure as error:
@@ -168,8 +173,8 @@ class SpeculationForecaster:
         gain = self._ranked(replays, self.observed)[0].gain / gain_without
         if gain >= _WORTH_A_DOWNLOAD:
             self.search_log.note(
-                f"A GGUF of {sibling.name} as --draft is predicted to make this a further "
-                f"{gain:.2f} times as fast, if it guesses {ASSUMED_AGREEMENT:.0%} of the tokens."
+                f"Passing a GGUF of {sibling.name} as --draft is predicted to give a further "
+                f"{gain:.2f}x speed-up, if it guesses {ASSUMED_AGREEMENT:.0%} of the tokens right."
             )
 
     def _ranked(self, replays: Sequence[Speculation], trial: Trial) -> list[Forecast]:
@@ -179,7 +184,11 @@ class SpeculationForecaster:
     def _admissible(self, trial: Trial) -> list[Forecast]:
         """Rank the settings that are predicted to gain overall without slowing any class."""
         ranked = self._ranked(self.replays, trial) if trial.batch_seconds else []
-        return [each for each in ranked if each.worst >= _MIN_CLASS_GAIN and each.gain > 1]
+        return [
+            each
+            for each in ranked
+            if each.worst_class_gain >= _MIN_PREDICTED_CLASS_GAIN and each.gain > 1
+        ]
 
     def projected_speeds(self, trial: Trial) -> ClassSpeeds:
         """Project the trial's speeds to full-length answers, with its best speculation if any."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from inferenceos.errors import Unsupported
 from inferenceos.measure.effect import had_no_effect
-from inferenceos.measure.experiment import CLASS_LOSS
+from inferenceos.measure.experiment import MIN_CLASS_GAIN
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class
@@ -20,12 +20,14 @@ from inferenceos.tuning.offers import applied, without_speculation
 from inferenceos.tuning.pilot import load_limit
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster
 
-# A fallback setting must be predicted to keep every class at least this fast.
+# The cautious fallback must have a predicted gain of at least this in every class.
 _CAUTIOUS_CLASS_GAIN = 0.992
 # A trial has only a request or two of each class, so only a large loss is more than noise.
-_CLEAR_CLASS_LOSS = CLASS_LOSS**3
-_TIE = 1.02  # A setting must beat another by this factor to be preferred.
-_EXTRA_TRIALS = 2  # These are allowed beyond the policy's, in case the first settings disappoint.
+_CLEAR_CLASS_LOSS = MIN_CLASS_GAIN**3
+_CLEAR_LEAD = 1.02  # A setting must beat another by this factor to be preferred.
+# This many trials are allowed beyond the policy's limit, in case the first settings gain less than
+# was predicted.
+_EXTRA_TRIALS = 2
 
 
 class RankedSetup(NamedTuple):
@@ -44,10 +46,11 @@ class SpeculationTrials:
     placer: GpuPlacer
 
     def choices(self, current: Setup) -> list[RankedSetup]:
-        """Return the best speculation, a more cautious fallback, and no speculation, in order.
+        """Return up to three setups for confirmation, best first.
 
-        The first two are left out if they do not apply. Each gain is relative to the speculation
-        settings of `current`.
+        The first has the fastest speculation settings, if any were a gain. The second, if there is
+        one, has cautious settings that are predicted to slow no class. The last has no speculation.
+        Each gain is relative to the speculation settings of `current`.
         """
         policy, plain_setup = self.forecaster.policy, self.plain_trial.setup
         forecasts = list(self._runnable_forecasts())
@@ -55,7 +58,9 @@ class SpeculationTrials:
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
             # Try a setting only if its predicted gain beats the best gain measured so far.
-            if policy.tries_everything or forecast.gain > _TIE * max(gains.values(), default=0):
+            if policy.tries_everything or forecast.gain > _CLEAR_LEAD * max(
+                gains.values(), default=0
+            ):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
         for changes in self.forecaster.not_simulated[: policy.speculation_trials]:
@@ -73,12 +78,12 @@ class SpeculationTrials:
             )
         # The current speculation settings win a tie.
         best_setup = max(
-            gains, key=lambda setup: gains[setup] * (_TIE if setup == with_current else 1)
+            gains, key=lambda setup: gains[setup] * (_CLEAR_LEAD if setup == with_current else 1)
         )
         cautious = [
             (setup, each.gain)
             for setup, each in forecasts
-            if each.worst >= _CAUTIOUS_CLASS_GAIN and setup not in gains
+            if each.worst_class_gain >= _CAUTIOUS_CLASS_GAIN and setup not in gains
         ]
         ranked = [(best_setup, gains[best_setup])] if gains[best_setup] > 1 else []
         ranked += cautious[:1] if ranked and with_current == plain_setup else []
@@ -156,7 +161,8 @@ class SpeculationTrials:
                 measured_acceptance=sum(r.accepted for r in replies) / drafted if drafted else None,
             )
         )
-        # The forecast covers more prompts than the trial, so scale it by its error on these.
+        # The forecast covers more prompts than the trial. Correct it by the ratio of the measured
+        # gain to the predicted gain on the trial's prompts.
         expected = forecast.gain * gain / predicted_gain if forecast and predicted_gain else gain
         return expected if outcome in (StepOutcome.FASTER, StepOutcome.NO_GAIN) else 0.0
 

@@ -77,8 +77,10 @@ class Job:
     def _begin_run(self, kind: str) -> Run:
         """Begin a run in the store, under three digests.
 
-        Runs of one `study` can reuse each other's trials. A run that also has the same `request` is
-        a repeat. Runs of one `family` share what they measured about each change.
+        `study` covers what a timing depends on, so runs that share it can reuse each other's
+        trials. `request` covers the search's options, so a run that shares both is a repeat.
+        `family` covers the machine, the model's architecture and quantisation, and the goal. Runs
+        that share it use each other's measured gains to decide what to try first.
         """
         inputs, options, subject = self.inputs, self.inputs.options, self.subject
         study = text_digest(
@@ -135,7 +137,7 @@ def open_job(
             )
             given = replace(given, builds=builds)
         dialogue.status("Identifying the weights")
-        # The command that holds the lock may save a setup, so read the setup only after waiting.
+        # Another command may hold the lock and save a setup, so take the lock before reading one.
         if measures:
             stack.enter_context(measuring_turn(settings.data_dir, dialogue))
         served = served_by_default(given, store, dialogue)

@@ -74,7 +74,7 @@ class _Tune:
         self.policy = policy_from_pilot(job.inputs, baseline, state)
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
-            search_log.note(f"This setup's speed is {state}, compared with its stored baseline.")
+            search_log.note(f"This setup is slower than its stored baseline ({state}).")
         placer = placer_for(job.inputs, search_log.runner)
         self.search_result = self._reuse_earlier_tune(baseline) or search(
             job.inputs, search_log, self.policy, baseline, placer, hints_for(job)
@@ -121,7 +121,7 @@ class _Tune:
         if interrupted := self.run.interrupted_trials():
             self.search_log.reuse(interrupted)
             self.search_log.note(
-                f"Resuming an interrupted tune, of which {len(interrupted)} trials are kept."
+                f"Resuming an interrupted tune, which had finished {len(interrupted)} trials."
             )
             return None
         stored = self.run.earlier_result()
@@ -162,7 +162,7 @@ class _Tune:
         if self.early_outcome:
             return self.early_outcome
         if not self.verdicts and self.baseline != self.job.start:
-            return "retained", "your setup does not run, and nothing beat the first one that does"
+            return "retained", "your setup does not run, and nothing beat the fallback that does"
         if not self.verdicts and self.search_log.ran_out_of_time:
             return "retained", "time ran out before anything better was found; try a larger --time"
         if not self.verdicts:

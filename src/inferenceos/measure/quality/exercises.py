@@ -71,7 +71,8 @@ def _cached_against_uncached(server: Server, secret: str) -> str | None:
         if not contains(cached, (secret,)):
             fresh = server.chat(_turn(messages, cache_prompt=False)).text
             worse = contains(fresh, (secret,)) or (flaw(cached) and not flaw(fresh))
-            # The uncached request has replaced the cache, so this check sees a clean prefill.
+            # The uncached request has refilled the KV cache, so `could_have_written` does not use
+            # the cache contents that are under suspicion.
             if worse and not could_have_written(server, _turn(messages), cached):
                 return "an answer was wrong with the prompt cache, and right without it"
     return None

@@ -20,9 +20,9 @@ from inferenceos.measure.quality.probes import (
     Trace,
     could_have_written,
     divergence,
-    force,
     is_near_top,
     probes,
+    teacher_force,
     trace,
 )
 from inferenceos.measure.quality.text import contains, flaw, likeness
@@ -35,8 +35,8 @@ from inferenceos.setup import Setup
 # This is near the geometric middle of the gap between harmless and harmful changes. See
 # docs/quality.md.
 MAX_DIVERGENCE = 0.007
-# A candidate must reach this share of the likeness between the baseline's greedy and sampled
-# answers.
+# The baseline's sampled answer is scored for likeness to its greedy answer. The candidate's answer
+# must reach this share of that score.
 _MIN_LIKENESS_SHARE = 0.6
 _SLOW_TOKENS_PER_SECOND = 3  # A baseline that decodes more slowly gets shorter passages.
 _RECALL_MARGIN = 128
@@ -111,8 +111,8 @@ class Gate:
                 reader = server if len(kinds) == 1 else RetokenizingServer(server)
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(probe_list, reference, answers)
-                # If the candidate has failed, or is as broken as the baseline, only the leak check
-                # can add anything.
+                # If the candidate has already failed, or matches a baseline whose answers are
+                # broken, only the check for text leaking between slots is worth running.
                 equally_broken = (
                     quality.baseline_broken and (quality.divergence or 0) <= MAX_DIVERGENCE
                 )
@@ -134,7 +134,8 @@ class Gate:
         if missed and missed.text:
             with self.runner.load(self.baseline) as server:
                 request = exercises.TOOL_REQUEST
-                # If the text is the baseline's own call, the engine failed to parse it.
+                # If the candidate wrote the same tool call as the baseline, but as plain text, then
+                # the candidate's engine failed to parse the call.
                 unparsed = contains(missed.text, exercises.TOOL_WORDS) and (
                     missed.text.strip() in trace(server, request).text
                 )
@@ -143,7 +144,10 @@ class Gate:
         return _check("tool call", missed.problem if missed else None)
 
     def _recall_depth(self, candidate: Setup) -> int:
-        """Return the recall prompt's length: over twice the larger ubatch, context allowing."""
+        """Return the recall prompt's length in tokens.
+
+        It spans more than two ubatches of either setup, unless the context is too small for that.
+        """
         largest = max(
             int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)
             for setup in (self.baseline, candidate)
@@ -205,7 +209,7 @@ def _sampled_answer(server: Server, probe: Probe) -> str:
 
 
 def _answer(server: Server | RetokenizingServer, reference: Trace) -> Answer:
-    forced = force(server, reference.prompt, reference.tokens)
+    forced = teacher_force(server, reference.prompt, reference.tokens)
     # Teacher forcing never uses speculative decoding, so the candidate also generates.
     tokens = server.generate(reference.prompt, max(1, len(reference.tokens)))
     pairs = enumerate(zip(tokens, reference.tokens, strict=False))
@@ -214,7 +218,7 @@ def _answer(server: Server | RetokenizingServer, reference: Trace) -> Answer:
     )
     after = zip(
         tokens[fork:],
-        force(server, [*reference.prompt, *tokens[:fork]], tokens[fork:]),
+        teacher_force(server, [*reference.prompt, *tokens[:fork]], tokens[fork:]),
         strict=True,
     )
     return Answer(
@@ -251,7 +255,8 @@ def compare_answers(
     if not broken:
         checks += _task_checks(known, baseline_right, reference, answers)
     elif too_far:
-        # A candidate that fixes a broken baseline diverges from it, so the known answers decide.
+        # A candidate that fixes a broken baseline must diverge from it. Such a candidate is judged
+        # by the questions with known answers instead.
         candidate_right = [
             name for name, expected in known.items() if contains(answers[name].text, expected)
         ]

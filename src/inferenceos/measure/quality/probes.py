@@ -80,7 +80,7 @@ class RetokenizingServer:
 
 
 def ask_without_thinking(text: str, max_tokens: int, **options: Any) -> Chat:
-    """Build a request with thinking turned off, which would otherwise use up the few tokens."""
+    """Build a request with thinking turned off, since thinking would use up `max_tokens`."""
     return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
 
 
@@ -121,7 +121,7 @@ def trace(server: Server, request: Chat) -> Trace:
     return Trace(prompt=prompt, tokens=tokens, distributions=distributions, text=text)
 
 
-def force(
+def teacher_force(
     server: Server | RetokenizingServer, prompt: Sequence[int], tokens: Sequence[int]
 ) -> list[Distribution]:
     """Return the server's distribution before each of these tokens (teacher forcing)."""
@@ -135,7 +135,7 @@ def is_near_top(token: int, distribution: Distribution) -> bool:
 def could_have_written(server: Server, request: Chat, text: str) -> bool:
     """Return whether the text is the server's greedy answer, or differs only at near ties."""
     prompt, tokens = server.prompt_tokens(request), server.tokenize(text)
-    steps = list(zip(tokens, force(server, prompt, tokens), strict=True))
+    steps = list(zip(tokens, teacher_force(server, prompt, tokens), strict=True))
     if not all(is_near_top(token, distribution) for token, distribution in steps):
         return False
     took_runner_up = any(
@@ -151,7 +151,7 @@ def could_have_written(server: Server, request: Chat, text: str) -> bool:
 
 def divergence(reference: Distribution, other: Distribution) -> float:
     """Return the KL divergence over the shared top tokens, plus one bin for all the others."""
-    # A token that is missing from the other's top list is at most as likely as that list's last.
+    # A token that is missing from `other` is at most as likely as the least likely token there.
     lowest = min(other.values(), default=0.0)
     bins = [
         (p, other.get(token, lowest))

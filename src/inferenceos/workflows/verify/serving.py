@@ -14,7 +14,12 @@ from inferenceos.machine import describe_machine, host
 from inferenceos.machine.owned import sweep
 from inferenceos.machine.usage import family
 from inferenceos.measure.quality.gate import MAX_DIVERGENCE
-from inferenceos.measure.quality.probes import ask_without_thinking, divergence, force, trace
+from inferenceos.measure.quality.probes import (
+    ask_without_thinking,
+    divergence,
+    teacher_force,
+    trace,
+)
 from inferenceos.resolve.deployed import deployed_setup
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.serving.control import keys_dir
@@ -103,7 +108,7 @@ def hardening(environment: CheckEnvironment) -> Iterator[Proof]:
     )
     with environment.load() as server:
         own = trace(server, ask_without_thinking("Explain why the sea is salty.", 16))
-        again = force(server, own.prompt, own.tokens)
+        again = teacher_force(server, own.prompt, own.tokens)
     same, shifted = (
         sum(map(divergence, own.distributions, other)) / len(again)
         for other in (again, [*again[1:], again[0]])
