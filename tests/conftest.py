@@ -12,6 +12,7 @@ from support.scripted import script_the_machine
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import (
+    build_engine,
     engines_dir,
     install_engine,
     install_ollama,
@@ -27,10 +28,10 @@ TESTS = Path(__file__).parent
 DOWNLOADS = Settings(home=TESTS.parent / ".cache")
 CONDA_VERSIONS = ("6999", "8646", "9222")
 OLLAMA_VERSION = "0.24.0"
-REAL = {"conda", "ollama", "starter", "build"}
+REAL = {"conda", "ollama", "ik", "starter", "build"}
 OWN_VARIABLES = ("INFERENCEOS_", "LLAMA_", "OLLAMA_")
 PUBLISHED = os.environ.get("RUNTIME_PROFILE_CATALOGS")
-# The tests compile nothing, but take in an engine that was compiled before.
+# The tests do not compile llama.cpp, but take in a build that was compiled before.
 OWN_ENGINE = os.environ.get("INFERENCEOS_TEST_ENGINE")
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -92,6 +93,14 @@ def ollama():
     if f"ollama-{OLLAMA_VERSION}" not in known_programs(DOWNLOADS.cache_dir):
         install_ollama(DOWNLOADS.cache_dir, Dialogue(), OLLAMA_VERSION)
     return open_build(f"ollama-{OLLAMA_VERSION}", DOWNLOADS.cache_dir)
+
+
+@pytest.fixture(scope="session")
+def ik():
+    """Compiling it takes minutes, so the tests that use it are marked as slow."""
+    if "ik" not in known_programs(DOWNLOADS.cache_dir):
+        build_engine(DOWNLOADS.cache_dir, Dialogue(), ik=True)
+    return open_build("ik", DOWNLOADS.cache_dir)
 
 
 @pytest.fixture(scope="session")

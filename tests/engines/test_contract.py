@@ -24,7 +24,9 @@ VALUES = {
 QUESTION = ask("What is the capital of France?", 12)
 
 
-@pytest.fixture(scope="module", params=["engine", "ollama"])
+@pytest.fixture(
+    scope="module", params=["engine", "ollama", pytest.param("ik", marks=pytest.mark.slow)]
+)
 def build(request):
     return request.getfixturevalue(request.param)
 

@@ -99,7 +99,7 @@ def test_a_missing_release_hands_over_to_conda_forge(home, releases):
 
 def test_what_is_no_engine_is_refused(tmp_path, tiny):
     assert (
-        "not a llama.cpp source tree"
+        "not a source tree of llama.cpp"
         in cli("engine", "build", "--source", tmp_path, status=2).stderr
     )
     assert "neither" in cli("baseline", "--model", tiny, "--engine", "nope", status=2).stderr

@@ -173,3 +173,23 @@ def test_flags_never_vanish_into_a_saved_ollama_setup(users_ollama, engine, monk
 def test_serving_an_ollama_model_installs_no_other_engine(users_ollama, home):
     assert served({"engine": []}, model="smol", context=256)[0].setup.engine.endswith("ollama")
     assert not (home / "cache/engines").exists()
+
+
+def test_flags_keep_an_ollama_models_context_and_never_drop_its_system_prompt(users_ollama, engine):
+    users_ollama("create", "short", modelfile="FROM smol\nPARAMETER num_ctx 1024")
+    users_ollama("create", "pirate", modelfile="FROM smol\nSYSTEM You are a pirate.")
+    engines, flags = ["ollama", engine.program], ["-ub", "64"]
+    with open_job(load_settings(model="short", engine=engines), flags, User(), tuning=True) as job:
+        assert (job.start.context, job.start.engine) == (1024, engine.program)
+    with pytest.raises(inferenceos.BadInput, match="lack the system prompt"):
+        inferenceos.tune(model="pirate", engine=engines, flags=flags)
+
+
+def test_a_setup_of_llama_cpp_is_not_carried_over_to_ollama(users_ollama, engine, starter):
+    save({"engine": [engine.program], "model": starter.path, "context": 512}, {"threads": 12})
+    settings = load_settings(model="smol", engine=["ollama"], context=512)
+    with open_job(settings, [], user := User(), tuning=True) as job:
+        assert job.start.get("threads") is None
+    assert user.was_told("not used on this engine")
+    ready, _ = served({"engine": ["ollama"]}, model="smol", context=512)
+    assert ready.setup.get("threads") is None

@@ -11,7 +11,7 @@ from inferenceos.errors import EngineFailure
     ("usage", "said"),
     [
         ("usage: vllm serve MODEL", "not an engine that InferenceOS knows"),
-        ("  -rtr, --run-time-repack  repack tensors", "is ik_llama.cpp"),
+        ("  -rtr, --run-time-repack  repack tensors", "name the program itself"),
     ],
 )
 def test_another_program_is_refused_by_name(tmp_path, tiny, usage, said):

@@ -31,7 +31,7 @@ def test_blocks_reload_both_swap_their_order_and_never_repeat_a_prompt(standin):
         if body["max_tokens"] > 3
     ]
     loads = list(dict.fromkeys((pid, new) for pid, new, _ in timed))
-    assert [new for _, new in loads][:8] == [False, True, True, False] * 2
+    assert [new for _, new in loads][:6] == [False, True, True, False, False, True]
     assert len({(pid, str(body["messages"])) for pid, _, body in timed}) == len(timed)
 
 

@@ -10,14 +10,8 @@ from inferenceos.engines import Reply
 from inferenceos.measure.plan import plan_for
 from inferenceos.measure.trial import Figures, Transcript
 from inferenceos.prediction.cost import CostModel, Curve, Objective, batch_overhead_tokens
-from inferenceos.prediction.speculation import (
-    DraftRun,
-    Guess,
-    PassCost,
-    Simulator,
-    rank,
-    tally_of_counters,
-)
+from inferenceos.prediction.pass_cost import PassCost, rank, tally_of_counters
+from inferenceos.prediction.speculation import DraftRun, Guess, Simulator
 from inferenceos.setup import Setup
 
 SPEED = Objective({"a": 1}, "speed")

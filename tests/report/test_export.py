@@ -86,7 +86,7 @@ def test_any_words_survive_the_shell_and_llama_swap_or_are_refused(words):
 
 
 def test_systemd_and_powershell_expand_nothing():
-    unit = quoting.systemd(["/bin/x", 'a "$B" 5%\\\n'], {"K": "5%"}, "m")
+    unit = quoting.systemd(["/bin/x", 'a "$B" 5%\\\n'], {"K": "5%"}, "m", None)
     assert 'ExecStart="/bin/x" "a \\"$$B\\" 5%%\\\\\\x0a"\n' in unit
     assert 'Environment="K=5%%"' in unit
     assert quoting.powershell(["x", "it\u2019s $a"], {}) == "& 'x' 'it\u2019\u2019s $a'\n"

@@ -12,6 +12,7 @@ from shapes import write_requests
 
 from inferenceos import clock
 from inferenceos.dialogue import Dialogue
+from inferenceos.engines.llamacpp.build import LlamaBuild
 from inferenceos.machine import Machine
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.workloads.file import load_workload
@@ -26,6 +27,7 @@ from inferenceos.tuning.search_log import SearchLog
 
 BUILD = SimpleNamespace(
     kind="llamacpp",
+    capabilities=LlamaBuild.capabilities,
     name="recorded",
     program="llama-server",
     cpu_features=("F16C",),

@@ -120,6 +120,13 @@ class Card(ABC):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         """Yield the values that are worth trying in this situation."""
 
+    def first_value_on(self, build: Build, situation: Situation) -> Changes:
+        """Return this card's change, if any, for a setup that moves to another kind of engine.
+
+        With it, the race meets each engine near its best.
+        """
+        return {}
+
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         """Whether the engine applied the value, or None if the engine does not report it."""
         return None

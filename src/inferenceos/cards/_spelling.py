@@ -38,6 +38,11 @@ class Spelling:
         return None
 
 
+def for_llama_servers(spelling: Spelling) -> dict[str, Spelling]:
+    """Return the spellings of a setting that llama.cpp and ik_llama.cpp express alike."""
+    return {"llamacpp": spelling, "ik": spelling}
+
+
 def take(given: FlagValues, *flags: str) -> str | None:
     """Remove these flags from `given`, and return the value of the last one.
 

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.models.memory import DEFAULT_BATCH
 from inferenceos.setup import Value
@@ -20,7 +20,7 @@ class Batch(Card):
     setting = "the batch size: prompt tokens that the server submits at once"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
-    spellings = {"llamacpp": Option("--batch-size", "-b")}
+    spellings = for_llama_servers(Option("--batch-size", "-b"))
     requires = "a current batch size below the engine's default of 2048"
     quality_risk = Risk.ROUNDING
     treats = ("small_micro_batch",)

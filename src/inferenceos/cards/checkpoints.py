@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.setup import Value
@@ -22,7 +22,7 @@ class Checkpoints(Card):
     setting = "checkpoints per slot, for rewinding a sliding-window or recurrent cache"
     acts_on = Acts.CACHE
     value_type = Annotated[int, Field(ge=0, le=4096)]
-    spellings = {"llamacpp": Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")}
+    spellings = for_llama_servers(Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"))
     requires = "a model with sliding-window or recurrent layers"
     quality_risk = Risk.ROUNDING
     treats = ("growing_caches", "prompt_cache_misses")

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._drafting import LENGTH, TYPE
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take, take_item
+from inferenceos.cards._spelling import (
+    Arguments,
+    FlagValues,
+    Spelling,
+    for_llama_servers,
+    take,
+    take_item,
+)
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.models import Model, open_model
@@ -81,7 +88,7 @@ class Draft(Card):
     setting = "speculative decoding with a small draft model"
     acts_on = Acts.GENERATION
     value_type = str
-    spellings = {"llamacpp": _Spelling()}
+    spellings = for_llama_servers(_Spelling())
     requires = "a much smaller model with the same tokenizer, found locally or named with --draft"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)

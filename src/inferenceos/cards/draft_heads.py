@@ -28,6 +28,16 @@ class _Spelling(Spelling):
         return take(given, *LENGTH) or "3"
 
 
+class _Ik(Spelling):
+    flags = ("--multi-token-prediction", "-mtp", *LENGTH)
+
+    def write(self, value: Value, build: Build) -> Arguments:
+        return Arguments({build.flag(*self.flags[:2]): None, build.flag(*LENGTH): str(value)})
+
+    def read(self, given: FlagValues) -> str | None:
+        return None if take(given, *self.flags[:2]) is None else take(given, *LENGTH) or "16"
+
+
 class DraftHeads(Card):
     """The model's own multi-token prediction (MTP) heads speed up decode without a second model.
     They slow prefill, take memory, and waste work on unpredictable text.
@@ -37,7 +47,7 @@ class DraftHeads(Card):
     setting = "how many tokens the model's own multi-token prediction heads draft"
     acts_on = Acts.GENERATION
     value_type = Annotated[int, Field(ge=1, le=64)]
-    spellings = {"llamacpp": _Spelling()}
+    spellings = {"llamacpp": _Spelling(), "ik": _Ik()}
     requires = "a model whose file holds multi-token prediction heads"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)

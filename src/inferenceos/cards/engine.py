@@ -1,9 +1,11 @@
 from collections.abc import Iterable
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
+from inferenceos.cards._registry import all_cards
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Spelling
+from inferenceos.cards._spelling import Spelling, for_llama_servers
 from inferenceos.engines.installed import missing_features
+from inferenceos.setup import Value
 
 
 class EngineBuild(Card):
@@ -15,7 +17,7 @@ class EngineBuild(Card):
     setting = "which build of the engine runs"
     acts_on = Acts.ENGINE
     value_type = str
-    spellings = {"llamacpp": Spelling(), "ollama": Spelling()}
+    spellings = {**for_llama_servers(Spelling()), "ollama": Spelling()}
     requires = "a second engine, installed or named with --engine"
     quality_risk = Risk.ROUNDING
     treats = ("engine_missing_cpu_features", "gpu_unused", "blas_backend")
@@ -30,7 +32,10 @@ class EngineBuild(Card):
         for build in situation.builds:
             worse = missing_features(build, situation.machine) and not current_lacks_features
             gain = 1.0 if worse and not situation.machine.gpus else 4.0
-            yield Offer(build.program, f"the build {build.name}", reading=gain, generating=gain)
+            together: dict[str, Value | None] = {}
+            for card in all_cards().values() if build.kind != situation.build.kind else ():
+                together |= card.first_value_on(build, situation)
+            yield Offer(build.program, f"the build {build.name}", gain, gain, together=together)
 
     def normalise(self, text: str) -> str:
         return text

@@ -2,7 +2,14 @@ from collections.abc import Iterable
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Option, Spelling, take
+from inferenceos.cards._spelling import (
+    Arguments,
+    FlagValues,
+    Option,
+    Spelling,
+    for_llama_servers,
+    take,
+)
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -29,7 +36,7 @@ class FlashAttention(Card):
     setting = "using the flash attention kernel"
     acts_on = Acts.CACHE
     value_type = bool
-    spellings = {"llamacpp": Option("--flash-attn", "-fa"), "ollama": _Ollama()}
+    spellings = {**for_llama_servers(Option("--flash-attn", "-fa")), "ollama": _Ollama()}
     quality_risk = Risk.ROUNDING
     treats = ("cpu_fallback", "long_prompts")
     automatic = ("default", "auto")

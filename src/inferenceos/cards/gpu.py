@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, Spelling
+from inferenceos.cards._spelling import Arguments, Spelling, for_llama_servers
 from inferenceos.engines import Build
 from inferenceos.errors import Unsupported
 from inferenceos.machine.gpus import nvidia_gpus
@@ -35,7 +35,7 @@ class Gpu(Card):
     setting = "the one NVIDIA GPU that the engine may see, by its number in nvidia-smi"
     acts_on = Acts.GPU
     value_type = Annotated[int, Field(ge=0)]
-    spellings = {"llamacpp": _Spelling(), "ollama": _Spelling()}
+    spellings = {**for_llama_servers(_Spelling()), "ollama": _Spelling()}
     requires = "you to choose a GPU with --gpu"
     quality_risk = Risk.ROUNDING
 

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 from inferenceos.units import MIB
@@ -20,7 +20,7 @@ class HostCache(Card):
     setting = "MiB of host memory for the prompt cache"
     acts_on = Acts.MEMORY
     value_type = Annotated[int, Field(ge=-1)]
-    spellings = {"llamacpp": Option("--cache-ram", "-cram")}
+    spellings = for_llama_servers(Option("--cache-ram", "-cram"))
     quality_risk = Risk.NONE
     treats = ("memory_pressure", "growing_caches", "prompt_cache_misses")
     combines_with = ("checkpoints",)

@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._registry import all_cards
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, Spelling
+from inferenceos.cards._spelling import Arguments, Spelling, for_llama_servers
 from inferenceos.engines import Build
 from inferenceos.errors import Unsupported
 from inferenceos.machine import host
@@ -28,7 +28,7 @@ class HugePages(Card):
     setting = "using huge pages for the engine's memory"
     acts_on = Acts.MEMORY
     value_type = bool
-    spellings = {"llamacpp": _Spelling()}
+    spellings = for_llama_servers(_Spelling())
     requires = "weights on the host, and free memory to hold them"
     quality_risk = Risk.NONE
     combines_with = ("load_mode",)

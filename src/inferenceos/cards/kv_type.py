@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, for_llama_servers, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
 from inferenceos.models.memory import CACHE_TYPES, head_sizes
@@ -58,7 +58,7 @@ class KvType(Card):
     setting = "the data type of the KV cache"
     acts_on = Acts.CACHE
     value_type = Annotated[str, Field(pattern=f"^({_TYPE})(/({_TYPE}))?$")]
-    spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
+    spellings = {**for_llama_servers(_Spelling()), "ollama": _Ollama()}
     requires = "attention heads whose size is a multiple of 32"
     quality_risk = Risk.LOSSY
     treats = ("cpu_fallback", "vram_limited", "memory_pressure", "long_prompts")

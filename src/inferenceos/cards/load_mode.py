@@ -3,7 +3,7 @@ from typing import Literal
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take
+from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, for_llama_servers, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
 from inferenceos.setup import Value
@@ -50,7 +50,7 @@ class LoadMode(Card):
     setting = "whether the weights are mapped from their file or copied into memory"
     acts_on = Acts.MEMORY
     value_type = Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]
-    spellings = {"llamacpp": _Spelling(), "ollama": _Ollama()}
+    spellings = {**for_llama_servers(_Spelling()), "ollama": _Ollama()}
     requires = "weights on the host, and free memory to hold them"
     quality_risk = Risk.NONE
     treats = ("paging", "weights_resident_twice")

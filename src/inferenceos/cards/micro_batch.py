@@ -6,7 +6,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.setup import Value
@@ -23,7 +23,7 @@ class MicroBatch(Card):
     setting = "the ubatch size: prompt tokens computed in one forward pass"
     acts_on = Acts.READING
     value_type = Annotated[int, Field(ge=1, le=1 << 20)]
-    spellings = {"llamacpp": Option("--ubatch-size", "-ub"), "ollama": Option("num_batch")}
+    spellings = {**for_llama_servers(Option("--ubatch-size", "-ub")), "ollama": Option("num_batch")}
     quality_risk = Risk.ROUNDING
     treats = ("small_micro_batch",)
     combines_with = ("batch",)

@@ -6,7 +6,14 @@ from typing import NamedTuple
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
 from inferenceos.cards._drafting import TYPE
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, take, take_item
+from inferenceos.cards._spelling import (
+    Arguments,
+    FlagValues,
+    Spelling,
+    for_llama_servers,
+    take,
+    take_item,
+)
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import BadInput, Unsupported
 from inferenceos.setup import Value
@@ -100,7 +107,7 @@ class Ngram(Card):
     setting = "speculative decoding from n-gram matches in earlier text"
     acts_on = Acts.GENERATION
     value_type = str
-    spellings = {"llamacpp": _Spelling()}
+    spellings = for_llama_servers(_Spelling())
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
     chosen_by = ChosenBy.SIMULATION

@@ -3,7 +3,7 @@ from typing import Literal
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 
 
 class Numa(Card):
@@ -15,7 +15,7 @@ class Numa(Card):
     setting = "how the engine's threads are spread over NUMA nodes"
     acts_on = Acts.CPU
     value_type = Literal["distribute", "isolate", "numactl"]
-    spellings = {"llamacpp": Option("--numa")}
+    spellings = for_llama_servers(Option("--numa"))
     requires = "several NUMA nodes, and some of the model on the CPU"
     quality_risk = Risk.NONE
     treats = ("numa_placement",)

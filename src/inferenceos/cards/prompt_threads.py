@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
@@ -19,7 +19,7 @@ class PromptThreads(Card):
     setting = "the number of threads for prefill and draft verification"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
-    spellings = {"llamacpp": Option("--threads-batch", "-tb")}
+    spellings = for_llama_servers(Option("--threads-batch", "-tb"))
     requires = "some of the model on the CPU"
     quality_risk = Risk.NONE
     treats = ("too_many_threads",)

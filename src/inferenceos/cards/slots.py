@@ -5,7 +5,14 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Arguments, FlagValues, Option, Spelling, take
+from inferenceos.cards._spelling import (
+    Arguments,
+    FlagValues,
+    Option,
+    Spelling,
+    for_llama_servers,
+    take,
+)
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
@@ -29,7 +36,7 @@ class Slots(Card):
     setting = "how many requests are served at once, each with the full context"
     acts_on = Acts.SERVER
     value_type = Annotated[int, Field(ge=1, le=256)]
-    spellings = {"llamacpp": Option("--parallel", "-np"), "ollama": _Ollama()}
+    spellings = {**for_llama_servers(Option("--parallel", "-np")), "ollama": _Ollama()}
     requires = "--concurrency above 1"
     quality_risk = Risk.ROUNDING
     can_beat_bandwidth_limit = True

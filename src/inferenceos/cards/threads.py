@@ -5,7 +5,7 @@ from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk, matches
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Option
+from inferenceos.cards._spelling import Option, for_llama_servers
 from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 
@@ -19,7 +19,7 @@ class Threads(Card):
     setting = "the number of threads for decode"
     acts_on = Acts.CPU
     value_type = Annotated[int, Field(ge=1, le=512)]
-    spellings = {"llamacpp": Option("--threads", "-t"), "ollama": Option("num_thread")}
+    spellings = {**for_llama_servers(Option("--threads", "-t")), "ollama": Option("num_thread")}
     requires = "some of the model on the CPU"
     quality_risk = Risk.NONE
     treats = ("too_many_threads", "cpu_contention", "cpu_quota", "slow_cores")

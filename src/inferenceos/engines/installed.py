@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from inferenceos.dialogue import Dialogue
+from inferenceos.engines.ik.build import IkBuild, is_ik
 from inferenceos.engines.llamacpp.build import LlamaBuild, program_in
 from inferenceos.engines.ollama.build import OllamaBuild
 from inferenceos.engines.origin import bind_origin
 from inferenceos.engines.protocol import Build, Capabilities
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import Machine
+from inferenceos.models import Model
 from inferenceos.options import Sources
 
 
@@ -40,11 +42,12 @@ def engines_dir(cache: Path) -> Path:
 
 
 def _adapter_for(program: Path) -> Adapter:
-    """Choose an adapter by the program's name.
+    """Choose an adapter by the program's name and, for llama.cpp's fork, by its contents.
 
     People rename and wrap llama-server, so an unknown name gets that adapter, which probes it.
     """
-    return ADAPTERS.get(program.stem.lower(), LlamaBuild)
+    adapter = ADAPTERS.get(program.stem.lower(), LlamaBuild)
+    return IkBuild if adapter is LlamaBuild and is_ik(program) else adapter
 
 
 def looks_like_engine(program: Path) -> bool:
@@ -57,12 +60,16 @@ def _program_in(folder: Path) -> Path | None:
 
 
 def known_programs(cache: Path) -> dict[str, Path]:
-    """Return the engines by name in order of preference: those on PATH, then ours, newest first."""
+    """Return the engines by name in order of preference.
+
+    Those on PATH come first, then ours from the newest. Our ik_llama.cpp comes last, because it
+    may replace the user's engine only by winning a tune.
+    """
     # The llama-server on PATH is named "path", and any other engine there by its program.
     on_path = {"path" if name == "llama-server" else name: shutil.which(name) for name in ADAPTERS}
     programs = {name: Path(found).absolute() for name, found in on_path.items() if found}
     folders = engines_dir(cache).glob("[!.]*")
-    for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
+    for folder in sorted(folders, key=lambda path: (path.name == "ik", -path.stat().st_mtime)):
         if program := _program_in(folder):
             programs[folder.name] = program
     return programs
@@ -142,10 +149,23 @@ def install_ollama(cache: Path, dialogue: Dialogue, version: str | None = None) 
     return _installed(name, cache)
 
 
-def build_engine(cache: Path, dialogue: Dialogue, source: Path | None = None) -> Build:
-    from inferenceos.engines.llamacpp.compile import compile_engine
+def build_engine(
+    cache: Path, dialogue: Dialogue, source: Path | None = None, ik: bool = False
+) -> Build:
+    from inferenceos.engines.compile import compile_engine
+    from inferenceos.engines.ik.source import RECIPE as IK
+    from inferenceos.engines.llamacpp.source import RECIPE as LLAMA_CPP
 
-    return _installed(compile_engine(source, engines_dir(cache), dialogue), cache)
+    name = compile_engine(IK if ik else LLAMA_CPP, source, engines_dir(cache), dialogue)
+    return _installed(name, cache)
+
+
+def second_family_may_pay(builds: Sequence[Build], model: Model, machine: Machine) -> bool:
+    """Return whether ik_llama.cpp is missing, and predicted to be faster for this model."""
+    from inferenceos.engines.ik.source import is_predicted_to_pay
+
+    is_missing = not any(isinstance(build, IkBuild) for build in builds)
+    return is_missing and is_predicted_to_pay(model, machine)
 
 
 def _installed(name: str, cache: Path) -> Build:

@@ -69,6 +69,8 @@ class Timing(NamedTuple):
     tokens: int
     """The number of tokens that were decoded in `seconds`."""
     seconds: float
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Device(Record):
@@ -265,13 +267,25 @@ class Capabilities(NamedTuple):
     can_share_context: bool
     """Whether its slots can share one KV cache."""
     can_be_compiled: bool
-    """Whether `engine build` makes an engine of this kind."""
+    """Whether plain `engine build` makes an engine of this kind."""
     backend_id: str
     """The engine's name in catalogs of reviewed profiles."""
     adapter_version: str
     """This adapter's version in those catalogs."""
     max_profile_slots: int
     """The most slots that a profile from those catalogs may ask for."""
+    takes_token_ids: bool = True
+    """Whether it takes a prompt as token ids. Otherwise it tokenizes the text again."""
+    key_variable: str | None = None
+    """The environment variable from which the server reads its API key, if there is one."""
+    reads_presets: bool = False
+    """Whether it reads the preset files of llama.cpp's router."""
+    draft_fields: tuple[str, str] | None = None
+    """The request fields for the most tokens to draft and for their minimum probability.
+
+    An engine that has them applies one length limit to all of its speculation methods, and runs
+    its draft model only when the other methods have no draft.
+    """
 
 
 class ParsedFlags(NamedTuple):

@@ -14,6 +14,7 @@ from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan, plan_for
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import (
+    EARLY_LOOK,
     LOOKS,
     MINIMUM_GAIN,
     Interval,
@@ -107,40 +108,56 @@ class Experiment:
         return self._rounds * self.pass_seconds + 2 * self.load_seconds
 
     def run(self, before: Setup, after: Setup, minimum: float = MINIMUM_GAIN) -> Comparison:
-        blocks: list[Block] = []
-        while True:
-            next_look = min(look for look in LOOKS if look > len(blocks))
-            seconds = sum(trial.seconds for trial in blocks[-1]) if blocks else self.block_seconds
+        return self.run_against({before: minimum}, after)[before]
+
+    def run_against(self, minimums: Mapping[Setup, float], after: Setup) -> dict[Setup, Comparison]:
+        """Compare `after` with each of these setups, given the gain that it needs over each.
+
+        The comparisons share the trials of `after`. If the first finds no gain, the rest are left.
+        """
+        blocks: dict[Setup, list[Block]] = {before: [] for before in minimums}
+        comparisons: dict[Setup, Comparison] = {}
+        first, trials, number = next(iter(minimums)), list[Trial](), 0
+        while undecided := [before for before in minimums if before not in comparisons]:
+            next_look = min(look for look in LOOKS if look > number)
+            seconds = sum(trial.seconds for trial in trials) or self.block_seconds
             self.runner.dialogue.status(
-                f"Confirming on fresh prompts: block {len(blocks) + 1} of {next_look}",
-                (next_look - len(blocks)) * seconds,
+                f"Confirming on fresh prompts: block {number + 1} of {next_look}",
+                (next_look - number) * seconds,
             )
-            blocks.append(self._block(before, after, blocks))
-            # If nobody can be asked to accept a trade-off, a setup that slows a class will be
-            # rejected, so more blocks would be wasted.
-            veto_is_final = not self.runner.dialogue.can_ask
-            if comparison := conclude(
-                blocks, self.workload.weights, self.goal, minimum, veto_is_final
-            ):
-                return comparison
+            setups = [undecided[0], after, *undecided[1:]]
+            trials, number = self._block(setups, number, trials), number + 1
+            for before, trial in zip(undecided, [trials[0], *trials[2:]], strict=True):
+                _check_same_prompts(block := Block(trial, trials[1]))
+                blocks[before].append(block)
+                # If nobody can be asked to accept a trade-off, a setup that slows a class will be
+                # rejected, so more blocks would be wasted.
+                veto_is_final = not self.runner.dialogue.can_ask
+                if comparison := conclude(
+                    blocks[before],
+                    self.workload.weights,
+                    self.goal,
+                    minimums[before],
+                    veto_is_final,
+                ):
+                    comparisons[before] = comparison
+            if first in comparisons and comparisons[first].outcome != "improved":
+                break
+        return comparisons
 
-    def _block(self, before: Setup, after: Setup, earlier: Sequence[Block]) -> Block:
-        plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, len(earlier))
-        # The setups swap places in every block, so that drift favours neither.
-        direction = -1 if len(earlier) % 2 else 1
-        setups = [before, after][::direction]
-        if earlier and self._fit_together(earlier[0]):
-            trials = self.runner.run_together(setups, plan)
-        else:
-            trials = [self.runner.run_together([setup], plan)[0] for setup in setups]
-        block = Block(*trials[::direction])
-        _check_same_prompts(block)
-        return block
+    def _block(self, setups: Sequence[Setup], number: int, earlier: Sequence[Trial]) -> list[Trial]:
+        plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, number)
+        # The order is reversed in every block, so that drift favours no setup.
+        direction = -1 if number % 2 else 1
+        if earlier and self._fit_together(earlier):
+            return self.runner.run_together(setups[::direction], plan)[::direction]
+        trials = [self.runner.run_together([setup], plan)[0] for setup in setups[::direction]]
+        return trials[::direction]
 
-    def _fit_together(self, block: Block) -> bool:
-        """Return whether both setups can be loaded at once with memory to spare.
+    def _fit_together(self, block: Sequence[Trial]) -> bool:
+        """Return whether these trials' setups can be loaded at once with memory to spare.
 
-        Without spare memory, the engine would shrink the second setup to fit beside the first.
+        Without spare memory, the engine would shrink a later setup to fit beside the first.
         """
         on_host = sum(trial.peak_memory_bytes or math.inf for trial in block)
         on_devices = sum(trial.loaded.device_bytes for trial in block)
@@ -181,7 +198,7 @@ def conclude(
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
     maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < MIN_CLASS_GAIN]
     decision = decide(ratios, minimum)
-    if decision is None and proven_slower and veto_is_final:
+    if decision is None and proven_slower and veto_is_final and len(blocks) > EARLY_LOOK:
         decision = "retained", interval(ratios, LOOKS[len(blocks)])
     if decision is None:
         return None

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Protocol
@@ -12,8 +12,9 @@ import psutil
 
 from inferenceos import clock
 from inferenceos.cards import check_effect, launch_for
+from inferenceos.cards.draft_policy import kind_of
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Build, Estimate, Reply, Server, build_for
+from inferenceos.engines import Build, Endpoint, Estimate, Reply, Server, build_for
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
@@ -45,6 +46,10 @@ class Journal(Protocol):
     def remember(self, key: str, text: str) -> None: ...
 
 
+Gateway = Callable[[Server, Setup, Build, Timeouts], contextlib.AbstractContextManager[Endpoint]]
+"""Serves an engine as `start` would. Setups with a draft policy are timed through it."""
+
+
 @dataclass
 class TrialRunner:
     model: Model
@@ -56,6 +61,7 @@ class TrialRunner:
     dialogue: Dialogue
     start: Setup | None = None
     """The starting setup. A trial does not fail if the engine ignores one of its values."""
+    gateway: Gateway | None = None
     loads: int = 0
     retries: int = 0
     timed_seconds: float = 0.0
@@ -120,14 +126,15 @@ class TrialRunner:
         )
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
-            for server in servers:
-                _warm_up(server, plan)
+            endpoints = list(map(stack.enter_context, map(self._endpoint, servers, setups)))
+            for endpoint in endpoints:
+                _warm_up(endpoint, plan)
             self._check_fit(servers[0], plan)
             with sampling(
                 [each for server in servers for each in family(server.process)]
             ) as readings:
                 timing_started, cpu_started = clock.now(), time.process_time()
-                replies = self._take_turns(servers, meters, plan)
+                replies = self._take_turns(servers, endpoints, meters, plan)
                 self.timed_seconds += clock.now() - timing_started
                 self.timed_cpu_seconds += time.process_time() - cpu_started
                 curves = [batch_curve(server, plan.batch_sizes) for server in servers]
@@ -164,28 +171,41 @@ class TrialRunner:
                 )
             ]
 
+    def _endpoint(
+        self, server: Server, setup: Setup
+    ) -> contextlib.AbstractContextManager[Endpoint]:
+        if self.gateway and setup.get("draft_policy"):
+            return self.gateway(server, setup, build_for(setup, self.builds), self.timeouts)
+        return contextlib.nullcontext(server)
+
     def _take_turns(
-        self, servers: Sequence[Server], meters: Sequence[PowerMeter], plan: Plan
+        self,
+        servers: Sequence[Server],
+        endpoints: Sequence[Endpoint],
+        meters: Sequence[PowerMeter],
+        plan: Plan,
     ) -> list[dict[str, list[Reply]]]:
         """Send each round to one server at a time, and reverse their order after every round."""
         replies: list[dict[str, list[Reply]]] = [{} for _ in servers]
-        order = list(zip(servers, replies, meters, strict=True))
+        order = list(zip(servers, endpoints, replies, meters, strict=True))
         for name, rounds in plan.rounds.items():
-            for server in servers if name in plan.primers else ():
-                server.chat(plan.primers[name])
+            for endpoint in endpoints if name in plan.primers else ():
+                endpoint.chat(plan.primers[name])
             for tasks in rounds:
-                for server, own_replies, meter in order:
+                for server, endpoint, own_replies, meter in order:
                     with meter.watching():
-                        sent = self._send(server, tasks, plan.limits.get(name))
+                        sent = self._send(server, endpoint, tasks, plan.limits.get(name))
                     own_replies.setdefault(name, []).extend(sent)
                     if len(servers) > 1:
                         _wait_until_idle(server.process)
                 order.reverse()
         return replies
 
-    def _send(self, server: Server, tasks: Sequence[Task], limit: float | None) -> list[Reply]:
+    def _send(
+        self, server: Server, endpoint: Endpoint, tasks: Sequence[Task], limit: float | None
+    ) -> list[Reply]:
         def converse(task: Task) -> list[Reply]:
-            return [server.chat(turn, limit) for turn in task]
+            return [endpoint.chat(turn, limit) for turn in task]
 
         replies: list[Reply] = []
         groups, started = _groups_that_fit(server, tasks, self.context), clock.now()
@@ -251,7 +271,7 @@ def _delayed(reply: Reply, seconds: float) -> Reply:
     return reply.model_copy(update={name: getattr(reply, name) + seconds for name in times})
 
 
-def _warm_up(server: Server, plan: Plan) -> None:
+def _warm_up(server: Endpoint, plan: Plan) -> None:
     until = clock.now() + plan.warm_seconds
     # This prompt is long enough to run the prefill kernels, so that their set-up is not timed.
     server.chat(ask(document("warm-up", 160), 3), plan.load_limit)
@@ -265,7 +285,8 @@ def _transcripts(
     for name in plan.rounds:
         for turn, reply in zip(plan.turns(name), replies[name], strict=True):
             answer = server.tokenize(reply.text + reply.tool_calls)
-            yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens)
+            kind = kind_of(turn.messages, turn.max_tokens)
+            yield Transcript(name, server.prompt_tokens(turn), answer, turn.max_tokens, kind)
 
 
 def _wait_until_idle(process: psutil.Process) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from inferenceos.cards.draft_policy import RequestKind
 from inferenceos.engines import Estimate, Loaded, Reply
 from inferenceos.errors import EngineFailure
 from inferenceos.machine.readings import Reading
@@ -44,6 +45,7 @@ class Transcript(NamedTuple):
     prompt: list[int]
     answer: list[int]
     max_tokens: int
+    kind: RequestKind = RequestKind.OPEN
 
 
 class Trial(Record):

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferenceos.cards import launch_for, supported_part
+from inferenceos.cards.draft_policy import DraftSize, RequestKind, sizes_in
 from inferenceos.engines import Build, Launch
 from inferenceos.engines.installed import modelfile_build
 from inferenceos.engines.ollama.parameters import parameters
@@ -56,17 +57,21 @@ class Export:
         return command + ["--port", str(self.port)] * with_port, environment
 
     def command(self) -> str:
-        self.notes.append("The server requires a key only if you set LLAMA_API_KEY.")
+        variable = self.build.capabilities.key_variable
+        how = f"set {variable}" if variable else "add --api-key-file FILE"
+        self.notes.append(f"The server requires a key only if you {how}.")
         return (quoting.powershell if host.name == "windows" else quoting.shell)(*self.line())
 
     def systemd(self) -> str:
-        return quoting.systemd(*self.line(), self.name)
+        return quoting.systemd(*self.line(), self.name, self.build.capabilities.key_variable)
 
     def llama_swap(self) -> str:
         return quoting.llama_swap(*self.line(with_port=False), self.name, host.name == "windows")
 
     def preset(self) -> str:
         command, environment = self.line(with_port=False)
+        if not self.build.capabilities.reads_presets:
+            raise BadInput(f"The engine {self.build.name} reads no presets. Use another --format.")
         options = self.build.split_flags(command[1:-2])
         return self._environment_comment(";", environment) + quoting.preset(options, self.name)
 
@@ -112,4 +117,20 @@ FORMATS: dict[str, Callable[[Export], str]] = {
 def exported(setup: Export, form: str | None) -> Document:
     """With no format, use the one that suits the setup's engine."""
     form = form or ("command" if setup.build.capabilities.takes_flags else "modelfile")
+    if policy := setup.setup.get("draft_policy"):
+        setup.notes.append(_lost_without_gateway(sizes_in(policy)))
     return Document(format=form, text=FORMATS[form](setup))
+
+
+def _lost_without_gateway(sizes: Mapping[RequestKind, DraftSize]) -> str:
+    requests = {
+        RequestKind.OPEN: "chat",
+        RequestKind.COPY: "edits",
+        RequestKind.LONG: "long prompts",
+    }
+    choices = (f"{sizes[kind].length or 'none'} for {words}" for kind, words in requests.items())
+    return (
+        "This export has the best fixed speculation setting. Only `inferenceos start` chooses the "
+        f"draft tokens for each request ({', '.join(choices)}), and stops drafting when that "
+        "loses. So some requests will be slower than the tune measured."
+    )

@@ -26,7 +26,9 @@ def powershell(command: Sequence[str], environment: Environment) -> str:
     return "".join(variables) + " ".join(["&", *map(quoted, command)]) + "\n"
 
 
-def systemd(command: Sequence[str], environment: Environment, name: str) -> str:
+def systemd(
+    command: Sequence[str], environment: Environment, name: str, key_variable: str | None
+) -> str:
     def quoted(text: str) -> str:
         text = re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%")
         return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda c: f"\\x{ord(c[0]):02x}", text) + '"'
@@ -35,13 +37,20 @@ def systemd(command: Sequence[str], environment: Environment, name: str) -> str:
     # program is started through sh.
     launcher = ["/bin/sh", "-c", 'exec "$@"', "sh"] * bool(re.search(r"[^\w/ .+-]", command[0]))
     words = (quoted(word).replace("$", "$$") for word in (*launcher, *command))
+    key_lines = (
+        [
+            f"# For a key, put {key_variable}=... in this file, and let only yourself read it.",
+            "EnvironmentFile=-%h/.config/llama-server.env",
+        ]
+        if key_variable
+        else ["# For a key, add --api-key-file FILE to ExecStart."]
+    )
     lines = [
         "[Unit]",
         f"Description=llama-server for {name}",
         "",
         "[Service]",
-        "# For a key, put LLAMA_API_KEY=... in this file, and let only yourself read it.",
-        "EnvironmentFile=-%h/.config/llama-server.env",
+        *key_lines,
         *(f"Environment={quoted(f'{key}={value}')}" for key, value in environment.items()),
         f"ExecStart={' '.join(words)}",
         "Restart=on-failure",

@@ -67,6 +67,11 @@ def read_request(
     model = named or default_model(last_tune, cache, dialogue)
     if not arguments:
         builds = with_modelfile_engine_first(builds, model, request.engines, cache, dialogue)
+    elif model.manifest and (objection := builds[0].why_cannot_serve(model)):
+        raise BadInput(
+            f"Ollama takes no flags, and {builds[0].name} cannot stand in for it: {objection}. "
+            f"Leave the flags out, or give up the Modelfile with --model {model.path}."
+        )
     return Given(request, cache, model, builds, flags, None if named else last_tune)
 
 

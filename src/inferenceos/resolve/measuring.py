@@ -7,7 +7,7 @@ from inferenceos.engines import Build
 from inferenceos.options import Timeouts
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.given import Given
-from inferenceos.resolve.runnable import runnable_setup
+from inferenceos.resolve.runnable import is_for_another_kind, runnable_setup
 from inferenceos.resolve.saved import InUse, setup_for_model, setup_in_use
 from inferenceos.resolve.users_setup import Context, users_context, users_setup
 from inferenceos.setup import Setup
@@ -62,6 +62,7 @@ def starting_point(
         in_use
         and (in_use.is_customised or served)
         and (saved_beats_flags or not given.request.flags)
+        and not is_for_another_kind(in_use.setup, given, dialogue)
     ):
         start, builds = _continue_from(in_use, users_own, given, dialogue)
         users_own = (

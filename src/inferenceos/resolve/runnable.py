@@ -12,9 +12,24 @@ from inferenceos.errors import BadInput
 from inferenceos.models import Model
 from inferenceos.resolve.digests import draft_digest
 from inferenceos.resolve.engines import with_modelfile_engine_first
+from inferenceos.resolve.given import Given
 from inferenceos.setup import Setup
 from inferenceos.store import Saved
 from inferenceos.units import size_text
+
+
+def is_for_another_kind(setup: Setup, given: Given, dialogue: Dialogue) -> bool:
+    """Return whether --engine excludes the setup's engine, and names one of another kind.
+
+    Settings that suit one kind of engine can be very slow on another, so they are not carried over.
+    """
+    if not given.request.engines or any(build.program == setup.engine for build in given.builds):
+        return False
+    with contextlib.suppress(BadInput):
+        if (build := open_build(setup.engine, given.cache)).kind != given.builds[0].kind:
+            dialogue.say(f"The saved setup is for {build.name}, so it is not used on this engine.")
+            return True
+    return False
 
 
 def runnable_setup(
@@ -58,6 +73,7 @@ def runnable_setup(
     ):
         dialogue.say("The draft model has changed or is missing, so it is left out.")
         setup = setup.changed({"draft": None})
+        setup = setup if setup.get("ngram") else setup.changed({"draft_policy": None})
     setup, lacking = supported_part(setup, builds[0])
     for card_id, reason in lacking.items():
         dialogue.say(f"Leaving out {card_id}: {reason}.")

@@ -13,7 +13,7 @@ from inferenceos.models import Model
 from inferenceos.options import SetupRequest, Sources, Timeouts
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.given import Given, read_request
-from inferenceos.resolve.runnable import gpu_memory_shortage, runnable_setup
+from inferenceos.resolve.runnable import gpu_memory_shortage, is_for_another_kind, runnable_setup
 from inferenceos.resolve.saved import InUse, latest_tune, named_workload, setup_for_model
 from inferenceos.resolve.users_setup import named_context, users_context, users_setup
 from inferenceos.setup import Setup
@@ -51,6 +51,7 @@ def choose_setup(
     model, cache, named = given.model, given.cache, named_context(given)
     at_context = request._replace(context=named.tokens if named else None)
     in_use = setup_for_model(store, model, at_context, given.builds, cache, dialogue)
+    in_use = None if in_use and is_for_another_kind(in_use.setup, given, dialogue) else in_use
     saved = in_use.saved_for_engine if in_use else None
     _explain_choice(in_use, model, store, cache, dialogue)
     if in_use:

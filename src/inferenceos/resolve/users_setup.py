@@ -45,8 +45,9 @@ def named_context(given: Given) -> Context | None:
 def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -> Context:
     model, named = given.model, named_context(given)
     too_large = named and named.tokens > (model.context_limit or named.tokens)
+    is_up_to_engine = not named and not model.manifest
     # Only the engine knows its default, what fits in memory, and what RoPE scaling allows.
-    if given.request.flags and (not named or too_large or given.flags.caps_slot_context):
+    if given.request.flags and (is_up_to_engine or too_large or given.flags.caps_slot_context):
         tokens = _context_of_flags(given, named.tokens if named else 0, timeouts, dialogue)
         if tokens and tokens >= (given.request.context or 0):
             dialogue.say(f"Your flags give each request a context of {tokens} tokens.")
@@ -76,7 +77,13 @@ def _context_of_flags(
     build = given.builds[0]
     setup = Setup(engine=build.program, context=asked, flags=given.flags.others)
     launch = launch_for(setup.changed(given.flags.values), build, given.model, asked)
-    tokens = _load_and_inspect(build, launch, timeouts).context
+    try:
+        with build.serve(launch, timeouts) as server:
+            tokens = server.loaded.context
+    except EngineFailure:
+        if asked > (given.model.context_limit or asked):
+            raise  # No other context can stand in for one that only these flags allow.
+        return None  # The first trial reports the failure.
     return min(tokens, asked) if tokens and asked else tokens
 
 

@@ -21,6 +21,7 @@ from inferenceos.options import ServiceOptions
 from inferenceos.record import Record
 from inferenceos.resolve.serving import ServedSetup
 from inferenceos.serving.control import Pause, Resume, Served, State, Status
+from inferenceos.serving.draft_sizer import sizer_for
 from inferenceos.serving.faults import describe_fault
 from inferenceos.serving.liveness import Liveness
 from inferenceos.serving.traffic import Traffic
@@ -171,7 +172,7 @@ class Supervisor:
                 raise Refused("A deployment or a reviewed profile is served only as it is.")
             self.traffic.hold()
             if not self.traffic.drain(self._options.timeouts.stall_seconds / 2):
-                self.traffic.open(self._server)
+                self.traffic.open(self._server, self.traffic.sizer)
                 raise Refused("The requests in flight did not finish, so nothing was paused.")
             self._server.save_prompts()
             self._server.stop()
@@ -187,7 +188,7 @@ class Supervisor:
             try:
                 build = open_build(candidate.engine, self._options.cache_dir)
                 self._load_and_try(replace(self.served, setup=candidate, build=build))
-                return self._open("the change was kept")
+                return self._open("the approved setup is loaded")
             except InferenceOSError as error:
                 self._stack.close()
                 problem = error
@@ -232,7 +233,7 @@ class Supervisor:
 
     def _open(self, reason: str) -> None:
         self.traffic.forget_samples()
-        self.traffic.open(self._server)
+        self.traffic.open(self._server, sizer_for(self.served.setup, self.served.build))
         self._transition_to("serving", reason, ProcessId.of(self._server.process))
 
     def _give_up(self, reason: str) -> None:

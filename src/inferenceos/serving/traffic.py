@@ -9,6 +9,7 @@ from typing import Literal
 from inferenceos.engines import Server, Timing
 from inferenceos.record import Record
 from inferenceos.serving.client_request import ClientRequest
+from inferenceos.serving.draft_sizer import DraftSizer
 from inferenceos.serving.suspects import Suspects
 
 _KEPT_SAMPLES = _KEPT_ABANDONED = 256
@@ -59,6 +60,7 @@ class Traffic:
         self._entered = self._last_alone = 0
         self.answered = 0
         self.suspects = Suspects()
+        self.sizer: DraftSizer | None = None
         self.refusal: str | None = None
         """The message with which all requests are refused, once the service has ended or failed."""
 
@@ -85,8 +87,8 @@ class Traffic:
         with self._changed:
             return [ticket for ticket in self._tickets if not ticket.waits_for_client]
 
-    def open(self, server: Server) -> None:
-        self._server = server
+    def open(self, server: Server, sizer: DraftSizer | None = None) -> None:
+        self.sizer, self._server = sizer, server
 
     def hold(self) -> None:
         with self._changed:

@@ -86,7 +86,7 @@ class TuneResult(Report):
     setup: Setup
     """The better setup if one was found, else the one that is kept."""
     engine_gain: float | None
-    """The gain from the engine build alone, as the search measured it."""
+    """The part of `speedup` that the engine build gave, apart from the settings."""
     settings_speedup: Interval | None
     """The gain from the settings alone, confirmed on one engine build."""
     bandwidth_share: float | None

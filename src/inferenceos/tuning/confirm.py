@@ -8,10 +8,10 @@ from inferenceos.errors import EngineFailure
 from inferenceos.measure.experiment import MIN_CLASS_GAIN, Comparison, Experiment
 from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.runner import TrialRunner
-from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
+from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures
 from inferenceos.measure.workloads.workload import Pace
-from inferenceos.prediction.speculation import tally_of_counters
+from inferenceos.prediction.pass_cost import tally_of_counters
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store.tune_result import Policy, Verdict
 from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
@@ -22,6 +22,8 @@ from inferenceos.tuning.search import SearchResult, sized_workload
 from inferenceos.units import MIB, duration_text, size_text
 
 _MAX_FINALISTS = 4
+_USUAL_BLOCKS = 4
+_SIMILAR_SPEED = 2.0  # Requests sized for one setup also suit another within this factor.
 # A setup that crashes in the memory check is assumed to have lacked this much GPU memory.
 _ASSUMED_SHORTFALL_BYTES = 512 * MIB
 
@@ -55,12 +57,13 @@ class Confirmer:
         )
 
     def seconds(self, setup: Setup) -> float:
-        """Estimate how long confirmation takes if it reaches a verdict at its first test."""
+        """Estimate how long confirmation takes with the usual number of blocks."""
         block_seconds = self.experiment(pace_of(self.baseline_pilot)).block_seconds
         if self._defaults_differ(setup):
-            block_seconds += self.experiment(self.search_result.pace).block_seconds
+            share = 0.5 if self._shares_blocks(setup) else 1.0
+            block_seconds += share * self.experiment(self.search_result.pace).block_seconds
         gate_seconds = self._gate(self.baseline_pilot.setup).seconds(setup, self.search_result.pace)
-        return gate_seconds + min(LOOKS) * block_seconds + 2 * self.policy.sustained_seconds
+        return gate_seconds + _USUAL_BLOCKS * block_seconds + 2 * self.policy.sustained_seconds
 
     def quality(self, setup: Setup) -> Quality:
         """Run the quality gate, which compares the setup's answers with the baseline's."""
@@ -140,20 +143,24 @@ class Confirmer:
         """Time the setup against the baseline, against the defaults, and under sustained load."""
         before, setup = self.baseline_pilot.setup, verdict.setup
         experiment = self.experiment(pace_of(self.baseline_pilot))
-        comparison = experiment.run(before, setup)
+        comparisons = self._compare(experiment, setup)
+        comparison = comparisons[before]
         verdict = _with_outcome(
             verdict, comparison.outcome, REASONS[comparison.outcome], comparison=comparison
         )
         if comparison.outcome != "improved" and comparison.slower_classes:
             return _with_outcome(
-                verdict, "retained", f"it slows {', '.join(comparison.slower_classes)}"
+                verdict, "retained", f"the change slows {', '.join(comparison.slower_classes)}"
             )
         if comparison.outcome != "improved":
             return verdict
         if ineffective := comparison.idle_cards:
             return _with_outcome(verdict, "retained", no_effect_reason(ineffective))
         trade_offs = self._trade_offs(comparison, "your setup")
-        if self._defaults_differ(setup) and (defaults := self._against_defaults(setup)):
+        if self._defaults_differ(setup) and (
+            defaults := comparisons.get(self.inputs.defaults_of(setup))
+            or self._against_defaults(setup)
+        ):
             verdict = verdict.model_copy(update={"against_defaults": defaults})
             if defaults.outcome != "improved":
                 return _with_outcome(verdict, "retained", "it did not beat the engine's defaults")
@@ -167,6 +174,20 @@ class Confirmer:
                     verdict, "retained", "the gain did not last under sustained load"
                 )
         return verdict.model_copy(update={"trade_offs": trade_offs})
+
+    def _compare(self, experiment: Experiment, setup: Setup) -> dict[Setup, Comparison]:
+        """Compare the setup with the baseline, and in the same blocks with the defaults if it can.
+
+        It cannot if the baseline is so slow that its requests are too short for the other two.
+        """
+        before, defaults = self.baseline_pilot.setup, self.inputs.defaults_of(setup)
+        if self._shares_blocks(setup) and not self.runner.try_trial(defaults, PILOT).failure:
+            return experiment.run_against({before: MINIMUM_GAIN, defaults: 1.0}, setup)
+        return {before: experiment.run(before, setup)}
+
+    def _shares_blocks(self, setup: Setup) -> bool:
+        slowdown = self.search_result.pace.generating / pace_of(self.baseline_pilot).generating
+        return self._defaults_differ(setup) and slowdown < _SIMILAR_SPEED
 
     def _against_defaults(self, setup: Setup) -> Comparison | None:
         """Compare the setup with the engine's defaults, or return None if those do not run."""

@@ -54,8 +54,12 @@ def _possible_offers(
     """Return the offers that can be applied, and a reason to show if there are none."""
     changes, obstacle = [], "it has no better value to try"
     for offer in card.offers(situation):
+        # An engine is worth trying even without the settings that suit it.
+        together = {
+            k: v for k, v in offer.together.items() if card.id != ENGINE or k not in skipped
+        }
         try:
-            setup = applied(situation, {**offer.together, card.id: offer.value})
+            setup = applied(situation, {**together, card.id: offer.value})
         except Unsupported as error:
             obstacle = str(error)
             continue

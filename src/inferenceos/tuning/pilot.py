@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from inferenceos.cards import ChosenBy, all_cards, supported_part
+from inferenceos.cards import ChosenBy, supported_part
+from inferenceos.engines import Build
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import CacheMatch, Trial
@@ -19,6 +20,7 @@ _REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=
 PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can show only a large difference. Smaller ones are left to the race.
 _MIN_PREDICTED_GAIN, _LARGE_GAIN = 2.0, 1.4
+_LIKELY_GAIN = 1.15
 # On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
 # prefill several times as fast. The pilot's prefill speed is therefore multiplied by this factor,
 # unless decode is slower than this many tokens a second.
@@ -128,11 +130,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 search_log.note(
                     f"{inputs.build_of(setup).name} does not run this model. {trial.failure}"
                 )
-        elif gain > 1 / _LARGE_GAIN and _tunable_card_count(inputs, setup) > _tunable_card_count(
-            inputs, best.setup
-        ):
-            # This engine is not much slower and has more settings to tune, so the search moves to
-            # it. Confirmation still checks the final result.
+        elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
             outcome = StepOutcome.KEPT
         elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE
@@ -151,8 +149,14 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
     return best
 
 
-def _tunable_card_count(inputs: TuneInputs, setup: Setup) -> int:
-    return sum(inputs.build_of(setup).kind in card.spellings for card in all_cards().values())
+def _is_better_start(new: Build, old: Build, gain: float) -> bool:
+    """Return whether to continue the search on another kind of engine, after a modest result.
+
+    The race or confirmation still compares it with the old one.
+    """
+    if new.capabilities.takes_flags and not old.capabilities.takes_flags:
+        return gain > 1 / _LARGE_GAIN  # It has far more settings to tune.
+    return new.kind != old.kind and new.capabilities.takes_flags and gain >= _LIKELY_GAIN
 
 
 def load_limit(known: Trial) -> float:

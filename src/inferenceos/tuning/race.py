@@ -169,8 +169,8 @@ class Race:
         skipped = self.inputs.options.skipped_cards
         changes, passed_over = offered_changes(situation, skipped, ChosenBy.RACE)
         for card, offer, setup in changes:
-            if setup.engine == self.inputs.start.engine != self.best.engine:
-                continue  # The search has already found a faster build than the starting one.
+            if setup.engine != self.best.engine and self._has_lost(setup):
+                continue
             predicted = self.costs.gain(card, offer)
             is_placed = card.id in CHOSEN_WITH_PLACEMENT and self._placement_kept
             is_hinted = card.id in self.hints.cards and predicted >= _MIN_GAIN
@@ -197,6 +197,15 @@ class Race:
             if changes_text(each.setup.changes_from(self.best)) not in done
         ]
         return untried, passed_over
+
+    def _has_lost(self, setup: Setup) -> bool:
+        """Return whether the setup is on the starting build, and the search has left that for good.
+
+        Another family's pilot trial says nothing of speculation, so there the two still race.
+        """
+        build, leader = self.inputs.build_of(setup), self.inputs.build_of(self.best)
+        is_rival = build.kind != leader.kind and build.capabilities.takes_flags
+        return setup.engine == self.inputs.start.engine and not is_rival
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Candidate]:
         """Yield the complete setups to try: a reviewed profile, the defaults and the user's own."""

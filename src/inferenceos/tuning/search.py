@@ -22,7 +22,7 @@ from inferenceos.prediction.cost import (
     attention_share,
     batch_overhead_tokens,
 )
-from inferenceos.prediction.speculation import PassCost
+from inferenceos.prediction.pass_cost import PassCost
 from inferenceos.setup import Setup, changes_text
 from inferenceos.store.tune_result import Policy, State
 from inferenceos.tuning.gpu_placement import GpuPlacer
@@ -117,12 +117,15 @@ def search(
 
     full_plan = search_plan(inputs, workload, pace, policy.pass_seconds)
     costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
-    speculation_seconds = 2 * plan_seconds(full_plan, observed) if forecaster.has_candidates else 0
+    may_speculate = forecaster.has_candidates(observed)
+    speculation_seconds = 2 * plan_seconds(full_plan, observed) if may_speculate else 0
+    # Speculation can pay on one kind of engine and not on another.
+    with_curve = forecaster.predicts_gain or len({build.kind for build in inputs.builds}) > 1
     race = Race(
         inputs,
         search_log,
         policy,
-        _race_plan(full_plan, observed, with_curve=forecaster.predicts_gain),
+        _race_plan(full_plan, observed, with_curve),
         replace(costs, speeds=forecaster.projected_speeds(observed)),
         placer,
         lambda trial: situation_of(inputs, trial, observed),
@@ -132,7 +135,7 @@ def search(
     )
     best, plain_trial = race.run(observed, observation_plan), race.leader_trials[0]
     choices = [RankedSetup(best, 1.0)]
-    if forecaster.has_candidates or pilot.setup != observed.setup:
+    if may_speculate or forecaster.has_candidates(plain_trial) or pilot.setup != observed.setup:
         # Speculation is compared with a trial of the race's winner on full-length answers.
         plain_trial = observed
         reference = reusable_part(full_plan, observed, observation_plan, workload.is_users_own)

@@ -1,7 +1,7 @@
 """Predicts the gain of each speculative decoding setting by replaying the baseline's answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from inferenceos.cards import ChosenBy, Situation
@@ -14,16 +14,10 @@ from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
+from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, PolicyComposer
+from inferenceos.prediction.pass_cost import Forecast, PassCost, rank
 from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, assumed_draft_run, sibling_of
-from inferenceos.prediction.speculation import (
-    DraftRun,
-    Forecast,
-    Guess,
-    PassCost,
-    Simulator,
-    Speculation,
-    rank,
-)
+from inferenceos.prediction.speculation import DraftRun, Guess, Simulator, Speculation
 from inferenceos.setup import Value
 from inferenceos.store.tune_result import Policy
 from inferenceos.tuning.inputs import TuneInputs
@@ -46,6 +40,16 @@ def pass_cost(trial: Trial, situation: Situation) -> PassCost:
 
 
 @dataclass
+class _Options:
+    """The speculation settings that one engine build offers."""
+
+    replays: list[Speculation] = field(default_factory=list)
+    composer: PolicyComposer | None = None
+    not_simulated: list[Mapping[str, Value]] = field(default_factory=list)
+    """Settings that only a trial can judge, such as heads that read the model's hidden state."""
+
+
+@dataclass
 class SpeculationForecaster:
     inputs: TuneInputs
     search_log: SearchLog
@@ -54,75 +58,93 @@ class SpeculationForecaster:
     observed: Trial
     """A trial without speculation, with its transcripts and its time for each batch size."""
     situation: Situation
-    replays: list[Speculation] = field(default_factory=list)
     predicts_gain: bool = False
-    """Whether any simulated setting is predicted to gain enough to be worth a trial."""
-    not_simulated: list[Mapping[str, Value]] = field(default_factory=list)
-    """Settings that only a trial can judge, such as heads that read the model's hidden state."""
+    """Whether a setting is predicted to be worth a trial on the observed engine build."""
 
     def __post_init__(self) -> None:
         self._simulator = Simulator(self.observed.transcripts)
+        self._options: dict[str, _Options] = {}
+        self._can_help = self.objective.goal not in ("latency", "memory")
 
-    @property
-    def has_candidates(self) -> bool:
-        return self.predicts_gain or bool(self.not_simulated)
+    def has_candidates(self, plain_trial: Trial) -> bool:
+        return bool(self.forecasts(plain_trial) or self.not_simulated(plain_trial))
+
+    def not_simulated(self, plain_trial: Trial) -> list[Mapping[str, Value]]:
+        return self._options_of(plain_trial).not_simulated
 
     def simulate(self) -> None:
         """Replay each offered setting, and decide whether any is worth a trial."""
         skipped = self.inputs.options.skipped_cards
         offered, passed_over = offered_changes(self.situation, skipped, ChosenBy.SIMULATION)
         self.search_log.skip_all(passed_over)
-        if self.objective.goal in ("latency", "memory"):
-            for change in offered:
-                self.search_log.skip(
-                    change.card.id, f"it cannot help with --goal {self.objective.goal}"
-                )
-            return
-        for draft in self.inputs.drafts:
-            if method_of(draft) == "draft-simple" and any(
-                change.card.id == "draft" for change in offered
-            ):
+        card_ids = {change.card.id for change in offered}
+        if not self._can_help:
+            reason = f"it cannot help with --goal {self.objective.goal}"
+            return self.search_log.skip_all(dict.fromkeys(card_ids, reason))
+        for draft in self.inputs.drafts if "draft" in card_ids else ():
+            if method_of(draft) == "draft-simple":
                 self._run_draft_model(draft)
         self.search_log.runner.dialogue.status(
             "Simulating speculation", self.search_log.seconds_left
         )
-        for card, offer, _ in offered:
-            assert offer.value is not None
-            changes = {card.id: offer.value}
-            if self._can_replay(changes):
-                self.replays.append(self._simulator.replay(changes))
-            elif card.id != "draft" or Drafting.of(changes["draft"]).length is None:
-                self.not_simulated.append(changes)
-        self.replays += self._replay_with_ngrams(
-            [each.changes for each in self.replays if each.draft]
-        )
         best = self._admissible(self.observed)
-        # The policy's threshold is meant for the cards' best-case predictions. A replay is more
-        # realistic, so the gain that confirmation requires is also enough.
+        # A card predicts its best case, but a replay is realistic, so a smaller gain is enough.
         self.predicts_gain = bool(best) and best[0].gain >= min(
             self.policy.worthwhile_gain, MINIMUM_GAIN
         )
-        for card_id in {change.card.id for change in offered}:
+        for card_id in card_ids:
             best_gain = max(
                 (each.gain for each in best if card_id in each.speculation.changes), default=1
             )
             self.search_log.skip(
                 card_id, f"simulated: at best {best_gain:.2f} times as fast without slowing a class"
             )
-        self._suggest_a_draft(best[0].gain if best else 1.0)
+        return self._suggest_a_draft(best[0].gain if best else 1.0)
+
+    def _options_of(self, trial: Trial) -> _Options:
+        if (engine := trial.setup.engine) not in self._options:
+            build = self.inputs.build_of(trial.setup)
+            situation = replace(self.situation, setup=trial.setup, build=build)
+            self._options[engine] = self._replay_offers(situation) if self._can_help else _Options()
+        return self._options[engine]
+
+    def _replay_offers(self, situation: Situation) -> _Options:
+        skipped, options = self.inputs.options.skipped_cards, _Options()
+        replayable: list[Mapping[str, Value]] = []
+        for card, offer, _ in offered_changes(situation, skipped, ChosenBy.SIMULATION).changes:
+            assert offer.value is not None
+            changes = {card.id: offer.value}
+            if self._can_replay(changes):
+                replayable.append(changes)
+            elif card.id != "draft" or Drafting.of(offer.value).length is None:
+                options.not_simulated.append(changes)
+        drafts = [each for each in replayable if "draft" in each]
+        shares_limit = situation.build.capabilities.draft_fields is not None
+        if shares_limit and "draft_policy" not in skipped:
+            paths = dict.fromkeys(Drafting.of(each["draft"]).path for each in drafts)
+            options.composer = PolicyComposer(self._simulator, len(replayable) > len(drafts), paths)
+            return options
+        options.replays = [self._simulator.replay(each, None, shares_limit) for each in replayable]
+        if combines_methods(situation.build):
+            options.replays += self._replay_with_ngrams(drafts, options.replays)
+        return options
 
     def _can_replay(self, changes: Mapping[str, Value]) -> bool:
         if "draft" in changes and Drafting.of(changes["draft"]).path not in self._simulator.drafts:
             return False
         return changes.keys() <= {"ngram", "draft"}
 
-    def _replay_with_ngrams(self, drafts: Sequence[Mapping[str, Value]]) -> list[Speculation]:
+    def _replay_with_ngrams(
+        self, drafts: Sequence[Mapping[str, Value]], replays: Sequence[Speculation]
+    ) -> list[Speculation]:
         """Replay each draft setting together with each of the best n-gram settings."""
-        if not drafts or not combines_methods(self.situation.build):
-            return []
-        ranked = self._ranked([each for each in self.replays if not each.draft], self.observed)
-        best = [each.speculation.changes for each in ranked[:_NGRAM_SETTINGS_TO_PAIR]]
-        return [self._simulator.replay({**ngram, **draft}) for ngram in best for draft in drafts]
+        ngrams = [each for each in replays if drafts and not each.draft]
+        best = self._ranked(ngrams, self.observed)[:_NGRAM_SETTINGS_TO_PAIR]
+        return [
+            self._simulator.replay({**ngram.speculation.changes, **draft})
+            for ngram in best
+            for draft in drafts
+        ]
 
     def _run_draft_model(self, draft: Model) -> None:
         """Load the draft model alone, and record its guess at each token of the answers."""
@@ -136,8 +158,10 @@ class SpeculationForecaster:
             self.search_log.seconds_left,
         )
         try:
+            setup = self.observed.setup
+            inherited = {key: setup.get(key) for key in ("threads", "repack")}
             with runner.load(
-                self.observed.setup.defaults().model_copy(update={"flags": ()}), model=draft
+                setup.defaults().with_flags(()).changed(inherited), model=draft
             ) as server:
                 guesses, prefill_token_seconds = [], []
                 for each in self.observed.transcripts:
@@ -169,7 +193,14 @@ class SpeculationForecaster:
             sibling, self.inputs.model, curve, transcripts
         )
         drafts = [{"draft": str(Drafting(sibling.name, length, 0))} for length in (1, 2, 3, 7)]
-        replays = [*map(self._simulator.replay, drafts), *self._replay_with_ngrams(drafts)]
+        options = self._options_of(self.observed)
+        if options.composer:
+            replays = self._policies(
+                PolicyComposer(self._simulator, True, [sibling.name]), self.observed
+            )
+        else:
+            replays = list(map(self._simulator.replay, drafts))
+            replays += self._replay_with_ngrams(drafts, options.replays)
         gain = self._ranked(replays, self.observed)[0].gain / gain_without
         if gain >= _WORTH_A_DOWNLOAD:
             self.search_log.note(
@@ -181,13 +212,22 @@ class SpeculationForecaster:
         speeds = figures_by_class(trial, self.observed)
         return rank(replays, speeds, pass_cost(trial, self.situation), self.objective)
 
+    def _policies(self, composer: PolicyComposer, trial: Trial) -> list[Speculation]:
+        speeds = figures_by_class(trial, self.observed)
+        return composer.best(speeds, pass_cost(trial, self.situation), self.objective)
+
     def _admissible(self, trial: Trial) -> list[Forecast]:
-        """Rank the settings that are predicted to gain overall without slowing any class."""
-        ranked = self._ranked(self.replays, trial) if trial.batch_seconds else []
+        """Rank the settings that are predicted to gain overall, and to slow no class or request."""
+        if not trial.batch_seconds:
+            return []
+        options = self._options_of(trial)
+        replays = self._policies(options.composer, trial) if options.composer else options.replays
         return [
             each
-            for each in ranked
-            if each.worst_class_gain >= _MIN_PREDICTED_CLASS_GAIN and each.gain > 1
+            for each in self._ranked(replays, trial)
+            if each.gain > 1
+            and each.worst_class_gain >= _MIN_PREDICTED_CLASS_GAIN
+            and each.worst_request_gain >= MIN_REQUEST_GAIN
         ]
 
     def projected_speeds(self, trial: Trial) -> ClassSpeeds:
@@ -197,7 +237,8 @@ class SpeculationForecaster:
 
     def forecasts(self, plain_trial: Trial) -> list[Forecast]:
         """Return the forecasts for adding speculation to the trial's setup, best first."""
-        return self._admissible(plain_trial) if self.predicts_gain else []
+        may_gain = self.predicts_gain or plain_trial.setup.engine != self.observed.setup.engine
+        return self._admissible(plain_trial) if may_gain else []
 
     def forecast_for(self, changes: Mapping[str, Value], plain_trial: Trial) -> Forecast:
         """Forecast one setting on only the prompts that `plain_trial` sent."""
@@ -206,7 +247,9 @@ class SpeculationForecaster:
         for index, transcript in enumerate(self.observed.transcripts):
             remaining[transcript.class_name] -= 1
             indices += [index] if remaining[transcript.class_name] >= 0 else []
-        return self._ranked([self._simulator.replay(changes, indices)], plain_trial)[0]
+        shares_limit = self.inputs.build_of(plain_trial.setup).capabilities.draft_fields is not None
+        replay = self._simulator.replay(changes, indices, shares_limit)
+        return self._ranked([replay], plain_trial)[0]
 
 
 def _guess(probabilities: Mapping[int, float], token: int) -> Guess:

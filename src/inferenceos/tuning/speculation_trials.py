@@ -12,7 +12,7 @@ from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.prediction.cost import worst_class
-from inferenceos.prediction.speculation import Forecast
+from inferenceos.prediction.pass_cost import Forecast
 from inferenceos.setup import Setup, Value, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.tuning.gpu_placement import GpuPlacer
@@ -63,7 +63,7 @@ class SpeculationTrials:
             ):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
-        for changes in self.forecaster.not_simulated[: policy.speculation_trials]:
+        for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:
             if candidate := self._setup_with({**ngram, **changes}):
                 gains[candidate] = self._measure_gain(candidate)
         current_speculation = {

@@ -1,32 +1,55 @@
-"""Offers to compile an engine when the installed builds do not use all of the hardware."""
-
-from pathlib import Path
+"""Offers to compile an engine that is predicted to be faster than those that are installed."""
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build
-from inferenceos.engines.installed import build_engine, distinct, missing_features
+from inferenceos.engines.installed import (
+    build_engine,
+    distinct,
+    missing_features,
+    second_family_may_pay,
+)
 from inferenceos.machine import Machine
+from inferenceos.resolve.given import Given
 
 
 def with_compiled_engine(
-    builds: list[Build], machine: Machine, cache: Path, wanted: bool, dialogue: Dialogue
+    given: Given, machine: Machine, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
-    nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
+    """Compile at most one engine, the one with the larger gain, since each takes minutes."""
     # Only these builds could be replaced by a compiled one.
+    builds, ik = given.builds, False
     replaceable = [build for build in builds if build.capabilities.can_be_compiled]
-    if replaceable and all(missing_features(build, machine) for build in replaceable):
-        unused = f"this CPU's {', '.join(missing_features(replaceable[0], machine)[:5])}"
-    elif replaceable and nvidia and not any(build.devices() for build in replaceable):
-        unused = f"the {nvidia[0]}"
+    if unused := _unused_hardware(replaceable, machine):
+        dialogue.say(
+            f"The engine {replaceable[0].name} does not use {unused}. One compiled for this "
+            "machine is usually several times as fast, which no setting can match."
+        )
+    elif ik := (
+        bool(replaceable)
+        and (wanted or not given.request.engines)
+        and second_family_may_pay(builds, given.model, machine)
+        and not any(build.devices() for build in replaceable)
+    ):
+        dialogue.say(
+            "ik_llama.cpp, a fork of llama.cpp with other CPU kernels, is often 1.2 to 1.5 times "
+            "as fast on a CPU. It would be raced against your engine."
+        )
     else:
         if wanted:
-            dialogue.say("An engine here already uses this machine fully; none is compiled.")
+            dialogue.say("No other engine is predicted to be faster here, so none is compiled.")
         return builds
-    dialogue.say(
-        f"The engine {replaceable[0].name} does not use {unused}. One compiled for this machine is "
-        "usually several times as fast, which no setting can match."
-    )
-    if wanted or dialogue.ask("Compile one now? It takes a few minutes."):
-        return distinct([*builds, build_engine(cache, dialogue)])
-    dialogue.say("To get it, add --build-engine, or run `inferenceos engine build`.")
+    if wanted or dialogue.ask("Compile it now? It takes a few minutes."):
+        return distinct([*builds, build_engine(given.cache, dialogue, ik=ik)])
+    command = "inferenceos engine build --ik" if ik else "inferenceos engine build"
+    dialogue.say(f"To get it, add --build-engine, or run `{command}`.")
     return builds
+
+
+def _unused_hardware(builds: list[Build], machine: Machine) -> str | None:
+    """Name the instructions or the GPU that none of these builds uses."""
+    nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
+    if builds and all(missing_features(build, machine) for build in builds):
+        return f"this CPU's {', '.join(missing_features(builds[0], machine)[:5])}"
+    if builds and nvidia and not any(build.devices() for build in builds):
+        return f"the {nvidia[0]}"
+    return None

@@ -62,7 +62,10 @@ def experiment(
                 )
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]
                 if outcome == "improved" and comparison.slower_classes:
-                    outcome, reason = "retained", f"it slows {', '.join(comparison.slower_classes)}"
+                    outcome, reason = (
+                        "retained",
+                        f"the change slows {', '.join(comparison.slower_classes)}",
+                    )
                 elif outcome == "improved" and comparison.idle_cards:
                     outcome, reason = "retained", no_effect_reason(comparison.idle_cards)
             except Spoiled as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import text_digest
+from inferenceos.engines import Build, Endpoint, Server
 from inferenceos.engines.installed import open_build
 from inferenceos.errors import BadInput
 from inferenceos.machine import assumed_power_source, describe_machine
@@ -15,6 +16,7 @@ from inferenceos.measure.workloads.file import load_workload
 from inferenceos.measure.workloads.workload import Workload
 from inferenceos.models import Model
 from inferenceos.models.find import find_model
+from inferenceos.options import Timeouts
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
@@ -70,6 +72,7 @@ class Job:
                 journal=run,
                 dialogue=self.dialogue,
                 start=self.start,
+                gateway=_behind_gateway,
             )
             self.runners.append(runner)
             yield runner, run
@@ -112,6 +115,15 @@ class Job:
         return self.store.begin(kind, subject, study, request, family)
 
 
+def _behind_gateway(
+    server: Server, setup: Setup, build: Build, timeouts: Timeouts
+) -> contextlib.AbstractContextManager[Endpoint]:
+    # The HTTP server is slow to import, and few tunes need it.
+    from inferenceos.serving.gateway.for_trials import behind_gateway
+
+    return behind_gateway(server, setup, build, timeouts)
+
+
 @contextlib.contextmanager
 def open_job(
     settings: Settings,
@@ -125,16 +137,14 @@ def open_job(
 
     With `measures` false, it neither takes the lock nor loads the model.
     """
-    request, cache = settings.setup_request(flags), settings.cache_dir
+    request = settings.setup_request(flags)
     workload, draft = _checked_options(settings, dialogue)
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(open_store(settings.data_dir))
         last_tune = None if tuning else latest_tune(store, request)
         given = read_request(request, settings.sources, dialogue, last_tune, tuning)
         if tuning:
-            builds = with_compiled_engine(
-                given.builds, describe_machine(), cache, compile_engine, dialogue
-            )
+            builds = with_compiled_engine(given, describe_machine(), compile_engine, dialogue)
             given = replace(given, builds=builds)
         dialogue.status("Identifying the weights")
         # Another command may hold the lock and save a setup, so take the lock before reading one.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
@@ -16,6 +17,7 @@ from inferenceos.tuning.confirm import Confirmer
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.pilot import PILOT, first_that_loads, pace_of
 from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.rival_engines import with_acceptable_engines
 from inferenceos.tuning.search import SearchResult, policy_from_pilot, search
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.workflows.hints import hints_for
@@ -56,6 +58,7 @@ class _Tune:
         self.job, self.run, self.search_log = job, run, search_log
         self._yes, self._fresh = yes, fresh
         self._answers: dict[str, bool] = {}
+        self._lost_features: dict[str, list[str]] = {}
         self.policy = policy_for(
             job.inputs.options.effort, "unknown", job.inputs.options.time_limit_seconds
         )
@@ -75,14 +78,20 @@ class _Tune:
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
             search_log.note(f"This setup is slower than its stored baseline ({state}).")
-        placer = placer_for(job.inputs, search_log.runner)
+        inputs, self._lost_features = with_acceptable_engines(job.inputs, search_log, baseline)
+        placer = placer_for(inputs, search_log.runner)
         self.search_result = self._reuse_earlier_tune(baseline) or search(
-            job.inputs, search_log, self.policy, baseline, placer, hints_for(job)
+            inputs,
+            search_log,
+            self.policy,
+            baseline,
+            placer,
+            hints_for(replace(job, inputs=inputs)),
         )
         self.search_seconds = search_log.elapsed
         finalists = self.search_result.finalists
         confirmer = Confirmer(
-            job.inputs, search_log.runner, self.policy, baseline, self.search_result, placer
+            inputs, search_log.runner, self.policy, baseline, self.search_result, placer
         )
         self.estimated_seconds += confirmer.seconds(finalists[0]) if finalists else 0
         self.verdicts = confirmer.best_of(finalists)
@@ -96,6 +105,9 @@ class _Tune:
         confirmed = set()
         while winner := self._winner:
             self.job.dialogue.show(winner)
+            if lost := self._lost_features.pop(winner.setup.engine, None):
+                name = self.job.inputs.build_of(winner.setup).name
+                self.search_log.note(f"Unlike your engine, {name} lacks: {'; '.join(lost)}.")
             accepted = self._accepted_part(winner.setup)
             if accepted == winner.setup:
                 self.saved = saved_from(winner, self.job, self.run)
@@ -134,7 +146,7 @@ class _Tune:
                 "nothing has changed since the last tune; --fresh searches again",
             )
             return SearchResult([], pace_of(baseline))
-        if last.start != baseline.setup or last.saved:
+        if last.start != baseline.setup or last.saved or self._is_passed_over(last.setup.engine):
             return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
@@ -142,6 +154,9 @@ class _Tune:
         self.search_log.steps += last.steps
         pilot = self.search_log.trial(last.setup, PILOT, "Loading the last tune's winner")
         return None if pilot.failure else SearchResult([last.setup], pace_of(pilot))
+
+    def _is_passed_over(self, engine: str) -> bool:
+        return engine != self.baseline.engine and engine not in self._lost_features
 
     @property
     def _winner(self) -> Verdict | None:
@@ -184,6 +199,8 @@ class _Tune:
             if ENGINE in step.changes and step.outcome == StepOutcome.KEPT
         ]
         engine_gain = math.prod(filter(None, engine_gains)) if new_engine and engine_gains else None
+        if engine_gain and comparison and settings_comparison:
+            engine_gain = comparison.speedup.estimate / settings_comparison.speedup.estimate
         outcome, reason = self._outcome()
         kept = [comparison] if comparison else []
         has_evidence = bool(kept) or outcome != "inconclusive"

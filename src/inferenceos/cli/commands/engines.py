@@ -51,17 +51,22 @@ def install_engine(
 
 
 @engine.command(name="build")
-def build_engine(options: Output = Output(), *, source: Path | None = None) -> None:
+def build_engine(
+    options: Output = Output(), *, source: Path | None = None, ik: bool = False
+) -> None:
     """Compile an engine for this machine's CPU, and for CUDA if the toolkit is here.
 
     Parameters
     ----------
     source
-        A llama.cpp source tree to use in place of the pinned one.
+        A source tree to use in place of the pinned one.
+    ik
+        Compile ik_llama.cpp, a fork with other CPU kernels, for the CPU only.
     """
     from inferenceos.engines.installed import build_engine
 
-    _show_engines([build_engine(options.settings().cache_dir, current.get().terminal, source)])
+    cache, terminal = options.settings().cache_dir, current.get().terminal
+    _show_engines([build_engine(cache, terminal, source, ik)])
 
 
 @engine.command(name="remove")

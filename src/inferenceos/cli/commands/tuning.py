@@ -31,7 +31,7 @@ def tune(
     yes
         Save a confirmed setup without asking. It approves no compiling or trade-off.
     build_engine
-        Compile an engine if those here do not use this CPU's instructions.
+        Compile an engine if one is predicted to be faster than those here.
     fresh
         Search again even if nothing has changed since the last tune.
     """

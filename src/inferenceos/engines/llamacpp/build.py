@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferenceos.atomic import write_text
 from inferenceos.digests import files_digest, text_digest
 from inferenceos.engines.llamacpp import flags, log
 from inferenceos.engines.llamacpp.flags import Flag
-from inferenceos.engines.process import LOOPBACK, free_port, output_of, supervised
+from inferenceos.engines.process import LOOPBACK, Child, free_port, output_of, supervised
 from inferenceos.engines.protocol import (
     Capabilities,
     Chat,
@@ -33,6 +34,9 @@ from inferenceos.options import Timeouts
 from inferenceos.record import Record
 from inferenceos.units import MIB
 
+if TYPE_CHECKING:
+    from inferenceos.engines.llamacpp.server import LlamaServer
+
 _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
 _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _ESTIMATE_SECONDS = 60
@@ -40,13 +44,23 @@ _SLOT_SAVE_PATH = "--slot-save-path"
 _VERBOSE_LOG_FLAGS = ("-lv", "4")
 # These forks accept llama-server's main flags, but log and behave differently. Each is recognised
 # by a string in its --help.
-_FORKS = {"ik_llama.cpp": "--run-time-repack", "llamafile": "llamafile", "KoboldCpp": "koboldcpp"}
+_FORKS = {
+    "a script that starts ik_llama.cpp (name the program itself)": "--run-time-repack",
+    "llamafile": "llamafile",
+    "KoboldCpp": "koboldcpp",
+}
 
 
 def program_in(folder: Path, name: str = "llama-server") -> Path | None:
     places = (".", "bin", host.conda_programs, "build/bin")
     paths = (folder / place / f"{name}{host.program_suffix}" for place in places)
     return next((path for path in paths if path.is_file()), None)
+
+
+def holds_string(program: Path, text: str) -> bool:
+    """Return whether the text is one of the C strings in a program or library."""
+    with program.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(text.encode() + b"\0") >= 0
 
 
 def _option_variables() -> list[str]:
@@ -60,7 +74,7 @@ def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in inherited}
 
 
-def _environment(launch: Launch | None, key: str | None = None) -> dict[str, str]:
+def launch_environment(launch: Launch | None, key: str | None = None) -> dict[str, str]:
     # The key goes in the environment, because other users can read a command line.
     variables = {
         **clean_environment(),
@@ -70,7 +84,7 @@ def _environment(launch: Launch | None, key: str | None = None) -> dict[str, str
     return {name: value for name, value in variables.items() if value is not None}
 
 
-class _Probed(Record):
+class Probed(Record):
     flags: dict[str, Flag]
     cpu_features: tuple[str, ...] | None
     log_flags: tuple[str, ...]
@@ -86,6 +100,8 @@ class LlamaBuild:
         backend_id="llama-cpp-managed",
         adapter_version="llama-cpp-adapter-v1",
         max_profile_slots=256,
+        key_variable="LLAMA_API_KEY",
+        reads_presets=True,
     )
 
     def __init__(self, name: str, program: Path, cache: Path) -> None:
@@ -98,9 +114,9 @@ class LlamaBuild:
         )
         self.cpu_features = self._probed.cpu_features
 
-    def _probe_once(self, cache_file: Path) -> _Probed:
+    def _probe_once(self, cache_file: Path) -> Probed:
         with contextlib.suppress(OSError, ValueError):
-            return _Probed.model_validate_json(cache_file.read_bytes())
+            return Probed.model_validate_json(cache_file.read_bytes())
         probed = self._probe()
         with self._files[0].open("rb") as file:
             # Do not cache a wrapper script's result: the program that it starts can change.
@@ -108,13 +124,13 @@ class LlamaBuild:
                 write_text(cache_file, probed.model_dump_json())
         return probed
 
-    def _probe(self) -> _Probed:
+    def _probe(self) -> Probed:
         try:
             usage = self._run("--help")
         except EngineFailure as error:
             raise BadInput(f"{error} --engine takes a llama-server program.") from error
         if fork := next((name for name, mark in _FORKS.items() if mark in usage), None):
-            raise BadInput(f"{self.program} is {fork}, which InferenceOS cannot run yet.")
+            raise BadInput(f"{self.program} is {fork}, which InferenceOS cannot run.")
         known = flags.parse_usage(usage)
         if not {"--model", "--ctx-size", "--port", "--api-key"} <= known.keys():
             raise BadInput(
@@ -128,7 +144,7 @@ class LlamaBuild:
         plain = self._run(*no_model)
         log_flags = _VERBOSE_LOG_FLAGS if "adjust with the `-lv N`" in plain else ()
         features = log.cpu_features(plain) or log.cpu_features(self._run(*no_model, *log_flags))
-        return _Probed(flags=known, cpu_features=features, log_flags=log_flags)
+        return Probed(flags=known, cpu_features=features, log_flags=log_flags)
 
     def _run(self, *arguments: str) -> str:
         return output_of([self.program, *arguments], clean_environment())
@@ -176,14 +192,7 @@ class LlamaBuild:
         return None
 
     def reads_variable(self, name: str) -> bool:
-        for path in self._files:
-            with (
-                path.open("rb") as file,
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-            ):
-                if data.find(name.encode() + b"\0") >= 0:
-                    return True
-        return False
+        return any(holds_string(path, name) for path in self._files)
 
     def why_cannot_serve(self, model: Model) -> str | None:
         """Name any part of an Ollama model that would be lost.
@@ -194,7 +203,9 @@ class LlamaBuild:
         for kind, blob in ollama_layers(Path(model.manifest)) if model.manifest else ():
             custom_system = kind == "system" and blob.read_text("utf-8").strip() not in template
             if custom_system or kind in ("adapter", "projector", "messages"):
-                return f"it would lack the {kind} of the Modelfile"
+                return (
+                    f"it would lack the {kind.replace('system', 'system prompt')} of the Modelfile"
+                )
             if kind == "template" and not template:
                 return "the weights have no chat template of their own"
         return None
@@ -204,7 +215,7 @@ class LlamaBuild:
             return []
         given = list(launch.flags) if launch else []
         workers = given[given.index("--rpc") :][:2] if "--rpc" in given else []
-        listing = output_of([self.program, *workers, "--list-devices"], _environment(launch))
+        listing = output_of([self.program, *workers, "--list-devices"], launch_environment(launch))
         return [
             Device(id=id_, name=name, free_bytes=int(free) * MIB)
             for id_, name, total, free in _DEVICE.findall(listing)
@@ -225,7 +236,9 @@ class LlamaBuild:
                 logged.set()
 
         command = [*self._command(launch, port=0), "--fit", "on"]
-        with supervised(command, _environment(launch, secrets.token_urlsafe(32)), on_line) as child:
+        with supervised(
+            command, launch_environment(launch, secrets.token_urlsafe(32)), on_line
+        ) as child:
             deadline = time.monotonic() + _ESTIMATE_SECONDS
             while not logged.wait(0.02) and child.wait(0) is None and time.monotonic() < deadline:
                 pass
@@ -275,15 +288,22 @@ class LlamaBuild:
         if _SLOT_SAVE_PATH in launch.flags or not self.has_flag(_SLOT_SAVE_PATH):
             launch = replace(launch, scratch=None)  # No prompt is saved in the user's own folder.
         port, key = free_port(), secrets.token_urlsafe(32)
-        with supervised(self._command(launch, port), _environment(launch, key), on_line) as child:
-            # The HTTP library is slow to import, so it is imported while the engine loads.
-            from inferenceos.engines.llamacpp.server import LlamaServer
-
-            with contextlib.closing(
-                LlamaServer(child, port, key, timeouts, launch.scratch)
-            ) as server:
+        with self._started(launch, port, key, on_line) as child:
+            server = self._server_class()(child, port, key, timeouts, launch.scratch)
+            with contextlib.closing(server):
                 server.wait_until_ready()
                 yield server
+
+    def _started(
+        self, launch: Launch, port: int, key: str, on_line: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[Child]:
+        return supervised(self._command(launch, port), launch_environment(launch, key), on_line)
+
+    def _server_class(self) -> "type[LlamaServer]":
+        # The HTTP library is slow to import, so it is imported while the engine loads.
+        from inferenceos.engines.llamacpp.server import LlamaServer
+
+        return LlamaServer
 
 
 def _program_files(program: Path) -> list[Path]:

@@ -26,17 +26,31 @@ class LlamaClient:
         body = {**chat_body(request), "max_tokens": request.max_tokens, "stream": True}
         with self._http.failures(limit_seconds):
             arrivals = self._http.stream("/v1/chat/completions", body, limit_seconds)
-            events = [(at, line) for at, line in arrivals if line.startswith("data: {")]
-            return _reply([(at, json.loads(line.removeprefix("data: "))) for at, line in events])
+            return _reply(events_in(arrivals))
 
 
 def chat_body(request: Chat) -> dict[str, Any]:
     return {**request.options, "messages": request.messages}
 
 
-def _reply(events: list[tuple[float, Any]]) -> Reply:
+def prompt_length(timings: Any) -> int:
+    """Return the length of the whole prompt, including its cached tokens."""
+    # ik_llama.cpp gives no count of cached tokens, but gives the position after the answer.
+    if "n_past" in timings:
+        return int(max(timings["prompt_n"], timings["n_past"] - timings["predicted_n"]))
+    return int(timings["prompt_n"] + timings.get("cache_n", 0))
+
+
+def events_in(arrivals: list[tuple[float, str]]) -> list[tuple[float, Any]]:
+    """Parse a stream's events, with their times. Raise an error if the stream holds one."""
+    lines = ((at, line) for at, line in arrivals if line.startswith("data: {"))
+    events = [(at, json.loads(line.removeprefix("data: "))) for at, line in lines]
     if error := next((event["error"] for _, event in events if "error" in event), None):
         raise refusal(error)
+    return events
+
+
+def _reply(events: list[tuple[float, Any]]) -> Reply:
     text, calls, times = [], [], []
     for at, event in events:
         delta = event["choices"][0]["delta"] if event.get("choices") else {}
@@ -53,8 +67,8 @@ def _reply(events: list[tuple[float, Any]]) -> Reply:
     return Reply(
         text="".join(text),
         tool_calls="".join(calls),
-        prompt_tokens=timings["prompt_n"] + timings.get("cache_n", 0),
-        cached_tokens=timings.get("cache_n", 0),
+        prompt_tokens=prompt_length(timings),
+        cached_tokens=prompt_length(timings) - timings["prompt_n"],
         tokens=timings["predicted_n"],
         # If the reply has no visible text, its first event marks the first token.
         first_token_seconds=times[0] if times else events[0][0],

@@ -10,25 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from inferenceos.engines.connection import Connection
-from inferenceos.engines.llamacpp.client import LlamaClient, chat_body
+from inferenceos.engines.llamacpp.client import LlamaClient, chat_body, prompt_length
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.protocol import Chat, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused
 from inferenceos.options import Timeouts
 
-_TOP_TOKENS = 20
+TOP_TOKENS = 20
 _TIMINGS = re.compile(rb'"timings": ?(\{[^{}]*\})')
 # Builds fail, or report nothing, when the only generated token is part of a UTF-8 character. This
 # bias forces a whole character. It does not affect the probabilities, which are taken before
 # sampling.
-_WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
+WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
 _END_OF_LOAD_LOG = "model loaded"
 _LOG_FORMAT = re.compile(r"n_ubatch += \d+")
 _LATE_LOG_SECONDS = 5
 
 
 class LlamaServer(LlamaClient):
+    _parse_load_log = staticmethod(parse_load_log)
+
     def __init__(
         self, child: Child, port: int, key: str, timeouts: Timeouts, scratch: Path | None
     ) -> None:
@@ -52,7 +54,7 @@ class LlamaServer(LlamaClient):
         self._child.end_load_log()
         self._check_that_it_is_llama_server()
         described = self.loaded_fields(properties)
-        self.loaded = parse_load_log(self._child.output).model_copy(update=described)
+        self.loaded = self._parse_load_log(self._child.output).model_copy(update=described)
 
     def _check_that_it_is_llama_server(self) -> None:
         """Refuse an engine whose log we cannot parse, or that answers without its API key.
@@ -97,8 +99,13 @@ class LlamaServer(LlamaClient):
     def timing(self, tail: bytes, seconds: float) -> Timing | None:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             timings = json.loads(_TIMINGS.findall(tail)[-1])
-            depth = timings["prompt_n"] + timings.get("cache_n", 0)
-            return Timing(int(depth), int(timings["predicted_n"]), timings["predicted_ms"] / 1000)
+            return Timing(
+                depth=prompt_length(timings),
+                tokens=int(timings["predicted_n"]),
+                seconds=timings["predicted_ms"] / 1000,
+                drafted=int(timings.get("draft_n", 0)),
+                accepted=int(timings.get("draft_n_accepted", 0)),
+            )
         return None
 
     def is_healthy(self) -> bool:
@@ -139,21 +146,26 @@ class LlamaServer(LlamaClient):
         with self._http.failures():
             answer = {}
             with contextlib.suppress(Refused):
-                answer = self._complete(tokens, 1, n_probs=_TOP_TOKENS)
+                answer = self._complete(tokens, 1, n_probs=TOP_TOKENS)
             if not answer.get("completion_probabilities"):
-                answer = self._complete(tokens, 1, n_probs=_TOP_TOKENS, **_WHOLE_CHARACTER)
-            top = {
-                entry["id"]: math.exp(entry["logprob"])
-                for entry in answer["completion_probabilities"][0]["top_logprobs"]
-                if entry["logprob"] is not None  # The engine writes NaN as null.
-            }
+                answer = self._complete(tokens, 1, n_probs=TOP_TOKENS, **WHOLE_CHARACTER)
+            top = top_tokens(answer["completion_probabilities"][0])
             return top, answer.get("stop_type") == "eos"
 
     def prefill_seconds(self, tokens: Sequence[int]) -> float:
         with self._http.failures():
-            timings = self._complete(tokens, 1, **_WHOLE_CHARACTER)["timings"]
+            timings = self._complete(tokens, 1, **WHOLE_CHARACTER)["timings"]
             return float(timings["prompt_ms"]) / 1000
 
     def _complete(self, tokens: Sequence[int], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "cache_prompt": True}
         return self._http.post("/completion", prompt=tokens, n_predict=count, **greedy, **options)
+
+
+def top_tokens(position: Any) -> dict[int, float]:
+    """Return the probability of each top token at one position of an answer."""
+    return {
+        entry["id"]: math.exp(entry["logprob"])
+        for entry in position["top_logprobs"]
+        if entry["logprob"] is not None  # The engine writes NaN as null.
+    }

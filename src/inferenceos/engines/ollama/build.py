@@ -53,6 +53,7 @@ class OllamaBuild:
         backend_id="ollama-managed",
         adapter_version="ollama-adapter-v1",
         max_profile_slots=1,
+        takes_token_ids=False,
     )
     cpu_features: tuple[str, ...] | None = None  # Ollama picks its CPU kernels at run time.
 

@@ -105,10 +105,9 @@ class Gate:
         reference = self._reference(probe_list)
         try:
             with self.runner.load(candidate) as server:
-                kinds = {
-                    build_for(each, self.runner.builds).kind for each in (self.baseline, candidate)
-                }
-                reader = server if len(kinds) == 1 else RetokenizingServer(server)
+                pair = [build_for(each, self.runner.builds) for each in (self.baseline, candidate)]
+                differ = len({build.capabilities.takes_token_ids for build in pair}) > 1
+                reader = RetokenizingServer(server) if differ else server
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(probe_list, reference, answers)
                 # If the candidate has already failed, or matches a baseline whose answers are

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hmac
+import json
 import re
 import socket
 import threading
@@ -16,11 +17,12 @@ from aiohttp import web
 from yarl import URL
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Server
+from inferenceos.engines import Chat, Server
 from inferenceos.engines.connection import USER_AGENT
 from inferenceos.errors import EngineFailure, InferenceOSError, Refused
 from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.control import CONTROL_PATH
+from inferenceos.serving.draft_sizer import DraftChoice, DraftSizer
 from inferenceos.serving.faults import fault_log
 from inferenceos.serving.gateway.admission import HELD_SECONDS, Admission, Claim
 from inferenceos.serving.gateway.bodies import Bodies
@@ -166,10 +168,11 @@ class Gateway:
     ) -> web.StreamResponse | None:
         """Forward the request. Return None if it must be retried; the client has seen nothing."""
         server, client_request = ticket.server, ticket.request
-        body = (
-            server.admit(client_request.method, client_request.path, client_request.fields)
-            or client_request.body
-        )
+        sizer, fields, body = self.traffic.sizer, client_request.fields, client_request.body
+        if drafts := sizer and _drafts_for(client_request, sizer):
+            fields = {**drafts.fields, **(fields or {})}  # The client's own fields win.
+            body = json.dumps(fields).encode()
+        body = server.admit(client_request.method, client_request.path, fields) or body
         headers = {**passed_on(request.headers), **key}
         headers.pop("Content-Encoding", None)  # It was decoded on the way in.
         url = URL(server.url + request.rel_url.raw_path_qs, encoded=True)
@@ -201,7 +204,11 @@ class Gateway:
             if answer.status == 500 and claim.has_shared and not claim.alone:
                 ticket.outcome, claim.alone = "refused", True
                 return None
-            return await relay(request, answer, ticket)
+            try:
+                return await relay(request, answer, ticket)
+            finally:  # A client that leaves at the last event cancels this task.
+                if sizer and drafts and ticket.timing:
+                    sizer.learn(drafts, ticket.timing)
 
     async def _check_prompts_fit(self, server: Server, client_request: ClientRequest) -> None:
         def fit() -> bool:
@@ -218,6 +225,17 @@ class Gateway:
                 "Shorten it, or start the service with a larger --context.",
                 400,
             )
+
+
+def _drafts_for(request: ClientRequest, sizer: DraftSizer) -> DraftChoice | None:
+    """Size the drafts of a request that generates text from one prompt."""
+    prompts = prompts_in(request) if request.model_route and request.answer_limit != 0 else []
+    match prompts:
+        case [Chat(messages=messages)]:
+            return sizer.choose(messages, request.answer_limit)
+        case [str(text)]:
+            return sizer.choose(({"role": "user", "content": text},), request.answer_limit)
+    return None
 
 
 def _has_key(request: web.BaseRequest, key: str) -> bool:

@@ -1,11 +1,11 @@
 # Shortens the build without touching the code that does the arithmetic, which stays at -O3.
 function(inferenceos_quick_build)
-  foreach(target llama-common server-context llama-server-impl cpp-httplib mtmd)
+  foreach(target common llama-common server-context llama-server llama-server-impl cpp-httplib mtmd)
     if(TARGET ${target} AND NOT MSVC)
       target_compile_options(${target} PRIVATE -O1)
     endif()
   endforeach()
-  foreach(target llama llama-common server-context mtmd)
+  foreach(target llama common llama-common server-context mtmd)
     if(TARGET ${target})
       foreach(header algorithm functional map memory sstream string unordered_map vector)
         target_precompile_headers(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")

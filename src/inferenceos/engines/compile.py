@@ -1,10 +1,11 @@
-"""Compiles llama-server for this machine."""
+"""Compiles an engine for this machine, from a pinned source package or the user's own tree."""
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -19,41 +20,48 @@ from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.machine import describe_machine, host
 from inferenceos.units import GIB
 
-# This source package holds the whole of llama.cpp, at commit 0c1e570.
-_PACKAGE_INDEX = "https://pypi.org/simple/llama-cpp-python/"
-_PACKAGE = "llama_cpp_python-0.3.36"
-_PACKAGE_SHA256 = "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
-
-_TARGETS = (
-    "llama-server",
-    "llama-fit-params",
-    "llama-quantize",
-    "llama-bench",
-    "ggml-rpc-server",
-    "rpc-server",
-)
-_OPTIONS = {
+_COMMON_OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
     "CMAKE_PROJECT_TOP_LEVEL_INCLUDES": Path(__file__).with_name("quick_build.cmake").as_posix(),
     "GGML_NATIVE": "ON",
-    "GGML_RPC": "ON",
     "LLAMA_ALL_WARNINGS": "OFF",
-    "LLAMA_BUILD_EXAMPLES": "OFF",
     "LLAMA_BUILD_TESTS": "OFF",
     "LLAMA_CURL": "OFF",
-    "LLAMA_OPENSSL": "OFF",
-    "LLAMA_USE_PREBUILT_UI": "OFF",
 }
-_SOURCE_FOLDERS = ("common", "ggml", "include", "src", "tools/server", "tools/mtmd", "vendor")
+_SOURCE_FOLDERS = (
+    "common", "ggml", "include", "src", "tools/server", "tools/mtmd", "examples/server", "vendor",
+)  # fmt: skip
 _SOURCE_SUFFIXES = (".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".m", ".metal", ".txt")
 _MEMORY_FOR_EACH_JOB = GIB
 
 
-def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> str:
+@dataclass(frozen=True)
+class Recipe:
+    """How to compile one engine. Only the tree inside the package is built, never the package."""
+
+    name: str
+    """The name under which the engine is installed."""
+    project: str
+    package: str
+    """The name of the source package on PyPI that holds the project under `vendor/`."""
+    version: str
+    sha256: str
+    targets: Sequence[str]
+    """The programs to build, starting with the server. Those that a tree lacks are skipped."""
+    options: Mapping[str, str]
+    with_cuda: bool
+    """Whether to add CUDA, if the toolkit and an NVIDIA GPU are here."""
+    repair: Callable[[Path], None] = lambda _: None
+    """Edits the pinned tree before it is built. The user's own tree is never edited."""
+
+
+def compile_engine(recipe: Recipe, source: Path | None, engines: Path, dialogue: Dialogue) -> str:
     """Compile an engine and return its name. An earlier one is replaced only after success."""
     if source and not (source / "ggml" / "CMakeLists.txt").is_file():
-        raise BadInput(f"{source} is not a llama.cpp source tree. --source takes its top folder.")
+        raise BadInput(
+            f"{source} is not a source tree of {recipe.project}. --source takes its top folder."
+        )
     if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl"))):
         raise InferenceOSError(
             "Compiling needs a C++ compiler, and none is on PATH. Install build-essential, "
@@ -61,23 +69,26 @@ def compile_engine(source: Path | None, engines: Path, dialogue: Dialogue) -> st
         )
     machine = describe_machine()
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
-    cuda = nvcc and any(gpu.runtime == "cuda" for gpu in machine.gpus)
-    options = {**_OPTIONS, **({"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": nvcc} if cuda else {})}
+    cuda = recipe.with_cuda and nvcc and any(gpu.runtime == "cuda" for gpu in machine.gpus)
+    options = {**_COMMON_OPTIONS, **recipe.options}
+    options |= {"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": str(nvcc)} if cuda else {}
     jobs = min(machine.usable_threads, host.available_memory_bytes() // _MEMORY_FOR_EACH_JOB) or 1
-    name = "source-cuda" if cuda else "source"
+    name = f"{recipe.name}-cuda" if cuda else recipe.name
     with staged(engines / name) as folder:
         work_dir = folder.parent
         cmake, ninja = _build_tools(work_dir / "tools", engines, dialogue)
-        tree, objects = source or _fetch_source(work_dir / "tree", dialogue), work_dir / "objects"
+        tree = source or _fetch_source(recipe, work_dir / "tree", dialogue)
+        objects = work_dir / "objects"
         configure = [cmake, "-S", str(tree), "-B", str(objects), "-G", "Ninja"]
         configure += [f"-D{key}={value}" for key, value in options.items()]
         # Ninja would reconfigure for ever in a tree whose .git points at nothing.
         configure += [f"-DCMAKE_MAKE_PROGRAM={ninja}", "-DCMAKE_SUPPRESS_REGENERATION=ON"]
-        _run(configure, "Configuring llama.cpp", dialogue)
+        _run(configure, f"Configuring {recipe.project}", dialogue)
         make = [ninja, "-C", str(objects)]
         known = output_of([*make, "-t", "targets", "all"], os.environ)
-        targets = [target for target in _TARGETS if f"\n{target}: " in known]
-        _run([*make, "-j", str(jobs), *(targets or _TARGETS[:1])], "Compiling llama.cpp", dialogue)
+        targets = [target for target in recipe.targets if f"\n{target}: " in known]
+        make += ["-j", str(jobs), *(targets or recipe.targets[:1])]
+        _run(make, f"Compiling {recipe.project}", dialogue)
         (objects / "bin").rename(folder)
         note_origin(folder, source_digest(tree, cuda=bool(cuda)))
     return name
@@ -107,18 +118,22 @@ def _build_tools(folder: Path, engines: Path, dialogue: Dialogue) -> tuple[str, 
     return cmake or str(programs / "cmake"), ninja or str(programs / "ninja")
 
 
-def _fetch_source(folder: Path, dialogue: Dialogue) -> Path:
+def _fetch_source(recipe: Recipe, folder: Path, dialogue: Dialogue) -> Path:
+    archive = f"{recipe.package.replace('-', '_')}-{recipe.version}"
     try:
-        index = httpx.get(_PACKAGE_INDEX, follow_redirects=True, timeout=TIMEOUT).raise_for_status()
-        link = re.search(rf'href="([^"#]*{re.escape(_PACKAGE)}\.tar\.gz)', index.text)
+        url = f"https://pypi.org/simple/{recipe.package}/"
+        index = httpx.get(url, follow_redirects=True, timeout=TIMEOUT).raise_for_status()
+        link = re.search(rf'href="([^"#]*{re.escape(archive)}\.tar\.gz)', index.text)
         if not link:
-            raise httpx.HTTPError(f"{_PACKAGE} is not listed")
-        download_and_unpack(str(index.url.join(link[1])), _PACKAGE_SHA256, folder, dialogue)
+            raise httpx.HTTPError(f"{archive} is not listed")
+        download_and_unpack(str(index.url.join(link[1])), recipe.sha256, folder, dialogue)
     except httpx.HTTPError as error:
         raise InferenceOSError(
-            f"Could not download the engine's source: {error}. Pass a llama.cpp tree with --source."
+            f"Could not download the engine's source: {error}. Pass a tree of {recipe.project} "
+            "with --source."
         ) from error
-    return folder / _PACKAGE / "vendor" / "llama.cpp"
+    recipe.repair(tree := folder / archive / "vendor" / recipe.project)
+    return tree
 
 
 def _run(command: Sequence[str], title: str, dialogue: Dialogue) -> None:

@@ -1,0 +1,129 @@
+"""An ik_llama.cpp server that we started."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from inferenceos.engines.ik.log import parse_load_log
+from inferenceos.engines.llamacpp.client import events_in
+from inferenceos.engines.llamacpp.server import TOP_TOKENS, WHOLE_CHARACTER, LlamaServer, top_tokens
+from inferenceos.engines.protocol import Chat, Prompt, Reply
+from inferenceos.errors import Refused
+
+_GENERATING_ROUTES = ("/completion", "/completions", "/responses", "/messages")
+# Unless a request sets its own, some builds keep the previous request's logit_bias and ignore_eos.
+_NO_BIAS: dict[str, Any] = {"logit_bias": []}
+_TEMPLATE_BYTES = 1024  # Some chat templates add a long system prompt.
+
+
+class _Continuation(NamedTuple):
+    text: str
+    positions: list[Any]
+    """Each generated token, with the top tokens at its position."""
+    timings: Any
+
+
+class IkServer(LlamaServer):
+    _parse_load_log = staticmethod(parse_load_log)
+
+    def loaded_fields(self, properties: Any) -> dict[str, Any]:
+        fields = super().loaded_fields(properties)
+        del fields["speculating"]  # Only the log reports it.
+        # Nothing reports whether the weights are mapped, and macOS does not list mappings.
+        with contextlib.suppress(AttributeError, psutil.Error, OSError):
+            mappings = self.process.memory_maps()  # type: ignore[attr-defined,unused-ignore]
+            weights = Path(properties["model_path"]).resolve().name
+            fields["mapped"] = any(Path(each.path).name == weights for each in mappings)
+        return fields
+
+    def is_healthy(self) -> bool:
+        """Ask for /props, since this engine's /health waits for the current forward pass."""
+        return self._http.peek("/props") is not None
+
+    def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply:
+        options = {**_NO_BIAS, **request.options}
+        return super().chat(request.model_copy(update={"options": options}), limit_seconds)
+
+    def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
+        if path == "/infill":  # The route takes other fields than llama.cpp's, and can crash.
+            raise Refused("This engine does not support infill.", 501)
+        if fields is None or not path.endswith(_GENERATING_ROUTES):
+            return None
+        admitted = {**fields, "logit_bias": fields.get("logit_bias") or []}
+        if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
+            admitted["max_tokens"] = limit
+        return json.dumps(admitted).encode()
+
+    def needs_length_check(self, path: str) -> bool:
+        """It answers an overlong prompt with status 500, which clients would retry."""
+        return path.endswith(_GENERATING_ROUTES)
+
+    def fits(self, path: str, prompt: Prompt) -> bool:
+        context = self.loaded.context or 0
+        if isinstance(prompt, list):
+            return len(prompt) < context
+        if len(ascii(prompt)) + _TEMPLATE_BYTES < context:  # No token is shorter than a byte.
+            return True
+        try:
+            tokens = (
+                self.tokenize(prompt) if isinstance(prompt, str) else self.prompt_tokens(prompt)
+            )
+        except Refused:
+            return True  # The engine will give its own reason for refusing it.
+        return len(tokens) < context
+
+    def generate(self, tokens: Sequence[int], count: int) -> list[int]:
+        answer = self._continue(tokens, count, n_probs=1)
+        generated = [position["id"] for position in answer.positions]
+        # A token that ends inside a character is not listed, so then only the text is complete.
+        if not (text := self.detokenize(generated)).startswith(answer.text):
+            return self.tokenize(answer.text)
+        # Some builds drop the end of a draft that reaches the limit.
+        if 0 < len(generated) < count <= answer.timings["predicted_n"] and text == answer.text:
+            return [*generated, *self.generate([*tokens, *generated], count - len(generated))]
+        return generated
+
+    def next_token(self, tokens: Sequence[int]) -> tuple[dict[int, float], bool]:
+        top, text = self._top_tokens(tokens, TOP_TOKENS)
+        scale = 2 / (1 + sum(top.values())) if self._counts_tail_twice else 1
+        # Only a token that ends the answer has no text of its own.
+        return {token: probability * scale for token, probability in top.items()}, not text
+
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
+        return float(self._continue(tokens, 1).timings["prompt_ms"]) / 1000
+
+    def _top_tokens(self, tokens: Sequence[int], count: int) -> tuple[dict[int, float], str]:
+        answer = self._continue(tokens, 1, n_probs=count)
+        if not answer.positions:
+            answer = self._continue(tokens, 1, n_probs=count, **WHOLE_CHARACTER)
+        with self._http.failures():
+            return top_tokens(answer.positions[0]), answer.text
+
+    @cached_property
+    def _counts_tail_twice(self) -> bool:
+        """Whether the build divides each probability by 1 plus the total of the unlisted tokens."""
+        uncertain = self.tokenize("The")[-1:]
+        alone, listed = (max(self._top_tokens(uncertain, count)[0].values()) for count in (1, 2000))
+        return listed > 1.05 * alone
+
+    def _continue(self, tokens: Sequence[int], count: int, **options: object) -> _Continuation:
+        """Only OpenAI's route gives token ids, and only its stream copes with every token."""
+        body = {"prompt": tokens, "n_predict": count, "temperature": 0, "stream": True}
+        with self._http.failures():
+            arrivals = self._http.stream("/v1/completions", {**body, **_NO_BIAS, **options}, None)
+            events = [event for _, event in events_in(arrivals)]
+            choices = [event["choices"][0] for event in events]
+            return _Continuation(
+                text="".join(choice["text"] for choice in choices),
+                positions=[
+                    position
+                    for choice in choices
+                    for position in (choice["logprobs"] or {}).get("content", ())
+                ],
+                timings=events[-1]["timings"],
+            )

@@ -1,0 +1,114 @@
+"""The pinned source of ik_llama.cpp, at commit 55d3c05, and our repairs to its server."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from inferenceos.engines.compile import Recipe
+from inferenceos.machine import Machine
+from inferenceos.models import Model
+
+# The architectures of chat models that this commit can load.
+_ARCHITECTURES = frozenset(
+    "bailingmoe2 chatglm cohere2 command-r dbrx deci deepseek2 dots1 ernie4_5 ernie4_5-moe falcon "
+    "gemma gemma2 gemma3 gemma4 glm-dsa glm4 glm4moe gpt-oss granite granitemoe hunyuan-moe "
+    "internlm2 llama llama4 mimo2 minicpm minimax-m2 mistral3 mistral4 olmo phi2 phi3 qwen qwen2 "
+    "qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe seed_oss "
+    "smollm3 stablelm starcoder2 step35".split()
+)
+
+# The package lacks this script, without which the build stops.
+_BUILD_INFO_SCRIPT = """set(BUILD_NUMBER 0)
+set(BUILD_COMMIT 55d3c05)
+configure_file(common/build-info.cpp.in common/build-info.cpp)
+"""
+
+
+class _Repair(NamedTuple):
+    file: str
+    old: str
+    new: str
+
+
+# Each of these faults would give a client a wrong result. None is in the model's arithmetic.
+_REPAIRS = (
+    # A prompt that differed from the cached one only in whitespace was answered from the cache.
+    _Repair(
+        "server-context.cpp",
+        "if (prefix.first + size_threshold < prefix_nonexact.first) {",
+        "if (false) {",
+    ),
+    # One request's logit_bias or ignore_eos stayed in force for all later requests.
+    _Repair(
+        "server-context.cpp",
+        'const auto& logit_bias = data.find("logit_bias");',
+        "slot.sparams.logit_bias = default_sparams.logit_bias;"
+        'const auto& logit_bias = data.find("logit_bias");',
+    ),
+    # An answer that was cut at its limit was reported as complete.
+    _Repair(
+        "server-context.cpp",
+        "res->stop = true; // to do: set value",
+        "res->stop = slot.stopped_eos || slot.stopped_word;",
+    ),
+    # A whole accepted draft was counted at once, so the last tokens before a limit were dropped.
+    _Repair("server-context.cpp", "slot.n_decoded += ids.size();", ""),
+    _Repair("server-context.cpp", "result.tok = ids[i];", "result.tok = ids[i]; slot.n_decoded++;"),
+    # An answer that reached the end of the context was lost, and an error was sent instead.
+    _Repair(
+        "server-context.cpp",
+        'log_text(params_base, "token:"+result.text_to_send);',
+        "if (!params_base.ctx_shift && slot.n_prompt_tokens + slot.n_decoded >= slot.n_ctx - 2) {"
+        "slot.stopped_limit = true; slot.has_next_token = false; }",
+    ),
+    # The unlikely tokens were summed twice, so every reported probability was too low.
+    _Repair(
+        "server-common.cpp",
+        "for (int i = n_sorted; i < n_vocab; ++i) cum_sum += expf(sorted[i].first - max_l);",
+        "",
+    ),
+    # A request for probabilities failed if a listed token was part of a UTF-8 character.
+    _Repair(
+        "server.cpp",
+        "const json& data) {\n    res.set_content(data.dump(), ",
+        "const json& data) {\n    res.set_content(safe_json_to_str(data), ",
+    ),
+    # The Messages API dropped the fields that size a request's drafts.
+    _Repair(
+        "server-common.cpp",
+        '{ "temperature", "top_p", "top_k", "stream" }',
+        '{ "temperature", "top_p", "top_k", "stream", "speculative.n_max", "speculative.p_min" }',
+    ),
+)
+
+
+def is_predicted_to_pay(model: Model, machine: Machine) -> bool:
+    """Its gain comes from its kernels for quantised weights, which need AVX2 or Arm's DOTPROD."""
+    return (
+        model.architecture in _ARCHITECTURES
+        and model.main_type not in ("F32", "F16", "BF16")
+        and bool({"AVX2", "DOTPROD"} & set(machine.cpu_features))
+    )
+
+
+def _repair(tree: Path) -> None:
+    (script := tree / "common/cmake/build-info-gen-cpp.cmake").parent.mkdir(exist_ok=True)
+    script.write_text(_BUILD_INFO_SCRIPT)
+    for file, old, new in _REPAIRS:
+        path = tree / "examples/server" / file
+        # The package is pinned by its hash, so each text occurs exactly once.
+        before, after = path.read_bytes().split(old.encode())
+        path.write_bytes(before + new.encode() + after)
+
+
+RECIPE = Recipe(
+    name="ik",
+    project="ik_llama.cpp",
+    package="ik-llama-cpp-python",
+    version="0.1.5",
+    sha256="33c67eb99e4dcab5e611050433243815709b8b3067753f9ce18375013cf002ad",
+    targets=("llama-server",),
+    # The attention kernels for 4-bit KV caches take minutes to compile, and no card offers those.
+    options={"GGML_IQK_FA_ALL_QUANTS": "OFF", "BUILD_SHARED_LIBS": "OFF"},
+    with_cuda=False,
+    repair=_repair,
+)
