@@ -21,6 +21,7 @@ PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can show only a large difference. Smaller ones are left to the race.
 _MIN_PREDICTED_GAIN, _LARGE_GAIN = 2.0, 1.4
 _LIKELY_GAIN = 1.15
+_STEADY_SECONDS = 2.0  # A request this long evens out brief stalls.
 # On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
 # prefill several times as fast. The pilot's prefill speed is therefore multiplied by this factor,
 # unless decode is slower than this many tokens a second.
@@ -132,7 +133,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 )
         elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
             outcome = StepOutcome.KEPT
-        elif 1 / _LARGE_GAIN < gain < _LARGE_GAIN:
+        elif 1 / _clear_difference(best) < gain < _LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE
         else:
             outcome = StepOutcome.KEPT if gain > 1 else StepOutcome.SLOWER
@@ -147,6 +148,11 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
         )
         best = trial if outcome == StepOutcome.KEPT else best
     return best
+
+
+def _clear_difference(pilot: Trial) -> float:
+    """Return the factor by which a change must lose, so that the race need not try it again."""
+    return _LIKELY_GAIN if pilot_seconds(pilot) > _STEADY_SECONDS else _LARGE_GAIN
 
 
 def _is_better_start(new: Build, old: Build, gain: float) -> bool:

@@ -17,7 +17,7 @@ from inferenceos.measure.pairing import require_same_requests, reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import ClassSpeeds, CostModel
-from inferenceos.setup import Changes, Setup, changes_text
+from inferenceos.setup import ENGINE, Changes, Setup, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.store.tune_result import Policy
 from inferenceos.tuning.gpu_placement import CHOSEN_WITH_PLACEMENT, GpuPlacer
@@ -201,11 +201,15 @@ class Race:
     def _has_lost(self, setup: Setup) -> bool:
         """Return whether the setup is on the starting build, and the search has left that for good.
 
-        Another family's pilot trial says nothing of speculation, so there the two still race.
+        A pilot trial says nothing of speculation, so two families that it found close still race.
         """
         build, leader = self.inputs.build_of(setup), self.inputs.build_of(self.best)
+        lead = max(
+            (step.measured or 1 for step in self.search_log.steps if ENGINE in step.changes),
+            default=1,
+        )
         is_rival = build.kind != leader.kind and build.capabilities.takes_flags
-        return setup.engine == self.inputs.start.engine and not is_rival
+        return setup.engine == self.inputs.start.engine and not (is_rival and lead < _CLEAR_GAIN)
 
     def _whole_setups(self, situation: Situation) -> Iterator[_Candidate]:
         """Yield the complete setups to try: a reviewed profile, the defaults and the user's own."""
@@ -241,7 +245,9 @@ class Race:
         )
         trials = [self.search_log.trial(candidate.setup, plan, title)]
         gain, outcome, detail = self._judge(trials, required_gain)
-        if gain and gain * _RETRY_FACTOR < (candidate.predicted or 0) and self._has_time_for(1):
+        # An engine's predicted gain only puts it first in the race.
+        predicted = 0 if ENGINE in changes else candidate.predicted or 0
+        if gain and gain * _RETRY_FACTOR < predicted and self._has_time_for(1):
             # A result this far below the prediction may be noise, so the trial is repeated once.
             trials = [self.search_log.trial(candidate.setup, plan, title)]
             gain, outcome, detail = self._judge(trials, required_gain)

@@ -29,52 +29,60 @@ class _Repair(NamedTuple):
     new: str
 
 
-# Each of these faults would give a client a wrong result. None is in the model's arithmetic.
+_CONTEXT, _COMMON = "examples/server/server-context.cpp", "examples/server/server-common.cpp"
+# None of these faults is in the model's arithmetic. All but the last two reach the client.
 _REPAIRS = (
     # A prompt that differed from the cached one only in whitespace was answered from the cache.
     _Repair(
-        "server-context.cpp",
+        _CONTEXT,
         "if (prefix.first + size_threshold < prefix_nonexact.first) {",
         "if (false) {",
     ),
     # One request's logit_bias or ignore_eos stayed in force for all later requests.
     _Repair(
-        "server-context.cpp",
+        _CONTEXT,
         'const auto& logit_bias = data.find("logit_bias");',
         "slot.sparams.logit_bias = default_sparams.logit_bias;"
         'const auto& logit_bias = data.find("logit_bias");',
     ),
     # An answer that was cut at its limit was reported as complete.
     _Repair(
-        "server-context.cpp",
+        _CONTEXT,
         "res->stop = true; // to do: set value",
         "res->stop = slot.stopped_eos || slot.stopped_word;",
     ),
     # A whole accepted draft was counted at once, so the last tokens before a limit were dropped.
-    _Repair("server-context.cpp", "slot.n_decoded += ids.size();", ""),
-    _Repair("server-context.cpp", "result.tok = ids[i];", "result.tok = ids[i]; slot.n_decoded++;"),
+    _Repair(_CONTEXT, "slot.n_decoded += ids.size();", ""),
+    _Repair(_CONTEXT, "result.tok = ids[i];", "result.tok = ids[i]; slot.n_decoded++;"),
     # An answer that reached the end of the context was lost, and an error was sent instead.
     _Repair(
-        "server-context.cpp",
+        _CONTEXT,
         'log_text(params_base, "token:"+result.text_to_send);',
         "if (!params_base.ctx_shift && slot.n_prompt_tokens + slot.n_decoded >= slot.n_ctx - 2) {"
         "slot.stopped_limit = true; slot.has_next_token = false; }",
     ),
     # The unlikely tokens were summed twice, so every reported probability was too low.
     _Repair(
-        "server-common.cpp",
+        _COMMON,
         "for (int i = n_sorted; i < n_vocab; ++i) cum_sum += expf(sorted[i].first - max_l);",
         "",
     ),
     # A request for probabilities failed if a listed token was part of a UTF-8 character.
     _Repair(
-        "server.cpp",
+        "examples/server/server.cpp",
         "const json& data) {\n    res.set_content(data.dump(), ",
         "const json& data) {\n    res.set_content(safe_json_to_str(data), ",
     ),
+    # A draft model's top token always had the probability 1, so no draft stopped when unsure.
+    _Repair(
+        "common/speculative.cpp",
+        "if (cur_p->data[0].p < params.p_min) {",
+        "float total = 0; for (size_t k = 0; k < cur_p->size; ++k) total += cur_p->data[k].p;"
+        "if (cur_p->data[0].p < params.p_min * total) {",
+    ),
     # The Messages API dropped the fields that size a request's drafts.
     _Repair(
-        "server-common.cpp",
+        _COMMON,
         '{ "temperature", "top_p", "top_k", "stream" }',
         '{ "temperature", "top_p", "top_k", "stream", "speculative.n_max", "speculative.p_min" }',
     ),
@@ -94,7 +102,7 @@ def _repair(tree: Path) -> None:
     (script := tree / "common/cmake/build-info-gen-cpp.cmake").parent.mkdir(exist_ok=True)
     script.write_text(_BUILD_INFO_SCRIPT)
     for file, old, new in _REPAIRS:
-        path = tree / "examples/server" / file
+        path = tree / file
         # The package is pinned by its hash, so each text occurs exactly once.
         before, after = path.read_bytes().split(old.encode())
         path.write_bytes(before + new.encode() + after)
