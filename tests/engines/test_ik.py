@@ -23,7 +23,7 @@ from inferenceos.workflows.experiment import experiment
 
 pytestmark = pytest.mark.slow
 
-POLICY = {"ngram": "simple:3:15", "draft_policy": "open=0,copy=7:0:0.2,long=0"}
+POLICY = {"ngram": "simple:3:15", "draft_policy": "open=0,copy=7:0:0.2,long=0,fixed=3"}
 TEXT = "The old clock in the hall struck nine, and the cat woke up and looked out at the rain."
 EDIT = f"Repeat this text.\n\n{TEXT}"
 
@@ -147,8 +147,19 @@ def test_a_running_server_is_diagnosed_and_an_export_says_what_it_loses(service,
     )
     assert "findings" in json.loads(found.stdout)
     exported = cli("export")
-    assert "--jinja" in exported.stdout and "ngram-simple" in exported.stdout
+    assert all(each in exported.stdout for each in ("--jinja", "ngram-simple", "--draft-max 3"))
     said = " ".join(exported.stderr.split())
     assert "7 for edits" in said and "--api-key-file" in said
     assert "LLAMA_API_KEY" not in cli("export", "--format", "systemd").stdout
     cli("export", "--format", "preset", status=2)
+
+
+def test_a_saved_policy_passes_verify_and_diagnose_and_is_not_served_without_its_engine(
+    ik, conda, starter
+):
+    options = {"engine": [ik.program], "model": starter.path, "context": 512}
+    save(options, POLICY)
+    assert inferenceos.diagnose(**options).evidence.settings == POLICY
+    cli("verify", "cards", "--engine", ik.program, "--model", starter.path)
+    with inferenceos.serve(**{**options, "engine": [conda.program]}, port=0) as service:
+        assert service.ready.setup.settings == ()

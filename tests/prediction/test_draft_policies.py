@@ -35,7 +35,7 @@ def test_a_policy_gains_in_every_kind_where_any_fixed_setting_loses_in_one(simul
     policies = PolicyComposer(simulator, True, ["d"]).best(PLAIN, COST, SPEED)
     best = rank(policies, PLAIN, COST, SPEED)[0]
     sizes = sizes_in(best.speculation.changes["draft_policy"])
-    assert [size.length for size in sizes.values()] == [3, 15, 0]
+    assert [size.length for size in sizes.values()] == [3, 15, 0, 0]
     assert best.worst_request_gain == 1
     fixed = [
         simulator.replay({"ngram": "simple:3:15", "draft": f"d:{length}:0"}, shares_limit=True)

@@ -78,12 +78,23 @@ def test_drafts_that_keep_losing_are_stopped_and_come_back_when_they_pay(answer)
     assert [answer([user(f"Later {n}")], 0.7) for n in range(30)][-5:] == [3] * 5
 
 
+@pytest.mark.parametrize("policy", ["open=3,copy=0", "open=0,copy=7:0:0.5"])
+def test_no_conversation_loses_its_drafts_for_good(policy):
+    sizer, lengths = DraftSizer(policy, ("length", "confidence")), []
+    messages = (user("Tell me." if "open=3" in policy else f"Fix this.\n{PARAGRAPH}"),)
+    for accepted in (18 if "open=3" in policy else 0, *[18] * 9):
+        choice = sizer.choose(messages, None)
+        lengths.append(choice.fields["length"])
+        sizer.learn(choice, Timing(0, 99, 1, *((20, accepted) if lengths[-1] else (0, 0))))
+    assert all(lengths[-3:])
+
+
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 100)), min_size=3, max_size=3))
 def test_a_policy_reads_back_as_it_was_written(sizes):
     kinds = ("open", "COPY", "long")
     text = ", ".join(f"{k}={n}:{p / 100}" for k, (n, p) in zip(kinds, sizes, strict=True))
     value = card_named("draft_policy").parse(text)
-    assert [size.length for size in sizes_in(value).values()] == [n for n, _ in sizes]
+    assert [size.length for size in sizes_in(value).values()][:3] == [n for n, _ in sizes]
     assert card_named("draft_policy").parse(value) == value
 
 

@@ -2,3 +2,4 @@
 
 TYPE = "--spec-type"
 LENGTH = ("--spec-draft-n-max", "--draft-max", "--draft", "--draft-n")
+CONFIDENCE = ("--draft-p-min", "--spec-draft-p-min")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
-from inferenceos.cards._drafting import LENGTH, TYPE
+from inferenceos.cards._drafting import CONFIDENCE, LENGTH, TYPE
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import (
     Arguments,
@@ -21,7 +21,6 @@ from inferenceos.models import Model, open_model
 from inferenceos.setup import Value
 
 _MODEL = ("--model-draft", "-md", "--spec-draft-model")
-_CONFIDENCE = ("--draft-p-min", "--spec-draft-p-min")
 _VALUE = re.compile(r"(.+?)(?::(\d+)(?::([01](?:\.\d+)?))?)?", re.DOTALL)
 # The method for each architecture of trained draft head. Such a head comes in its own file, and
 # reads the main model's hidden state.
@@ -56,7 +55,7 @@ def method_of(draft: Model) -> str:
 
 
 class _Spelling(Spelling):
-    flags = (TYPE, *_MODEL, *LENGTH, *_CONFIDENCE)
+    flags = (TYPE, *_MODEL, *LENGTH, *CONFIDENCE)
 
     def write(self, value: Value, build: Build) -> Arguments:
         path, length, confidence = Drafting.of(value)
@@ -66,7 +65,7 @@ class _Spelling(Spelling):
             options[TYPE] = method
         elif method != "draft-simple":
             raise Unsupported(f"this build has no {method}")
-        for flags, number in ((LENGTH, length), (_CONFIDENCE, confidence)):
+        for flags, number in ((LENGTH, length), (CONFIDENCE, confidence)):
             if number is not None:
                 options[build.flag(*flags)] = str(number)
         return Arguments(options)
@@ -76,7 +75,7 @@ class _Spelling(Spelling):
             return None
         take_item(given, TYPE, method_of(open_model(Path(path))))
         length = take(given, *LENGTH)
-        return ":".join(filter(None, (path, length, length and take(given, *_CONFIDENCE))))
+        return ":".join(filter(None, (path, length, length and take(given, *CONFIDENCE))))
 
 
 class Draft(Card):

@@ -4,14 +4,15 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from inferenceos.cards._card import Acts, Card, ChosenBy, Offer, Risk
+from inferenceos.cards._drafting import CONFIDENCE, LENGTH
 from inferenceos.cards._situation import Situation
-from inferenceos.cards._spelling import Spelling
-from inferenceos.engines import Loaded, Message
+from inferenceos.cards._spelling import Arguments, Spelling
+from inferenceos.engines import Build, Message
 from inferenceos.errors import BadInput
 from inferenceos.setup import Value
 
 _SHARE = r"(0(?:\.\d+)?|1(?:\.0+)?)"
-_PART = re.compile(rf"(open|copy|long)=(\d{{1,2}})(?::{_SHARE}(?::{_SHARE})?)?")
+_PART = re.compile(rf"(open|copy|long|fixed)=(\d{{1,2}})(?::{_SHARE}(?::{_SHARE})?)?")
 # This matches a sentence that gives an order to edit or quote text.
 _EDIT_ORDER = re.compile(
     r"(?:^|[.!?:,\n] *|\b(?:please|you|and|now) )(?:add|change|convert|copy|correct|delete|edit"
@@ -32,6 +33,8 @@ class RequestKind(StrEnum):
     """The answer is likely to repeat much of the prompt."""
     LONG = "long"
     """Prefill takes most of the time, and a draft model would add its own prefill."""
+    FIXED = "fixed"
+    """The request has not been sized, as when the engine runs without the gateway."""
 
 
 class DraftSize(NamedTuple):
@@ -43,7 +46,7 @@ class DraftSize(NamedTuple):
     """The share of draft tokens that must be accepted for drafts of this size to pay."""
 
     def __str__(self) -> str:
-        return ":".join(f"{part:g}" for part in self) if self.length else "0"
+        return re.sub(r"(:0)+$", "", ":".join(f"{part:g}" for part in self)) if self.length else "0"
 
 
 def sizes_in(value: Value) -> dict[RequestKind, DraftSize]:
@@ -89,6 +92,18 @@ def _text(message: Message) -> str:
     return str(content or "")
 
 
+class _Spelling(Spelling):
+    """Writes the fixed size, which replaces the draft card's."""
+
+    flags = (*LENGTH, *CONFIDENCE)
+
+    def write(self, value: Value, build: Build) -> Arguments:
+        length, confidence, _ = sizes_in(value)[RequestKind.FIXED]
+        return Arguments(
+            {build.flag(*LENGTH): str(length), build.flag(*CONFIDENCE): str(confidence)}
+        )
+
+
 class DraftPolicy(Card):
     """Long drafts pay when an answer copies its prompt, short ones in chat, and often none after a
     long prompt. The gateway applies the policy to each request, so other launchers cannot.
@@ -98,7 +113,7 @@ class DraftPolicy(Card):
     setting = "how many tokens to draft for each kind of request"
     acts_on = Acts.GENERATION
     value_type = str
-    spellings = {"ik": Spelling()}
+    spellings = {"ik": _Spelling()}
     requires = "an engine that takes the size of its drafts in each request"
     quality_risk = Risk.ROUNDING
     treats = ("speculation_losing",)
@@ -115,6 +130,3 @@ class DraftPolicy(Card):
 
     def normalise(self, text: str) -> str:
         return policy_text(sizes_in(text.strip().lower()))
-
-    def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
-        return loaded.speculating

@@ -89,6 +89,8 @@ def setup_for(
         values["slots"] = tuning.parallelism
         # With fewer slots, keep the KV cache shared. A cache for each would take more memory.
         flags = (build.flag("--kv-unified"),) if shared else ()
+    elif not build.capabilities.can_share_context and tuning.parallelism > 1:
+        values["slots"] = tuning.parallelism
     if profile.hardware.accelerator_kind != "cpu":
         values["gpu_layers"] = tuning.gpu_offload_layers
     if profile.hardware.accelerator_kind == "cuda":

@@ -117,18 +117,24 @@ class Experiment:
         """
         blocks: dict[Setup, list[Block]] = {before: [] for before in minimums}
         comparisons: dict[Setup, Comparison] = {}
-        first, trials, number = next(iter(minimums)), list[Trial](), 0
+        first, *others = minimums
+        alone, number = dict[Setup, Trial](), 0
         while undecided := [before for before in minimums if before not in comparisons]:
+            waiting = [before for before in others if before in undecided]
+            # `after` stands between the others, so that it precedes each in half of the blocks.
+            setups = [first, after, *waiting] if first in undecided else [after, *waiting]
             next_look = min(look for look in LOOKS if look > number)
-            seconds = sum(trial.seconds for trial in trials) or self.block_seconds
+            first_trials = [alone[setup] for setup in setups] if alone else []
+            seconds = sum(trial.seconds for trial in first_trials) or self.block_seconds
             self.runner.dialogue.status(
                 f"Confirming on fresh prompts: block {number + 1} of {next_look}",
                 (next_look - number) * seconds,
             )
-            setups = [undecided[0], after, *undecided[1:]]
-            trials, number = self._block(setups, number, trials), number + 1
-            for before, trial in zip(undecided, [trials[0], *trials[2:]], strict=True):
-                _check_same_prompts(block := Block(trial, trials[1]))
+            trials, number = self._block(setups, number, first_trials), number + 1
+            alone = alone or dict(zip(setups, trials, strict=True))
+            new = trials.pop(int(first in undecided))
+            for before, trial in zip(undecided, trials, strict=True):
+                _check_same_prompts(block := Block(trial, new))
                 blocks[before].append(block)
                 # If nobody can be asked to accept a trade-off, a setup that slows a class will be
                 # rejected, so more blocks would be wasted.

@@ -126,7 +126,7 @@ class TrialRunner:
         )
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
-            endpoints = list(map(stack.enter_context, map(self._endpoint, servers, setups)))
+            endpoints = list(map(stack.enter_context, map(self.endpoint, servers, setups)))
             for endpoint in endpoints:
                 _warm_up(endpoint, plan)
             self._check_fit(servers[0], plan)
@@ -171,9 +171,8 @@ class TrialRunner:
                 )
             ]
 
-    def _endpoint(
-        self, server: Server, setup: Setup
-    ) -> contextlib.AbstractContextManager[Endpoint]:
+    def endpoint(self, server: Server, setup: Setup) -> contextlib.AbstractContextManager[Endpoint]:
+        """Return where to send requests so that they are handled as `start` would handle them."""
         if self.gateway and setup.get("draft_policy"):
             return self.gateway(server, setup, build_for(setup, self.builds), self.timeouts)
         return contextlib.nullcontext(server)

@@ -13,7 +13,7 @@ Outcome = Literal["improved", "retained", "inconclusive"]
 MINIMUM_GAIN = 1.05
 # A "look" is one significance test of the blocks so far. Each key is the number of blocks at a
 # look, and its value is that test's significance level. The levels add up to a 1% chance of a false
-# "improved". The keys are even, so that each setup has run first equally often.
+# "improved". All keys but one are even, so that each setup has run first equally often.
 LOOKS = {3: 0.001, 4: 0.004, 6: 0.002, 8: 0.002, 10: 0.001}
 # The one odd look is for a gain so large that the order of the setups cannot explain it.
 EARLY_LOOK, _HUGE_GAIN = 3, 1.3

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from inferenceos.cards.draft import Drafting
 from inferenceos.cards.draft_policy import DraftSize, RequestKind, policy_text
 from inferenceos.cards.ngram import Lookup
 from inferenceos.prediction.cost import ClassSpeeds, Objective
@@ -43,7 +42,7 @@ class PolicyComposer:
         for size in itertools.starmap(DraftSize, itertools.product(_LENGTHS, _CONFIDENCES)):
             if path or not size.confidence:
                 same_for_all = dict.fromkeys(RequestKind, size)
-                replays[size] = self._simulator.replay(_changes(ngram, path, size, same_for_all))
+                replays[size] = self._simulator.replay(_changes(ngram, path, same_for_all))
         return _Methods(ngram, path, replays)
 
     def best(self, plain: ClassSpeeds, cost: PassCost, objective: Objective) -> list[Speculation]:
@@ -69,11 +68,15 @@ class PolicyComposer:
                 requests = [replays[best].requests[at] for at in indices]
                 break_even = _break_even(requests, own_gains[best], plain)
                 sizes[kind] = best._replace(break_even=round(break_even, 2))
-        # The command line holds the size that is best for all requests, for use without a gateway.
-        fixed = min(
-            replays, key=lambda size: objective.seconds(cost.speeds_with(plain, replays[size]))
+        # Drafts that pay in free text also pay in a copy, even if no such request was replayed.
+        if RequestKind.OPEN in sizes and all(each.kind != RequestKind.COPY for each in transcripts):
+            sizes[RequestKind.COPY] = sizes[RequestKind.OPEN]
+        sizes[RequestKind.FIXED] = min(
+            (size for size in replays if min(gains[size]) >= MIN_REQUEST_GAIN),
+            key=lambda size: objective.seconds(cost.speeds_with(plain, replays[size])),
+            default=DraftSize(),
         )
-        return self._simulator.replay(_changes(methods.ngram, methods.draft_path, fixed, sizes))
+        return self._simulator.replay(_changes(methods.ngram, methods.draft_path, sizes))
 
 
 def _break_even(requests: list[tuple[str, Tally]], gains: list[float], plain: ClassSpeeds) -> float:
@@ -93,8 +96,8 @@ def _break_even(requests: list[tuple[str, Tally]], gains: list[float], plain: Cl
 
 
 def _changes(
-    ngram: Lookup | None, path: str | None, fixed: DraftSize, sizes: Mapping[RequestKind, DraftSize]
+    ngram: Lookup | None, path: str | None, sizes: Mapping[RequestKind, DraftSize]
 ) -> dict[str, Value]:
     changes: dict[str, Value] = {"ngram": str(ngram)} if ngram else {}
-    changes |= {"draft": str(Drafting(path, fixed.length, fixed.confidence))} if path else {}
+    changes |= {"draft": path} if path else {}
     return {**changes, "draft_policy": policy_text(sizes)}

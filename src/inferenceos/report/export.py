@@ -130,7 +130,8 @@ def _lost_without_gateway(sizes: Mapping[RequestKind, DraftSize]) -> str:
     }
     choices = (f"{sizes[kind].length or 'none'} for {words}" for kind, words in requests.items())
     return (
-        "This export has the best fixed speculation setting. Only `inferenceos start` chooses the "
-        f"draft tokens for each request ({', '.join(choices)}), and stops drafting when that "
+        f"This export drafts up to {sizes[RequestKind.FIXED].length} tokens, the best fixed number "
+        "that was predicted to slow no request. Only `inferenceos start` chooses the "
+        f"number for each request ({', '.join(choices)}), and stops drafting when that "
         "loses. So some requests will be slower than the tune measured."
     )

@@ -75,6 +75,8 @@ def runnable_setup(
         setup = setup.changed({"draft": None})
         setup = setup if setup.get("ngram") else setup.changed({"draft_policy": None})
     setup, lacking = supported_part(setup, builds[0])
+    if "draft_policy" in lacking:  # These were measured only at the sizes that the policy chose.
+        setup = setup.changed({"ngram": None, "draft": None})
     for card_id, reason in lacking.items():
         dialogue.say(f"Leaving out {card_id}: {reason}.")
     return setup, builds

@@ -54,7 +54,7 @@ class DraftSizer:
         kind, so_far = kind_of(messages, answer_limit), self._conversations.get(conversation)
         # A conversation's own answers say more than its wording, in any language.
         if so_far and so_far.reaches(_COPYING_ACCEPTANCE):
-            kind = RequestKind.COPY
+            kind = max(RequestKind.COPY, kind, key=lambda each: self._sizes[each].length)
         elif so_far and kind == RequestKind.COPY and so_far.is_below(self._sizes[kind].break_even):
             kind = kind_by_length(messages, answer_limit)
         size = self._sizes[kind]
@@ -66,9 +66,9 @@ class DraftSizer:
         return DraftChoice(kind, conversation, fields)
 
     def learn(self, choice: DraftChoice, timing: Timing) -> None:
-        if not timing.drafted:
-            return
-        self._recent[choice.kind].add(timing)
+        if timing.drafted:
+            self._recent[choice.kind].add(timing)
+        # An answer without drafts still weakens the conversation's evidence, so drafts come back.
         # Reinsert the conversation, so that the least recently used one is first.
         so_far = self._conversations.pop(choice.conversation, _Acceptance())
         so_far.add(timing)

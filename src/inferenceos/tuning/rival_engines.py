@@ -55,7 +55,12 @@ def _losses(
     except (EngineFailure, Unsupported) as error:
         search_log.note(f"{build.name} does not run this model with your settings: {error}")
         return None
-    lost = [name for name in _features(inputs, search_log, baseline.setup) if name not in offered]
+    try:
+        needed = _features(inputs, search_log, baseline.setup)
+    except EngineFailure as error:
+        search_log.note(f"{build.name} is not tried, as your engine could not be checked: {error}")
+        return None
+    lost = [name for name in needed if name not in offered]
     if not (essential := ", ".join(name for name in lost if FEATURES[name].is_essential)):
         return lost
     dialogue, problem = search_log.runner.dialogue, f"lacks what your engine has: {essential}"

@@ -49,16 +49,14 @@ class IkBuild(LlamaBuild):
         if "--api-key-file" not in known:
             raise BadInput(f"{self.program} has no --api-key-file, and never runs without a key.")
         no_model = self._run(_NO_LOG_FILE, "--model", os.devnull, "--host", LOOPBACK, "--port", "0")
-        return Probed(
-            flags=known, cpu_features=log.cpu_features(no_model), log_flags=(_NO_LOG_FILE,)
-        )
+        return Probed(flags=known, cpu_features=log.cpu_features(no_model), log_flags=())
 
     def flag_takes_list(self, flag: str) -> bool:
         return flag != "--spec-type" and super().flag_takes_list(flag)
 
     def arguments(self, launch: Launch) -> list[str]:
         """Add the flags that make it behave as llama.cpp does by default."""
-        arguments = super().arguments(launch)
+        arguments = [*super().arguments(launch), _NO_LOG_FILE]
         arguments += [] if "--jinja" in arguments else ["--jinja"]
         # With context shifting, an overlong prompt would be cut without a word.
         if not {"--context-shift", "--no-context-shift"} & set(arguments):

@@ -16,8 +16,8 @@ from inferenceos.engines.protocol import Chat, Prompt, Reply
 from inferenceos.errors import Refused
 
 _GENERATING_ROUTES = ("/completion", "/completions", "/responses", "/messages")
-# Unless a request sets its own, some builds keep the previous request's logit_bias and ignore_eos.
-_NO_BIAS: dict[str, Any] = {"logit_bias": []}
+_BIAS_FLAGS = {"-l", "--logit-bias", "--ignore-eos"}
+_GATE_DRAFT = 3
 _TEMPLATE_BYTES = 1024  # Some chat templates add a long system prompt.
 
 
@@ -45,8 +45,19 @@ class IkServer(LlamaServer):
         """Ask for /props, since this engine's /health waits for the current forward pass."""
         return self._http.peek("/props") is not None
 
+    @cached_property
+    def _bias_reset(self) -> dict[str, Any]:
+        """Unless a request has these fields, some builds keep the previous one's logit_bias.
+
+        They would also clear a bias from the user's flags.
+        """
+        with contextlib.suppress(psutil.Error):
+            if _BIAS_FLAGS & set(self.process.cmdline()):
+                return {}
+        return {"logit_bias": []}
+
     def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply:
-        options = {**_NO_BIAS, **request.options}
+        options = {**self._bias_reset, **request.options}
         return super().chat(request.model_copy(update={"options": options}), limit_seconds)
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
@@ -54,7 +65,7 @@ class IkServer(LlamaServer):
             raise Refused("This engine does not support infill.", 501)
         if fields is None or not path.endswith(_GENERATING_ROUTES):
             return None
-        admitted = {**fields, "logit_bias": fields.get("logit_bias") or []}
+        admitted = {**self._bias_reset, **fields}
         if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
             admitted["max_tokens"] = limit
         return json.dumps(admitted).encode()
@@ -78,7 +89,8 @@ class IkServer(LlamaServer):
         return len(tokens) < context
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        answer = self._continue(tokens, count, n_probs=1)
+        # The quality gate must see drafts at work, even if only a policy turns them on.
+        answer = self._continue(tokens, count, n_probs=1, **{"speculative.n_max": _GATE_DRAFT})
         generated = [position["id"] for position in answer.positions]
         # A token that ends inside a character is not listed, so then only the text is complete.
         if not (text := self.detokenize(generated)).startswith(answer.text):
@@ -115,7 +127,9 @@ class IkServer(LlamaServer):
         """Only OpenAI's route gives token ids, and only its stream copes with every token."""
         body = {"prompt": tokens, "n_predict": count, "temperature": 0, "stream": True}
         with self._http.failures():
-            arrivals = self._http.stream("/v1/completions", {**body, **_NO_BIAS, **options}, None)
+            arrivals = self._http.stream(
+                "/v1/completions", {**body, **self._bias_reset, **options}, None
+            )
             events = [event for _, event in events_in(arrivals)]
             choices = [event["choices"][0] for event in events]
             return _Continuation(

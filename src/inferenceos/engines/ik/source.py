@@ -30,7 +30,7 @@ class _Repair(NamedTuple):
 
 
 _CONTEXT, _COMMON = "examples/server/server-context.cpp", "examples/server/server-common.cpp"
-# None of these faults is in the model's arithmetic. All but the last two reach the client.
+# None of these faults is in the model's arithmetic.
 _REPAIRS = (
     # A prompt that differed from the cached one only in whitespace was answered from the cache.
     _Repair(
@@ -72,6 +72,10 @@ _REPAIRS = (
         "examples/server/server.cpp",
         "const json& data) {\n    res.set_content(data.dump(), ",
         "const json& data) {\n    res.set_content(safe_json_to_str(data), ",
+    ),
+    # Parts of a prompt were logged whenever it differed from the cached one.
+    _Repair(
+        _CONTEXT, "if ((slot.n_past + size_threshold < slot.cache_tokens.size()))", "if (false)"
     ),
     # A draft model's top token always had the probability 1, so no draft stopped when unsure.
     _Repair(

@@ -1,6 +1,5 @@
 """Finds out what a server offers to clients, so that a change of engine loses nothing unseen."""
 
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from inferenceos.engines import Server
-from inferenceos.errors import EngineFailure
+from inferenceos.errors import EngineFailure, TooSlow
 from inferenceos.measure.quality.probes import ask_without_thinking
 
 _CHAT = "/v1/chat/completions"
@@ -104,11 +103,13 @@ FEATURES = {
 
 
 def features_of(server: Server) -> list[str]:
+    """Raise EngineFailure if the engine dies or hangs, since the list would then be incomplete."""
     found = []
     for name, feature in FEATURES.items():
-        with contextlib.suppress(
-            httpx.HTTPError, EngineFailure, ValueError, LookupError, TypeError
-        ):
+        try:
             found += [name] if feature.probe(server) else []
-    server.check_alive()
+        except (httpx.TimeoutException, TooSlow) as error:
+            raise TooSlow(f"The engine hung when it was asked for {name}.") from error
+        except (httpx.HTTPError, EngineFailure, ValueError, LookupError, TypeError):
+            server.check_alive()
     return found

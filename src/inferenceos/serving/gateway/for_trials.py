@@ -26,4 +26,5 @@ def behind_gateway(
     with listening_on(0) as listener, gateway.listening(listener):
         address = f"{LOOPBACK}:{listener.getsockname()[1]}"
         with attach(address, key, None, timeouts, Dialogue()) as attached:
+            attached.endpoint.loaded = server.loaded
             yield attached.endpoint

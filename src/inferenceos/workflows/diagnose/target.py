@@ -120,15 +120,23 @@ class OwnSetup(DiagnosisTarget):
             )
             better = other or known.better_engine
             known = known.model_copy(update={"engine_sees_gpu": sees, "better_engine": better})
-        with self.runner.load(job.start) as server:
-            yield Visit(server, server.process, known.model_copy(update={"loaded": server.loaded}))
+        with (
+            self.runner.load(job.start) as server,
+            self.runner.endpoint(server, job.start) as endpoint,
+        ):
+            yield Visit(
+                endpoint, server.process, known.model_copy(update={"loaded": server.loaded})
+            )
 
     def _own_endpoint(self) -> AbstractContextManager[Endpoint]:
         return self.runner.load(self.job.start)
 
-    def changed(self, changes: Changes) -> AbstractContextManager[Endpoint]:
+    @contextlib.contextmanager
+    def changed(self, changes: Changes) -> Iterator[Endpoint]:
         wanted = self.job.start.changed(changes)
-        return self.runner.load(supported_part(wanted, self.job.inputs.build_of(wanted))[0])
+        setup = supported_part(wanted, self.job.inputs.build_of(wanted))[0]
+        with self.runner.load(setup) as server, self.runner.endpoint(server, setup) as endpoint:
+            yield endpoint
 
     def time_operations(self) -> dict[str, float]:
         setup, build = self.job.start, self.job.inputs.build_of(self.job.start)

@@ -149,6 +149,8 @@ def _samples(card: Card, environment: CheckEnvironment) -> Iterator[Value]:
         "none",
         "isolate",
         "simple:4:8",
+        "open=3",
+        "attention",
         environment.model.path,
     ):
         try:
