@@ -35,3 +35,7 @@ class Refused(EngineFailure):
 
 class PromptTooLong(Refused):
     """An engine refused a prompt that does not fit in its context."""
+
+
+class UnreadableLog(EngineFailure):
+    """The engine loaded the model, but its log does not say with which settings."""

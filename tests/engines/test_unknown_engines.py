@@ -30,3 +30,8 @@ def test_an_engine_that_ignores_its_key_or_logs_otherwise_is_never_served(standi
         inferenceos.serve(**standin({"fault": fault}), port=0),
     ):
         pass
+
+
+def test_a_load_whose_log_went_missing_is_repeated(standin):
+    with inferenceos.serve(**standin({"fault": "loses one log"}), port=0) as service:
+        assert service.remote().status().loaded.micro_batch == 512

@@ -229,7 +229,10 @@ def main():
         sys.exit("error: failed to load model")
     if FAULT == "never ready":
         time.sleep(3600)
-    if FAULT != "other log":
+    marker = Path(sys.argv[0]).with_suffix(".loaded")
+    if FAULT == "loses one log" and not marker.exists():
+        marker.touch()
+    elif FAULT != "other log":
         print(f"n_batch = {flag('--batch-size', 2048)}\nn_ubatch = {flag('--ubatch-size', 512)}")
     print(f"flash_attn = {'disabled' if flag('--flash-attn', 'on') == 'off' else 'enabled'}")
     print(f"K ({flag('--cache-type-k', 'f16')}): 1 MiB, V ({flag('--cache-type-v', 'f16')}): 1 MiB")

@@ -26,7 +26,7 @@ from inferenceos.engines.protocol import (
     ParsedFlags,
     Server,
 )
-from inferenceos.errors import BadInput, EngineFailure, Unsupported
+from inferenceos.errors import BadInput, EngineFailure, UnreadableLog, Unsupported
 from inferenceos.machine import host
 from inferenceos.models import Model
 from inferenceos.models.library import ollama_layers
@@ -287,6 +287,18 @@ class LlamaBuild:
     ) -> Iterator[Server]:
         if _SLOT_SAVE_PATH in launch.flags or not self.has_flag(_SLOT_SAVE_PATH):
             launch = replace(launch, scratch=None)  # No prompt is saved in the user's own folder.
+        with contextlib.ExitStack() as stack:
+            try:
+                server = stack.enter_context(self._serve_once(launch, timeouts, on_line))
+            except UnreadableLog:
+                # On a busy machine, a real llama-server's log is now and then missing after a load.
+                server = stack.enter_context(self._serve_once(launch, timeouts, on_line))
+            yield server
+
+    @contextlib.contextmanager
+    def _serve_once(
+        self, launch: Launch, timeouts: Timeouts, on_line: Callable[[str], None]
+    ) -> Iterator[Server]:
         port, key = free_port(), secrets.token_urlsafe(32)
         with self._started(launch, port, key, on_line) as child:
             server = self._server_class()(child, port, key, timeouts, launch.scratch)

@@ -14,7 +14,7 @@ from inferenceos.engines.llamacpp.client import LlamaClient, chat_body, prompt_l
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.protocol import Chat, Prompt, Timing
-from inferenceos.errors import EngineFailure, Refused
+from inferenceos.errors import EngineFailure, Refused, UnreadableLog
 from inferenceos.options import Timeouts
 
 TOP_TOKENS = 20
@@ -62,7 +62,7 @@ class LlamaServer(LlamaClient):
         With an unknown log format, the checks that settings took effect would all pass vacuously.
         """
         if not _LOG_FORMAT.search(self._child.output):
-            raise EngineFailure("The engine's log is not llama-server's, so it cannot be checked.")
+            raise UnreadableLog("The engine's log is not llama-server's, so it cannot be checked.")
         with (
             contextlib.closing(Connection(self.url, None, self._timeouts.stall_seconds)) as keyless,
             self._http.failures(),
