@@ -124,3 +124,9 @@ def test_a_suspicion_is_dropped_if_its_control_run_is_too_slow_to_finish(standin
     options = standin({"token_ms": 500}, {"when": "--threads 500", "token_ms": 20})
     result = inferenceos.diagnose(**options, flags=["-t", "500"])
     assert "too_many_threads" not in [each.id for each in result.findings]
+
+
+def test_an_engine_that_counts_no_cached_tokens_is_judged_by_its_time_to_first_token(standin):
+    result = inferenceos.diagnose(**standin({"fault": "counts no cache", "prompt_ms": 1}))
+    assert result.evidence.reuse and not any(r.cached_tokens for r in result.evidence.replies)
+    assert "prompt_cache_misses" not in [each.id for each in result.findings]

@@ -86,7 +86,6 @@ def test_an_exported_modelfile_loads_with_its_settings(users_ollama):
     )
     result = inferenceos.diagnose(url=os.environ["OLLAMA_HOST"], model="tuned")
     assert (result.evidence.loaded.context, result.evidence.model.layers) == (512, 30)
-    assert "prompt_cache_misses" not in [each.id for each in result.findings]
 
 
 def test_a_file_that_the_other_engine_cannot_load_is_found_out_by_loading(users_ollama, standin):

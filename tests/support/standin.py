@@ -194,6 +194,8 @@ class Handler(BaseHTTPRequestHandler):
         first = (1 + (len(prompt) - cached) * speeds["prompt_ms"]) / 1000
         first += 3600 * (FAULT == "hang" and limit > 3)
         read = len(prompt) // 8 if FAULT == "cuts prompts" else len(prompt) - cached
+        if FAULT == "counts no cache":
+            read, cached = len(prompt), 0
         timings = {
             "prompt_n": read,
             "cache_n": cached,
