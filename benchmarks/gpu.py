@@ -1,6 +1,6 @@
 """Placement against the engine's own fitting, on an NVIDIA GPU with most of its memory held.
 
-python benchmarks/gpu.py [--free GIB] [--record FOLDER] SHAPE ...
+python benchmarks/gpu.py [--free GIB] [--mixed] [--record FOLDER] SHAPE ...
 """
 
 import argparse
@@ -31,7 +31,7 @@ from inferenceos.units import GIB
 from inferenceos.workflows.job import open_job
 from inferenceos.workflows.tune import tune
 
-TARGETS = {"moe": "request 3x", "dense": "request 2.2x"}
+TARGETS = {"moe": "request 4x, generation 0.97x, 4 min", "dense": "request 2.2x"}
 
 
 def hold_all_but(free_bytes):
@@ -89,16 +89,19 @@ def run(name, given):
     model = folder / f"{name}.gguf"
     options = {
         "model": model if model.exists() else write_shape(SHAPES[name], model),
-        "workload": write_requests(folder / "requests.jsonl", given.prompt, 128),
-        "context": 4 * given.prompt,
         "engine": [build.program],
         "effort": given.effort,
         # Random weights loop, which would flatter speculation.
         "skip": ["ngram", "draft", "draft_heads"],
     }
-    print(f"{name}, {given.free} GiB free (target: {TARGETS.get(name, 'never slower')})")
+    if not given.mixed:
+        options["workload"] = write_requests(folder / "requests.jsonl", given.prompt, 128)
+        options["context"] = 4 * given.prompt
+    target = "never slower" if given.mixed else TARGETS.get(name, "never slower")
+    print(f"{name}, {given.free} GiB free (target: {target})")
     fixture = f"{name}-{given.free:g}.json.gz"
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as temporary:
+        home = given.homes / name if given.homes else temporary
         settings, terminal = load_settings(**options, home=home), Terminal(results_to_stderr=False)
         if given.stress_only:
             search_and_stress(settings, terminal, given.record and given.record / fixture)
@@ -127,9 +130,11 @@ if __name__ == "__main__":
     parser.add_argument("--engine", default="source-cuda")
     parser.add_argument("--free", type=float, default=8, help="GiB; 0 holds nothing")
     parser.add_argument("--prompt", type=int, default=4096)
+    parser.add_argument("--mixed", action="store_true", help="the default workload and context")
     parser.add_argument("--effort", default="balanced")
     parser.add_argument("--blocks", type=int, default=0, help="of a further interleaved run")
     parser.add_argument("--record", type=Path, help="a folder for the trials, as test fixtures")
+    parser.add_argument("--homes", type=Path, help="keep each tune's store, even if it is cut off")
     parser.add_argument("--stress-only", action="store_true", help="stop before confirmation")
     arguments = parser.parse_args()
     if arguments.free:

@@ -22,10 +22,11 @@ def tune(
     yes: bool = False,
     build_engine: bool = False,
     fresh: bool = False,
+    fetch_draft: bool = False,
     **options: Any,
 ) -> TuneResult:
     """Find and confirm a faster setup. It is saved only if `yes` is true."""
-    return tuning.tune(_settings(options), flags, Dialogue(), yes, build_engine, fresh)
+    return tuning.tune(_settings(options), flags, Dialogue(), yes, build_engine, fresh, fetch_draft)
 
 
 def diagnose(

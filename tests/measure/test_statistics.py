@@ -34,10 +34,11 @@ def test_repeated_looks_keep_the_error_near_1_percent_however_loud_the_noise(spr
 def test_a_sure_gain_under_5_percent_is_not_kept_and_a_loud_one_is_inconclusive():
     assert decide([1.03, 1.031, 1.029, 1.03])[0] == "retained"
     assert decide([0.8, 1.6] * 5)[0] == "inconclusive"
-    assert decide([3.0] * 2) is None
 
 
-def test_only_a_huge_and_steady_gain_is_confirmed_after_three_blocks():
+def test_only_a_huge_and_steady_gain_is_confirmed_after_two_or_three_blocks():
+    assert decide([80.0, 85.0])[0] == "improved"
+    assert [decide(each) for each in ([7.0] * 2, [9.0, 90.0])] == [None] * 2
     assert decide([3.0, 3.1, 2.9])[0] == "improved"
     assert [decide(each) for each in ([1.2] * 3, [3.0, 1.5, 5.0], [0.5] * 3)] == [None] * 3
 

@@ -84,7 +84,7 @@ def replay(path, workload=None, skip=("ngram", "draft", "draft_heads"), edit=Non
         users_own=pilot.setup,
         options=Settings(**settings, skip=skip).tune_options,
     )
-    vars(inputs)["bandwidth"] = facts["bandwidth"]
+    vars(inputs)["bandwidth_at"] = lambda _: facts["bandwidth"]
     run = SimpleNamespace(earlier_steps=list, add_step=lambda step: None)
     search_log, policy = SearchLog(runner, run), policy_from_pilot(inputs, pilot, "unknown")
     search_log.limit_seconds = policy.limit_seconds

@@ -95,7 +95,6 @@ def test_the_gpus_time_is_broken_down_by_operation(vulkan, toys):
 
 
 def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):
-    """Not a whole tune: the engine can crash on this device during the gate's many requests."""
     settings = load_settings(**vulkan, model=toys["dense"], context=256, workload="chat")
     with open_job(settings, [], User()) as job, job.measuring("tune") as (runner, run):
         search_log = SearchLog(runner, run)
@@ -103,6 +102,16 @@ def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):
         best = fix_large_faults(job.inputs, search_log, baseline)
     assert baseline.loaded.device_bytes > 0
     assert (best.setup.get("device"), best.loaded.device_bytes) == ("none", 0)
+
+
+@pytest.mark.slow
+def test_a_whole_tune_that_starts_on_the_software_device_moves_to_the_cpu(vulkan, starter):
+    result = inferenceos.tune(**vulkan, model=starter.path, workload="chat", yes=True)
+    verdict = result.verdicts[-1]
+    assert (result.saved, result.setup.get("device")) == (True, "none")
+    # What keeps the tune short is how little the slow setup is asked to do.
+    assert verdict.quality.stand_in == "device=none"
+    assert len(verdict.comparison.classes) == 1
 
 
 def test_a_setup_that_no_longer_fits_is_served_with_the_engines_fitting(vulkan, toys):

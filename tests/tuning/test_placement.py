@@ -23,22 +23,33 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.usefixtures("scripted")
 
 
-@pytest.mark.parametrize(
-    ("name", "placed", "gain"),
-    [
-        ("moe-8", {"cpu_experts": 37, "micro_batch": 4096}, 4.68),
-        ("dense-8", {"cpu_ffn": 13, "kv_type": "q8_0"}, 1.78),
-    ],
-)
-def test_the_search_finds_the_recorded_winner_in_a_few_loads(name, placed, gain):
-    run = replay(FIXTURES / f"{name}.json.gz")
+def test_the_search_finds_the_recorded_winner_in_a_few_loads():
+    run = replay(FIXTURES / "dense-8.json.gz")
     winner = run.result.finalists[0]
-    assert placed.items() <= winner.values.items()
+    assert {"cpu_ffn": 13, "kv_type": "q8_0"}.items() <= winner.values.items()
     assert sum("placement" in step.why for step in run.search_log.steps) <= 3
     confirming = [trial for trial in run.runner.recorded if trial.purpose == "confirm"]
     sides = ([t for t in confirming if t.setup == setup] for setup in (winner.defaults(), winner))
     comparison = conclude(list(map(Block, *sides)), {"requests": 1}, "speed")
-    assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", gain)
+    assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", 1.78)
+
+
+def test_the_first_placement_of_an_moe_keeps_more_on_the_gpu_than_the_defaults_do():
+    """The recorded winner kept less there, and generated more slowly than the defaults."""
+    run = replay(FIXTURES / "moe-8.json.gz")
+    first = next(setup for setup, _ in run.runner.asked if setup.settings)
+    by_default = run.runner.recorded[0].loaded.size_of("weights", on_host=False)
+    assert run.placer.memory.layout.on_device(first).total > 1.05 * by_default
+    assert first.get("micro_batch") >= 2048
+
+
+def test_the_middle_grounds_of_a_placement_have_a_smaller_ubatch_or_map_the_weights():
+    run = replay(FIXTURES / "moe-8.json.gz")
+    start = run.runner.recorded[0].setup
+    (winner,) = (trial.setup for trial in run.runner.recorded if trial.stress)
+    smaller, mapped = run.placer.middle_grounds(winner, start)
+    assert (smaller.get("micro_batch"), mapped.changes_from(winner)) == (2048, {"load_mode": None})
+    assert run.placer.middle_grounds(start, start) == []
 
 
 @pytest.mark.parametrize("name", ["dense-12", "small-8"])
@@ -48,10 +59,10 @@ def test_a_model_that_fits_whole_keeps_the_defaults(name):
 
 
 @pytest.mark.parametrize("name", ["moe-6", "moe-12", "dense-6"])
-def test_with_other_amounts_free_the_winner_is_the_one_that_survived_a_full_context(name):
+def test_with_other_amounts_free_the_fit_is_the_one_that_survived_a_full_context(name):
     run = replay(FIXTURES / f"{name}.json.gz", effort="quick")
     (stressed,) = (trial for trial in run.runner.recorded if trial.stress)
-    assert run.result.finalists[0] == stressed.setup
+    assert run.placer.fitted(stressed.setup, grow=True) == stressed.setup
     assert stressed.stress.free_bytes >= run.placer.reserve_bytes
 
 

@@ -185,7 +185,7 @@ def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limi
         )
         paces = (quick, Pace(reading=5, generating=0.3))
         chats = [judge.experiment(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces]
-    assert [chat.max_tokens for chat in chats] == [96, 10]
+    assert [chat.max_tokens for chat in chats] == [96, 8]
 
 
 def test_the_engines_gain_is_shown_apart_from_the_settings(standin):

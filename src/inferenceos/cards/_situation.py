@@ -1,6 +1,7 @@
 """The facts that a card can use to decide which values to offer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from inferenceos.engines import Build, Device, Loaded
@@ -45,6 +46,8 @@ class Situation:
     """The share of decode time that goes to attention, and so grows with the prompt's length."""
     cpu_alone_gain: float = 1.0
     """The decode speedup expected from not using the GPU, estimated from host memory bandwidth."""
+    bandwidth_at: Callable[[int], float] = lambda _: 1.0
+    """Measures the host's memory bandwidth with this many threads."""
 
     @property
     def devices(self) -> tuple[Device, ...]:

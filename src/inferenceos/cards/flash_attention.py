@@ -45,7 +45,8 @@ class FlashAttention(Card):
         if not situation.loaded.flash_attention:
             yield Offer(True, "flash attention is off", reading=1.15, generating=1.05, memory=1.1)
         else:
-            gain = 1.0 if situation.uses_gpu else 1.1
+            can_lose = situation.build.capabilities.flash_attention_can_lose
+            gain = 1.1 if can_lose and not situation.uses_gpu else 1.0
             yield Offer(False, "some CPUs are faster without it", reading=gain, generating=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:

@@ -38,8 +38,10 @@ class Threads(Card):
             gain = max(1.15, best / max(current, 1))
             yield Offer(best, "one thread for each fast core", reading=gain, generating=gain)
         for count in others:
-            # With few cores, each adds bandwidth. With many, the last ones add only waiting.
-            gain = 1.12 if count >= 6 else count / best
+            # With few cores, each adds bandwidth. With many, the last may add only waiting.
+            gain = count / best
+            if count >= 6:
+                gain = 1.12 * min(1, situation.bandwidth_at(count) / situation.bandwidth_at(best))
             # Prefill threads default to the decode count, so keep them from dropping with it.
             keep_prefill = (
                 {"prompt_threads": situation.loaded.prompt_threads}

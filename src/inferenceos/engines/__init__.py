@@ -1,21 +1,23 @@
 """Inference engines: one protocol, its adapters, and how they are installed and supervised."""
 
 from inferenceos.engines.protocol import (
-    Buffer,
     Build,
     Capabilities,
+    Endpoint,
+    Launch,
+    ParsedFlags,
+    Server,
+    build_for,
+)
+from inferenceos.engines.records import (
+    Buffer,
     Chat,
     Device,
-    Endpoint,
     Estimate,
-    Launch,
     Loaded,
     Message,
-    ParsedFlags,
     Reply,
-    Server,
     Timing,
-    build_for,
 )
 
 __all__ = [

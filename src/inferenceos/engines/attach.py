@@ -14,7 +14,8 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.connection import Connection
 from inferenceos.engines.llamacpp.client import LlamaClient
 from inferenceos.engines.ollama.client import OllamaClient
-from inferenceos.engines.protocol import Endpoint, Loaded
+from inferenceos.engines.protocol import Endpoint
+from inferenceos.engines.records import Loaded
 from inferenceos.errors import BadInput, EngineFailure, Refused
 from inferenceos.machine.usage import family, resident_bytes
 from inferenceos.options import Timeouts

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan, plan_for
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import (
-    EARLY_LOOK,
+    FIRST_FULL_LOOK,
     LOOKS,
     MINIMUM_GAIN,
     Interval,
@@ -30,7 +30,7 @@ from inferenceos.record import Record
 from inferenceos.setup import Setup
 from inferenceos.units import GIB
 
-# A request class counts as slower if its estimated speed-up is below this.
+# A request class, or generation as a whole, counts as slower if its estimated gain is below this.
 MIN_CLASS_GAIN = 0.95
 # A class is proven slower if it lost over 1% with 95% confidence. The timings cannot resolve a
 # smaller loss.
@@ -84,7 +84,19 @@ class Comparison(Record):
     slower_classes: tuple[str, ...]
     idle_cards: tuple[str, ...] = ()
     """The changed cards that had no effect, according to the engine's counters."""
+    concurrency: int = 1
+    is_partial: bool = False
+    """Whether only a sample of the workload was timed, because `before` is very slow."""
     blocks: tuple[Block, ...] = Field((), exclude=True)
+
+    @property
+    def generation_loss(self) -> float | None:
+        """The share of the generation speed that is lost, if that is enough to be a trade-off.
+
+        Concurrent requests share the engine's speed, so only their total time is judged.
+        """
+        gain = _generation_gain(self.metrics) if self.concurrency == 1 else None
+        return 1 - gain.estimate if gain and gain.estimate < MIN_CLASS_GAIN else None
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,9 @@ class Experiment:
     """Roughly how long one request of each class takes, on both setups together."""
     load_seconds: float
     concurrency: int = 1
+    is_partial: bool = False
+    """Whether the workload is a small sample, for a baseline that is too slow even to warm up."""
+    _first_trials: dict[Setup, Trial] = field(default_factory=dict)
 
     @property
     def _rounds(self) -> int:
@@ -107,6 +122,17 @@ class Experiment:
     def block_seconds(self) -> float:
         return self._rounds * self.pass_seconds + 2 * self.load_seconds
 
+    def begin_with(self, setup: Setup) -> str | None:
+        """Time the setup's part of the first block now. If it fails, return the reason.
+
+        The caller can then use the same load for work that is not timed.
+        """
+        if setup not in self._first_trials:
+            if (trial := self.runner.try_trial(setup, self._plan(0))).failure:
+                return trial.failure
+            self._first_trials[setup] = trial
+        return None
+
     def run(self, before: Setup, after: Setup, minimum: float = MINIMUM_GAIN) -> Comparison:
         return self.run_against({before: minimum}, after)[before]
 
@@ -117,22 +143,23 @@ class Experiment:
         """
         blocks: dict[Setup, list[Block]] = {before: [] for before in minimums}
         comparisons: dict[Setup, Comparison] = {}
-        first, *others = minimums
-        alone, number = dict[Setup, Trial](), 0
+        first, number = next(iter(minimums)), 0
         while undecided := [before for before in minimums if before not in comparisons]:
-            waiting = [before for before in others if before in undecided]
             # `after` stands between the others, so that it precedes each in half of the blocks.
-            setups = [first, after, *waiting] if first in undecided else [after, *waiting]
-            next_look = min(look for look in LOOKS if look > number)
-            first_trials = [alone[setup] for setup in setups] if alone else []
-            seconds = sum(trial.seconds for trial in first_trials) or self.block_seconds
+            position = int(first in undecided)
+            setups = [*undecided[:position], after, *undecided[position:]]
+            next_look = min(look for look in LOOKS if look > max(number, 2))
+            seconds = (
+                sum(self._first_trials[setup].seconds for setup in setups)
+                if number
+                else self.block_seconds
+            )
             self.runner.dialogue.status(
                 f"Confirming on fresh prompts: block {number + 1} of {next_look}",
                 (next_look - number) * seconds,
             )
-            trials, number = self._block(setups, number, first_trials), number + 1
-            alone = alone or dict(zip(setups, trials, strict=True))
-            new = trials.pop(int(first in undecided))
+            trials, number = self._block(setups, number), number + 1
+            new = trials.pop(position)
             for before, trial in zip(undecided, trials, strict=True):
                 _check_same_prompts(block := Block(trial, new))
                 blocks[before].append(block)
@@ -146,16 +173,30 @@ class Experiment:
                     minimums[before],
                     veto_is_final,
                 ):
-                    comparisons[before] = comparison
+                    how = {"concurrency": self.concurrency, "is_partial": self.is_partial}
+                    comparisons[before] = comparison.model_copy(update=how)
             if first in comparisons and comparisons[first].outcome != "improved":
                 break
         return comparisons
 
-    def _block(self, setups: Sequence[Setup], number: int, earlier: Sequence[Trial]) -> list[Trial]:
+    def _plan(self, number: int) -> Plan:
         plan = plan_for(self.workload, "confirm", self.concurrency, self._rounds, number)
+        return replace(plan, warms_up=not self.is_partial)
+
+    def _block(self, setups: Sequence[Setup], number: int) -> list[Trial]:
+        """Return one trial of each setup. One may be listed twice, to race it against itself."""
+        plan = self._plan(number)
+        if not number:
+            early = dict(self._first_trials)
+            trials = [
+                early.pop(each) if each in early else self.runner.run_together([each], plan)[0]
+                for each in setups
+            ]
+            self._first_trials.update(zip(setups, trials, strict=True))
+            return trials
         # The order is reversed in every block, so that drift favours no setup.
         direction = -1 if number % 2 else 1
-        if earlier and self._fit_together(earlier):
+        if self._fit_together([self._first_trials[setup] for setup in setups]):
             return self.runner.run_together(setups[::direction], plan)[::direction]
         trials = [self.runner.run_together([setup], plan)[0] for setup in setups[::direction]]
         return trials[::direction]
@@ -204,14 +245,17 @@ def conclude(
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
     maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < MIN_CLASS_GAIN]
     decision = decide(ratios, minimum)
-    if decision is None and proven_slower and veto_is_final and len(blocks) > EARLY_LOOK:
+    if decision is None and proven_slower and veto_is_final and len(blocks) >= FIRST_FULL_LOOK:
         decision = "retained", interval(ratios, LOOKS[len(blocks)])
     if decision is None:
         return None
-    class_in_doubt = maybe_slower and not proven_slower
-    if decision[0] == "improved" and class_in_doubt and len(blocks) < max(LOOKS):
-        return None
     metrics = _contrasts(figure_pairs, weights)
+    generation = _generation_gain(metrics)
+    loss_in_doubt = (maybe_slower and not proven_slower) or (
+        generation and generation.estimate < MIN_CLASS_GAIN and generation.high >= _RESOLUTION
+    )
+    if decision[0] == "improved" and loss_in_doubt and len(blocks) < max(LOOKS):
+        return None
     peaks = [[trial.memory_bytes or 0 for trial in block] for block in blocks]
     if all(map(all, peaks)):
         metrics["peak_memory_bytes"] = _contrast(peaks, more_is_better=False)
@@ -236,6 +280,11 @@ def conclude(
         idle_cards=idle_cards(*zip(*blocks, strict=True)),
         blocks=tuple(blocks),
     )
+
+
+def _generation_gain(metrics: Mapping[str, Contrast]) -> Interval | None:
+    contrast = metrics.get("generation_tokens_per_second")
+    return contrast.gain if contrast else None
 
 
 def _block_gain(block: Block, weights: Mapping[str, float], goal: Goal) -> float:

@@ -25,12 +25,16 @@ class Plan:
     limits: Mapping[str, float] = field(default_factory=dict)
     """For each class, a request timeout in seconds. A setup that exceeds it is clearly slower."""
     load_limit: float | None = None
+    warms_up: bool = True
+    """Whether to send an untimed request first."""
     warm_seconds: float = 0.0
     """How long to keep the engine busy before anything is timed."""
     must_fit: Mapping[str, Chat] = field(default_factory=dict)
     """For each class, a request that is not sent, but must fit in the context."""
     stress: bool = False
     """Whether to end by filling the context in every slot, if the setup uses a GPU."""
+    may_reuse_load: bool = False
+    """Whether the engine may have answered other requests before."""
 
     @property
     def digest(self) -> str:

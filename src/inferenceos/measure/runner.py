@@ -4,7 +4,7 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Protocol
 
@@ -19,9 +19,10 @@ from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
 from inferenceos.machine.usage import family, peak_memory_bytes
+from inferenceos.measure.loads import Load, Loader
 from inferenceos.measure.parallel import concurrently
 from inferenceos.measure.plan import Plan
-from inferenceos.measure.stress import free_on_gpus, stress
+from inferenceos.measure.stress import stress
 from inferenceos.measure.trial import Transcript, Trial, check_cache
 from inferenceos.measure.validity import NoiseCheck, Spoiled, is_impossible
 from inferenceos.measure.workloads.documents import document
@@ -62,6 +63,7 @@ class TrialRunner:
     start: Setup | None = None
     """The starting setup. A trial does not fail if the engine ignores one of its values."""
     gateway: Gateway | None = None
+    loader: Loader = field(default_factory=Loader)
     loads: int = 0
     retries: int = 0
     timed_seconds: float = 0.0
@@ -69,18 +71,26 @@ class TrialRunner:
     """The CPU time that this process used while requests were being timed."""
 
     @contextlib.contextmanager
-    def load(
-        self, setup: Setup, limit_seconds: float | None = None, model: Model | None = None
-    ) -> Iterator[Server]:
+    def load(self, setup: Setup, model: Model | None = None) -> Iterator[Server]:
+        """Load a setup for work that is not timed. The engine may have been used before."""
+        with self._load(setup, model or self.model, None, fresh=False) as load:
+            yield load.server
+
+    @contextlib.contextmanager
+    def _load(
+        self, setup: Setup, model: Model, limit_seconds: float | None, fresh: bool
+    ) -> Iterator[Load]:
         build, max_seconds = build_for(setup, self.builds), self.timeouts.load_seconds
-        launch = launch_for(setup, build, model or self.model, self.context)
+        launch = launch_for(setup, build, model, self.context)
         timeouts = self.timeouts._replace(
             load_seconds=min(limit_seconds or max_seconds, max_seconds)
         )
-        self.loads += 1
-        with build.serve(launch, timeouts) as server:
-            check_effect(setup, launch.model, server.loaded, trusted=self.start)
-            yield server
+        self.loads += 1  # A load counts even if it fails.
+        with self.loader.load(build, launch, timeouts, fresh) as load:
+            if load.is_used:  # An earlier step has counted it.
+                self.loads -= 1
+            check_effect(setup, model, load.server.loaded, trusted=self.start)
+            yield load
 
     def estimate(self, setup: Setup) -> Estimate | None:
         build = build_for(setup, self.builds)
@@ -110,7 +120,7 @@ class TrialRunner:
         attempts = self.noise_check.rules.max_retries + 1
         for attempt in range(attempts):
             self.retries += bool(attempt)
-            trials = self._run(setups, plan)
+            trials = self._run(setups, plan, fresh=bool(attempt) or not plan.may_reuse_load)
             for trial in trials:
                 self.journal.add_trial(trial)
             if not (objection := trials[0].spoiled):
@@ -118,16 +128,18 @@ class TrialRunner:
             self.dialogue.say(f"A run was spoiled: {objection}.")
         raise Spoiled(f"{attempts} runs in a row were spoiled: {objection}.")
 
-    def _run(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        started, free_before_load, meters = (
-            clock.now(),
-            free_on_gpus(),
-            [PowerMeter() for _ in setups],
-        )
+    def _run(self, setups: Sequence[Setup], plan: Plan, fresh: bool) -> list[Trial]:
+        started, meters = clock.now(), [PowerMeter() for _ in setups]
         with contextlib.ExitStack() as stack:
-            servers = [stack.enter_context(self.load(setup, plan.load_limit)) for setup in setups]
+            loads = [
+                stack.enter_context(self._load(setup, self.model, plan.load_limit, fresh))
+                for setup in setups
+            ]
+            servers = [load.server for load in loads]
+            # Later trials are planned from this one's time, so that time must include a load.
+            started -= sum(load.server.load_seconds for load in loads if load.is_early)
             endpoints = list(map(stack.enter_context, map(self.endpoint, servers, setups)))
-            for endpoint in endpoints:
+            for endpoint in endpoints if plan.warms_up else ():
                 _warm_up(endpoint, plan)
             self._check_fit(servers[0], plan)
             with sampling(
@@ -141,7 +153,7 @@ class TrialRunner:
             spoiled = self.noise_check.objection(readings)
             sample = document("sample", 4000)
             stressed = (
-                stress(servers[0], free_before_load)
+                stress(servers[0], loads[0].free_before)
                 if plan.stress and servers[0].loaded.device_bytes
                 else None
             )

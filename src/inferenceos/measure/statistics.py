@@ -12,11 +12,13 @@ Outcome = Literal["improved", "retained", "inconclusive"]
 
 MINIMUM_GAIN = 1.05
 # A "look" is one significance test of the blocks so far. Each key is the number of blocks at a
-# look, and its value is that test's significance level. The levels add up to a 1% chance of a false
-# "improved". All keys but one are even, so that each setup has run first equally often.
-LOOKS = {3: 0.001, 4: 0.004, 6: 0.002, 8: 0.002, 10: 0.001}
-# The one odd look is for a gain so large that the order of the setups cannot explain it.
-EARLY_LOOK, _HUGE_GAIN = 3, 1.3
+# look, and its value is that test's significance level. From the third block on, the levels add up
+# to a 1% chance of a false "improved". Even counts let each setup run first equally often.
+LOOKS = {2: 0.01, 3: 0.003, 4: 0.003, 6: 0.002, 8: 0.001, 10: 0.001}
+# An early look accepts only a gain this large. Noise on a usable machine never reaches the first,
+# and the order of the setups cannot explain the second.
+EARLY_LOOKS = {2: 8.0, 3: 1.3}
+FIRST_FULL_LOOK = 4
 # Stopping early can miss a gain but never report a false one, so it needs less certainty.
 _GIVE_UP_RISK = 0.1
 
@@ -66,12 +68,12 @@ def decide(
     if len(ratios) not in LOOKS:
         return None
     gain = interval(ratios, LOOKS[len(ratios)])
-    if len(ratios) == EARLY_LOOK:
-        return ("improved", gain) if gain.low > 1 and gain.estimate >= _HUGE_GAIN else None
+    if huge_gain := EARLY_LOOKS.get(len(ratios)):
+        return ("improved", gain) if gain.low > 1 and gain.estimate >= huge_gain else None
     if gain.low > 1 and gain.estimate >= minimum:
         return "improved", gain
-    # At the first look, any estimated gain is enough to go on. Later it must reach `minimum`.
-    gain_to_continue = 1 if len(ratios) == EARLY_LOOK + 1 else minimum
+    # At the first full look, any estimated gain is enough to go on. Later it must reach `minimum`.
+    gain_to_continue = 1 if len(ratios) == FIRST_FULL_LOOK else minimum
     if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < gain_to_continue:
         return "retained", gain
     if len(ratios) == max(LOOKS):

@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint from the Hugging Face Hub as a Q8_0 GGUF, without torch."""
+"""Writes a SmolLM2 checkpoint from the Hugging Face Hub as a GGUF, without torch."""
 
 import json
 from collections.abc import Iterator
@@ -13,17 +13,19 @@ from numpy.typing import NDArray
 SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 
-def write_gguf(checkpoint: Path, name: str, target: Path) -> None:
+def write_gguf(checkpoint: Path, name: str, quant: str, target: Path) -> None:
     config = json.loads((checkpoint / "config.json").read_bytes())
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
     _add_shape(writer, config)
     _add_tokenizer(writer, checkpoint, config)
     for tensor_name, values in _tensors(checkpoint, config):
         if values.ndim == 1:
             writer.add_tensor(tensor_name, values)
         else:
-            kind = gguf.GGMLQuantizationType.Q8_0
+            # The embeddings are also the output layer, where rounding harms most.
+            kind = gguf.GGMLQuantizationType["Q8_0" if "token_embd" in tensor_name else quant]
             writer.add_tensor(tensor_name, gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -32,7 +34,6 @@ def write_gguf(checkpoint: Path, name: str, target: Path) -> None:
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

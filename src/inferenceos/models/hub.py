@@ -14,14 +14,18 @@ STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE = re.compile(r"(?:hf\.co/)?([\w][\w.-]*/[\w][\w.-]*)(?::([\w.-]+))?", re.ASCII)
 
 _CONVERTIBLE = re.compile(r"HuggingFaceTB/(SmolLM2-(?:135M|360M|1\.7B)-Instruct)")
+_CONVERTED_QUANTS = ("Q8_0", "Q4_0")
 _USUAL_QUANT = "Q4_K_M"  # This is llama.cpp's default too.
 
 
 def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -> Path:
     if convertible := _CONVERTIBLE.fullmatch(repository):
-        if (quant or "Q8_0").upper() != "Q8_0":
-            raise BadInput(f"{repository} holds no GGUF file, and is written only as Q8_0.")
-        return _converted(repository, convertible[1], cache, dialogue)
+        if (kind := (quant or _CONVERTED_QUANTS[0]).upper()) not in _CONVERTED_QUANTS:
+            raise BadInput(
+                f"{repository} holds no GGUF file, and is written only as "
+                f"{' or '.join(_CONVERTED_QUANTS)}."
+            )
+        return _converted(repository, convertible[1], kind, cache, dialogue)
     folder = f"models--{repository.replace('/', '--')}"
     for hub in (hub_cache(), cache / "hub"):
         for snapshot in matching(hub, f"{folder}/snapshots/*"):
@@ -77,13 +81,13 @@ def _download(repository: str, files: Iterable[str], cache: Path, dialogue: Dial
     return Path(path).parents[name.count("/")]
 
 
-def _converted(repository: str, name: str, cache: Path, dialogue: Dialogue) -> Path:
-    target = cache / "models" / f"{name}-Q8_0.gguf"
+def _converted(repository: str, name: str, quant: str, cache: Path, dialogue: Dialogue) -> Path:
+    target = cache / "models" / f"{name}-{quant}.gguf"
     if not target.exists():
         from inferenceos.models import convert
 
         checkpoint = _download(repository, convert.SOURCE_FILES, cache, dialogue)
         dialogue.status(f"Writing {target.name}")
         with staged(target) as path:
-            convert.write_gguf(checkpoint, name, path)
+            convert.write_gguf(checkpoint, name, quant, path)
     return target

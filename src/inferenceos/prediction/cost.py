@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from inferenceos.cards import Card, Offer
 from inferenceos.measure.trial import Figures, mean_seconds
@@ -15,6 +15,7 @@ ClassSpeeds = Mapping[str, Figures]
 CURVE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # The measured bandwidth is uncertain, so decode is always assumed to have this much headroom.
 _MIN_HEADROOM = 1.04
+_GENERATION_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,24 @@ class Objective:
 def worst_class(before: ClassSpeeds, after: ClassSpeeds) -> tuple[float, str]:
     """Return the smallest gain in request time, and the name of the class that has it."""
     return min((before[name].seconds / after[name].seconds, name) for name in after)
+
+
+def generation_gain(before: ClassSpeeds, after: ClassSpeeds) -> float:
+    ratios = [
+        before[name].token_seconds / each.token_seconds
+        for name, each in after.items()
+        if each.token_seconds and before[name].token_seconds
+    ]
+    return geometric_mean(ratios or [1])
+
+
+def generation_penalty(start: ClassSpeeds, speeds: ClassSpeeds, allowed_loss: float = 0) -> float:
+    """Return the factor by which a setup's cost is raised for generating more slowly than `start`.
+
+    Confirmation treats such a loss as a trade-off. One trial is too noisy to rule a setup out, so
+    the search only prefers those that keep their generation speed.
+    """
+    return max(1.0, (1 - allowed_loss) / generation_gain(start, speeds)) ** _GENERATION_WEIGHT
 
 
 @dataclass(frozen=True)

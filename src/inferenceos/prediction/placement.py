@@ -21,6 +21,7 @@ from inferenceos.units import MIB
 # to rank the candidates, which are then timed.
 _DEVICE_OVER_HOST = 10.0  # The ratio of GPU to host memory bandwidth.
 _PINNED_OVER_PAGED = 3.0  # How much faster pinned host memory is copied to the GPU.
+_PINNED_DECODE_COST = 1.07  # The CPU read pinned weights this much more slowly beside an H100.
 # The decode cost of a byte of KV cache on the host, relative to a byte of weights there, from runs
 # on an H100. The first is for a layer on the CPU, and the second for a layer on the GPU.
 _CPU_ATTENTION_COST, _GPU_LAYER_HOST_CACHE_COST = 4.0, 10.0
@@ -167,7 +168,8 @@ class SpeedModel:
             if setup.get("cache_on_gpu") is False
             else _CPU_ATTENTION_COST
         )
-        on_host = host_weights + cost * cache * host_share
+        weight_cost = _PINNED_DECODE_COST if setup.get("load_mode") == "none" else 1
+        on_host = weight_cost * host_weights + cost * cache * host_share
         on_device = self.memory.model.bytes_per_token - host_weights + cache * (1 - host_share)
         return on_host + on_device / _DEVICE_OVER_HOST
 

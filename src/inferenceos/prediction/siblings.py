@@ -15,19 +15,38 @@ _MIN_SIZE_RATIO = 5  # The main model must read this many times the draft model'
 
 
 class Sibling(NamedTuple):
-    name: str
+    repository: str
+    """Its repository on Hugging Face."""
     size_bytes: int
     """The approximate size at 4 bits a weight."""
+    checkpoint_bytes: int | None = None
+    """The size of the download, if the repository has no GGUF file and is converted here."""
+
+    @property
+    def name(self) -> str:
+        return self.repository.partition("/")[2].removesuffix("-GGUF")
+
+    @property
+    def reference(self) -> str:
+        """Name its cheapest file that keeps the acceptance. See docs/results.md."""
+        return f"{self.repository}:Q4_0"
+
+
+class PayingSibling(NamedTuple):
+    sibling: Sibling
+    gain: float
+    """The further gain that is predicted for the class that gains most."""
+    class_name: str
 
 
 # The keys are the main model's architecture and pre-tokenizer.
 _SIBLINGS = {
-    ("llama", "smollm"): Sibling("SmolLM2-135M-Instruct", 88 * MIB),
-    ("llama", "llama-bpe"): Sibling("Llama-3.2-1B-Instruct", 740 * MIB),
-    ("qwen2", "qwen2"): Sibling("Qwen2.5-0.5B-Instruct", 340 * MIB),
-    ("qwen3", "qwen2"): Sibling("Qwen3-0.6B", 370 * MIB),
-    ("qwen3moe", "qwen2"): Sibling("Qwen3-0.6B", 370 * MIB),
-    ("gemma3", "default"): Sibling("gemma-3-270m-it", 230 * MIB),
+    ("llama", "smollm"): Sibling("HuggingFaceTB/SmolLM2-135M-Instruct", 88 * MIB, 260 * MIB),
+    ("llama", "llama-bpe"): Sibling("bartowski/Llama-3.2-1B-Instruct-GGUF", 740 * MIB),
+    ("qwen2", "qwen2"): Sibling("Qwen/Qwen2.5-0.5B-Instruct-GGUF", 340 * MIB),
+    ("qwen3", "qwen2"): Sibling("ggml-org/Qwen3-0.6B-GGUF", 370 * MIB),
+    ("qwen3moe", "qwen2"): Sibling("ggml-org/Qwen3-0.6B-GGUF", 370 * MIB),
+    ("gemma3", "default"): Sibling("ggml-org/gemma-3-270m-it-qat-GGUF", 230 * MIB),
 }
 
 

@@ -87,7 +87,8 @@ def sections(result: TuneResult, subject: Subject, trials: Sequence[Trial]) -> I
         yield Section(
             "Quality",
             f"{'Passed' if quality.passed else 'Failed'}. The checks compared {quality.positions} "
-            f"token positions, with prompts up to {quality.recall_depth} tokens.",
+            f"token positions, with prompts up to {quality.recall_depth} tokens."
+            f"{quality.stand_in_note}",
             ("Check", "Result", "Detail"),
             [(check.name, check.result, check.detail) for check in quality.checks],
         )

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from inferenceos.cards.draft import Drafting
-from inferenceos.digests import files_digest
+from inferenceos.digests import cached_digest_file, files_digest
 from inferenceos.errors import BadInput
 from inferenceos.models import Model, open_model
 from inferenceos.setup import Setup
@@ -12,6 +12,10 @@ from inferenceos.setup import Setup
 
 def weights_digest(model: Model, cache: Path) -> str:
     return files_digest(model.files, cache)
+
+
+def is_hashed(model: Model, cache: Path) -> bool:
+    return all(cached_digest_file(path, cache).exists() for path in model.files)
 
 
 def draft_digest(setup: Setup, cache: Path) -> str | None:

@@ -46,6 +46,11 @@ def starting_point(
     A tune sets `saved_beats_flags`, and so starts from the saved setup. Other commands start from
     the user's flags, if there are any.
     """
+    # Hashing is slow, so first check whether any tuned model had this file size.
+    if not store.knows_size(given.model.path.stat().st_size):
+        context = _context(given, None, timeouts, dialogue)
+        users_own = users_setup(given, context.tokens, timeouts, dialogue)
+        return StartingPoint(users_own, given.builds, users_own, context.source, None)
     digest = weights_digest(given.model, given.cache)
     earlier = served or _earlier_setup_with_context(given, store, digest, workload)
     context = _context(given, earlier, timeouts, dialogue)

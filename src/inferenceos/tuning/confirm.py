@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from inferenceos.cards import Risk, card_named, supported_part
+from inferenceos.cards import card_named, supported_part
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.experiment import MIN_CLASS_GAIN, Comparison, Experiment
-from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.runner import TrialRunner
-from inferenceos.measure.statistics import MINIMUM_GAIN
+from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures
-from inferenceos.measure.workloads.workload import Pace
+from inferenceos.measure.workloads.workload import Pace, Workload
 from inferenceos.prediction.pass_cost import tally_of_counters
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store.tune_result import Policy, Verdict
@@ -18,11 +18,13 @@ from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.quality_check import QualityCheck
 from inferenceos.tuning.search import SearchResult, sized_workload
 from inferenceos.units import MIB, duration_text, size_text
 
 _MAX_FINALISTS = 4
 _USUAL_BLOCKS = 4
+_CRAWLING_SLOWDOWN = 10
 _SIMILAR_SPEED = 2.0  # Requests sized for one setup also suit another within this factor.
 # A setup that crashes in the memory check is assumed to have lacked this much GPU memory.
 _ASSUMED_SHORTFALL_BYTES = 512 * MIB
@@ -43,45 +45,61 @@ class Confirmer:
 
         Requests are sized for the slower of the two, so that a very slow setup gets short ones.
         """
-        paces = (other_pace, self.search_result.pace)
-        workload = sized_workload(
-            self.inputs,
-            min(paces, key=lambda pace: pace.generating),
-            self.policy.confirming_pass_seconds,
+        slower = min(other_pace, self.search_result.pace, key=lambda pace: pace.generating)
+        workload = sized_workload(self.inputs, slower, self.policy.confirming_pass_seconds)
+        return self._experiment_on(workload, other_pace)
+
+    def _experiment_on(
+        self, workload: Workload, other: Pace, is_partial: bool = False
+    ) -> Experiment:
+        pilot, options = self.baseline_pilot, self.inputs.options
+        seconds = workload.pass_seconds(other) + workload.pass_seconds(self.search_result.pace)
+        first_load = pilot.load_seconds or 0
+        warm_up = (
+            0 if is_partial else pilot.seconds - pilot.replies["pilot"][0].seconds - first_load
         )
-        seconds = sum(map(workload.pass_seconds, paces))
-        load_seconds = self.baseline_pilot.seconds - self.baseline_pilot.replies["pilot"][0].seconds
-        options = self.inputs.options
+        # The first load may have had to read the weights from the disk.
+        load = min(first_load, self.search_result.load_seconds or first_load)
         return Experiment(
-            self.runner, workload, options.goal, seconds, load_seconds, options.concurrency
+            self.runner,
+            workload,
+            options.goal,
+            seconds,
+            load + warm_up,
+            options.concurrency,
+            is_partial,
         )
+
+    def _against_baseline(self, setup: Setup) -> Experiment:
+        """A baseline that crawls in prefill and decode loses in every class, so one is enough."""
+        slow, fast = pace_of(self.baseline_pilot), self.search_result.pace
+        experiment, repaired = self.experiment(slow), self.search_result.repaired
+        slowdown = min(fast.reading / slow.reading, fast.generating / slow.generating)
+        takes_long = experiment.workload.pass_seconds(slow) > self.policy.confirming_pass_seconds
+        # The user may have declined the change that ends the crawl.
+        before = self.baseline_pilot.setup
+        repairs = repaired.setup.changes_from(before).items() if repaired else None
+        is_repaired = repairs and repairs <= setup.changes_from(before).items()
+        if not (takes_long and is_repaired and slowdown > _CRAWLING_SLOWDOWN):
+            return experiment
+        shortest = sized_workload(self.inputs, slow, 0)
+        quickest = min(shortest.classes, key=lambda each: slow.seconds(*each.token_counts()))
+        return self._experiment_on(replace(shortest, classes=(quickest,)), slow, is_partial=True)
 
     def seconds(self, setup: Setup) -> float:
         """Estimate how long confirmation takes with the usual number of blocks."""
-        block_seconds = self.experiment(pace_of(self.baseline_pilot)).block_seconds
+        pace, experiment = self.search_result.pace, self._against_baseline(setup)
+        blocks = min(LOOKS) if experiment.is_partial else _USUAL_BLOCKS
+        seconds = blocks * experiment.block_seconds + self.quality_check.seconds(setup, pace)
         if self._defaults_differ(setup):
             share = 0.5 if self._shares_blocks(setup) else 1.0
-            block_seconds += share * self.experiment(self.search_result.pace).block_seconds
-        gate_seconds = self._gate(self.baseline_pilot.setup).seconds(setup, self.search_result.pace)
-        return gate_seconds + _USUAL_BLOCKS * block_seconds + 2 * self.policy.sustained_seconds
+            seconds += share * _USUAL_BLOCKS * self.experiment(pace).block_seconds
+        return seconds + 2 * self.policy.sustained_seconds
 
-    def quality(self, setup: Setup) -> Quality:
-        """Run the quality gate, which compares the setup's answers with the baseline's."""
-        gate = self._gate(self.baseline_pilot.setup)
-        self.runner.dialogue.status(
-            "Checking the answers", gate.seconds(setup, self.search_result.pace)
-        )
-        quality = gate.judge(setup)
-        lossy = any(card_named(key).quality_risk == Risk.LOSSY for key, _ in gate.baseline.settings)
-        if not quality.passed and lossy:
-            # Removing a lossy setting also changes the answers, but for the better. So the setup
-            # may pass by matching the engine's defaults instead.
-            against_defaults = self._gate(gate.baseline.defaults()).judge(setup)
-            return against_defaults if against_defaults.passed else quality
-        return quality
-
-    def _gate(self, baseline: Setup) -> Gate:
-        return Gate(self.runner, baseline, pace_of(self.baseline_pilot), self.inputs.identity)
+    @cached_property
+    def quality_check(self) -> QualityCheck:
+        repaired = self.search_result.repaired or self.baseline_pilot
+        return QualityCheck(self.runner, self.inputs.identity, self.baseline_pilot, repaired)
 
     def _defaults_differ(self, setup: Setup) -> bool:
         """Return whether the engine's defaults differ from both the setup and the baseline.
@@ -96,27 +114,43 @@ class Confirmer:
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
-        verdict = self.check_memory(setup)
+        experiment = self._against_baseline(setup)
+        verdict = self._check_safety(setup, experiment)
         if verdict.outcome != "improved":
             return verdict
-        quality = self.quality(setup)
+        try:
+            return self._check_speed(verdict, experiment)
+        except EngineFailure as error:
+            return _with_outcome(verdict, "inconclusive", str(error))
+
+    def _check_safety(self, setup: Setup, experiment: Experiment) -> Verdict:
+        """Check memory and quality on the loads of the first block, once they have been timed."""
+        status = self.runner.dialogue.status
+        seconds = experiment.block_seconds
+        seconds += self.quality_check.seconds(setup, self.search_result.pace)
+        with self.runner.loader.keeping():
+            status("Timing your setup, and recording its answers", seconds)
+            experiment.begin_with(self.baseline_pilot.setup)
+            self.quality_check.prepare(setup)
+            status("Timing the finalist, and filling its context if it uses a GPU", seconds / 2)
+            failure = experiment.begin_with(setup)
+            verdict = self.check_memory(setup)
+            if verdict.outcome != "improved":
+                return verdict
+            status("Checking the answers", seconds / 3)
+            quality = self.quality_check.judge(setup)
         verdict = verdict.model_copy(update={"quality": quality})
         if not quality.passed:
             return _with_outcome(verdict, "quality_regression", quality.summary)
-        try:
-            return self._check_speed(verdict)
-        except EngineFailure as error:
-            return _with_outcome(verdict, "inconclusive", str(error))
+        return _with_outcome(verdict, "inconclusive", failure) if failure else verdict
 
     def check_memory(self, setup: Setup) -> Verdict:
         """Check that the setup loads, and leaves the GPU's reserve free with a full context.
 
         The outcome "improved" means only that this check passed.
         """
-        self.runner.dialogue.status(
-            "Loading the finalist, and filling its context if it uses a GPU"
-        )
-        trial = self.runner.try_trial(setup, replace(PILOT, purpose="stress", stress=True))
+        plan = replace(PILOT, purpose="stress", stress=True, may_reuse_load=True)
+        trial = self.runner.try_trial(setup, plan)
         if trial.failure:
             return Verdict(
                 setup=setup,
@@ -139,10 +173,9 @@ class Confirmer:
             return _with_outcome(verdict, "retained", reason, shortfall_bytes=shortfall)
         return verdict
 
-    def _check_speed(self, verdict: Verdict) -> Verdict:
+    def _check_speed(self, verdict: Verdict, experiment: Experiment) -> Verdict:
         """Time the setup against the baseline, against the defaults, and under sustained load."""
         before, setup = self.baseline_pilot.setup, verdict.setup
-        experiment = self.experiment(pace_of(self.baseline_pilot))
         comparisons = self._compare(experiment, setup)
         comparison = comparisons[before]
         verdict = _with_outcome(
@@ -154,7 +187,7 @@ class Confirmer:
             )
         if comparison.outcome != "improved":
             return verdict
-        if ineffective := comparison.idle_cards:
+        if ineffective := _ineffective_cards(verdict):
             return _with_outcome(verdict, "retained", no_effect_reason(ineffective))
         trade_offs = self._trade_offs(comparison, "your setup")
         if self._defaults_differ(setup) and (
@@ -181,7 +214,7 @@ class Confirmer:
         It cannot if the baseline is so slow that its requests are too short for the other two.
         """
         before, defaults = self.baseline_pilot.setup, self.inputs.defaults_of(setup)
-        if self._shares_blocks(setup) and not self.runner.try_trial(defaults, PILOT).failure:
+        if self._shares_blocks(setup) and not experiment.begin_with(defaults):
             return experiment.run_against({before: MINIMUM_GAIN, defaults: 1.0}, setup)
         return {before: experiment.run(before, setup)}
 
@@ -201,12 +234,14 @@ class Confirmer:
             raise
 
     def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
-        """Describe each class of requests that is slower, as measured or as predicted."""
+        """Describe any loss in generation or in a class of requests, measured or predicted."""
         gains = {name: each["request_seconds"].gain for name, each in comparison.classes.items()}
         trade_offs = [
             f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against}"
             for name in comparison.slower_classes
         ]
+        if loss := comparison.generation_loss:
+            trade_offs.append(f"generation is {loss:.0%} slower than with {against}")
         # Noise can hide a loss from rejected drafts, so it is also computed from the counters.
         cost = self.search_result.pass_cost
         if cost and cost.curve.seconds:
@@ -246,6 +281,9 @@ class Confirmer:
                 verdict = _with_outcome(
                     verdict, "retained", "vetoed: " + "; ".join(verdict.trade_offs)
                 )
+                comparisons = (verdict.comparison, verdict.against_defaults)
+                if any(each and each.generation_loss for each in comparisons):
+                    queue[:0] = self.placer.middle_grounds(setup, self.baseline_pilot.setup)
             elif verdict.shortfall_bytes:
                 queue.insert(0, self.placer.fitted(setup, verdict.shortfall_bytes))
             elif verdict.outcome == "quality_regression":
@@ -290,7 +328,9 @@ def no_effect_reason(idle_cards: Sequence[str]) -> str:
 def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
     """Return the changed cards that had no effect, if the setup was confirmed as faster."""
     comparison = verdict.comparison
-    return comparison.idle_cards if comparison and comparison.outcome == "improved" else ()
+    # A partial comparison's few tokens give speculation no chance to show an effect.
+    is_telling = comparison and comparison.outcome == "improved" and not comparison.is_partial
+    return comparison.idle_cards if comparison and is_telling else ()
 
 
 def _is_fast_but_vetoed(outcome: str, comparison: Comparison) -> bool:

@@ -19,7 +19,7 @@ from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.prediction.cost import ClassSpeeds, Objective
+from inferenceos.prediction.cost import ClassSpeeds, Objective, generation_penalty
 from inferenceos.prediction.placement import (
     Memory,
     SpeedModel,
@@ -69,26 +69,40 @@ class GpuPlacer:
             offered.setdefault(card.id, []).append(offer.value)
         if "gpu_layers" not in offered:
             return Placements([], passed_over)
-        speed_model, gains = SpeedModel(self.memory, situation, speeds), {}
+        speed_model, gains, penalties = SpeedModel(self.memory, situation, speeds), {}, {}
         for base in self._all_on_gpu_variants(situation, offered):
             usable_bytes = self._usable_bytes(base, situation.free_device_bytes)
             room_bytes = usable_bytes - self._compute_bytes(base, situation)
             for card_id in filter(offered.__contains__, _OFFLOAD_CARDS):
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
-                    gain = objective.seconds(speeds) / objective.seconds(speed_model.predict(setup))
-                    gains[setup] = gain
+                    predicted = speed_model.predict(setup)
+                    gains[setup] = objective.seconds(speeds) / objective.seconds(predicted)
+                    penalties[setup] = generation_penalty(speeds, predicted)
+                    penalties[setup] *= _PENALTY_PER_SETTING ** len(setup.settings)
         # Group the setups by what they move to the CPU, their KV cache type and the cache's place,
         # and keep the best of each group. The cost model is most likely to be wrong about the
         # differences between groups, so those are worth measuring.
         best: dict[object, Setup] = {}
-        for setup in sorted(
-            gains, key=lambda each: _PENALTY_PER_SETTING ** len(each.settings) / gains[each]
-        ):
+        for setup in sorted(gains, key=lambda each: penalties[each] / gains[each]):
             kind = (self._offload_card_of(setup), setup.get("kv_type"), setup.get("cache_on_gpu"))
             best.setdefault(kind, setup)
         passed_over |= dict.fromkeys(offered, "another placement is predicted to be faster")
         ranked = [(setup, gains[setup]) for setup in list(best.values())[:_MAX_CANDIDATES]]
         return Placements(ranked, passed_over)
+
+    def middle_grounds(self, setup: Setup, start: Setup) -> list[Setup]:
+        """Return variants of a placement that give up some prefill speed to generate faster.
+
+        A smaller ubatch leaves room for more weights on the GPU. Some hosts also read mapped
+        weights faster than pinned ones.
+        """
+        if not is_placed(setup):
+            return []
+        variants = []
+        if (half := micro_batch_of(setup) // 2) >= micro_batch_of(start):
+            variants.append(self.fitted(setup.changed({"micro_batch": half}), grow=True))
+        variants.append(setup.changed({"load_mode": start.get("load_mode")}))
+        return [each for each in variants if each != setup]
 
     def _all_on_gpu_variants(
         self, situation: Situation, offered: dict[str, list[Value | None]]

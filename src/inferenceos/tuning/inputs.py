@@ -1,9 +1,9 @@
 """The inputs of a search and of its confirmation."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from inferenceos.cards import Demand, Situation
@@ -34,8 +34,12 @@ class TuneInputs:
     options: TuneOptions
 
     @cached_property
+    def bandwidth_at(self) -> Callable[[int], float]:
+        return cache(throughput.measure_bandwidth)
+
+    @property
     def bandwidth(self) -> float:
-        return throughput.measure_bandwidth(self.machine.working_threads)
+        return self.bandwidth_at(self.machine.working_threads)
 
     @property
     def identity(self) -> str:
@@ -89,4 +93,5 @@ class TuneInputs:
             builds=tuple(self.builds),
             drafts=tuple(self.drafts),
             cpu_alone_gain=cpu_alone_gain,
+            bandwidth_at=self.bandwidth_at,
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from inferenceos.cards import ChosenBy, supported_part
 from inferenceos.engines import Build
 from inferenceos.errors import EngineFailure
+from inferenceos.measure.experiment import MIN_CLASS_GAIN
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import CacheMatch, Trial
 from inferenceos.measure.workloads.documents import document
@@ -19,7 +20,7 @@ from inferenceos.tuning.search_log import SearchLog
 _REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=True)
 PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can show only a large difference. Smaller ones are left to the race.
-_MIN_PREDICTED_GAIN, _LARGE_GAIN = 2.0, 1.4
+_MIN_PREDICTED_GAIN, LARGE_GAIN = 2.0, 1.4
 _LIKELY_GAIN = 1.15
 _STEADY_SECONDS = 2.0  # A request this long evens out brief stalls.
 # On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
@@ -133,7 +134,10 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 )
         elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
             outcome = StepOutcome.KEPT
-        elif 1 / _clear_difference(best) < gain < _LARGE_GAIN:
+        elif setup == best.setup.defaults() and not inputs.start.settings and gain < _LIKELY_GAIN:
+            # Only an engine's own first settings were left out, and those usually pay.
+            outcome = StepOutcome.NO_GAIN if gain > MIN_CLASS_GAIN else StepOutcome.SLOWER
+        elif 1 / _clear_difference(best) < gain < LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE
         else:
             outcome = StepOutcome.KEPT if gain > 1 else StepOutcome.SLOWER
@@ -152,7 +156,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
 
 def _clear_difference(pilot: Trial) -> float:
     """Return the factor by which a change must lose, so that the race need not try it again."""
-    return _LIKELY_GAIN if pilot_seconds(pilot) > _STEADY_SECONDS else _LARGE_GAIN
+    return _LIKELY_GAIN if pilot_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
 
 
 def _is_better_start(new: Build, old: Build, gain: float) -> bool:
@@ -161,7 +165,7 @@ def _is_better_start(new: Build, old: Build, gain: float) -> bool:
     The race or confirmation still compares it with the old one.
     """
     if new.capabilities.takes_flags and not old.capabilities.takes_flags:
-        return gain > 1 / _LARGE_GAIN  # It has far more settings to tune.
+        return gain > 1 / LARGE_GAIN  # It has far more settings to tune.
     return new.kind != old.kind and new.capabilities.takes_flags and gain >= _LIKELY_GAIN
 
 

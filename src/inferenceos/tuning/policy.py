@@ -26,7 +26,7 @@ class _Level(NamedTuple):
 
 _LEVELS: dict[Effort, _Level] = {
     "quick": _Level(60, 7, 300, 0.08, 9, 1),
-    "balanced": _Level(130, 12, 900, 0.03, 15, 2),
+    "balanced": _Level(130, 12, 900, 0.05, 12, 2),
     "thorough": _Level(900, 40, HARD_CAP_SECONDS, 0.0, 40, 6),
 }
 
@@ -56,3 +56,14 @@ def policy_for(
         speculation_trials=level.speculation_trials,
         sustained_seconds=60 if effort == "thorough" else 0,
     )
+
+
+def after_large_gain(policy: Policy) -> Policy:
+    """Return the policy for going on from an engine's defaults, once those have clearly won.
+
+    Any further change needs a second confirmation, against the defaults. For a small gain that
+    takes many blocks, so a quick tune leaves it.
+    """
+    if policy.effort != "quick":
+        return policy
+    return policy.model_copy(update={"worthwhile_gain": 2 * policy.worthwhile_gain - 1})

@@ -16,7 +16,7 @@ from inferenceos.measure.experiment import MIN_CLASS_GAIN
 from inferenceos.measure.pairing import require_same_requests, reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, cost, figures_by_class
-from inferenceos.prediction.cost import ClassSpeeds, CostModel
+from inferenceos.prediction.cost import ClassSpeeds, CostModel, generation_penalty
 from inferenceos.setup import ENGINE, Changes, Setup, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.store.tune_result import Policy
@@ -30,9 +30,9 @@ from inferenceos.tuning.search_log import SearchLog
 _MIN_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
 _CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
 _ALMOST_AS_FAST = 0.99
-_TIE_WITH_DEFAULTS = (
-    1 / _MIN_GAIN
-)  # A setup that wins ties needs only this gain, which is a slight loss.
+_TIE_WITH_DEFAULTS = 1 / _MIN_GAIN  # A setup that wins ties may even be this much slower.
+_GENERATION_NOISE = 0.02
+_CLEAR_PENALTY = 1.1  # At this penalty, generation is about 4% slower than before the race.
 _RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times the measured.
 _COST_MODEL_MARGIN = 1.1  # The cost model may underestimate a placement by this factor.
 _ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.
@@ -46,6 +46,7 @@ class _Candidate:
     why: str
     predicted: float | None = None
     reviewed: bool = False
+    is_placement: bool = False
 
 
 class _Judgement(NamedTuple):
@@ -76,6 +77,7 @@ class Race:
     """The setups that were faster overall but slowed a class, each with its total gain."""
     _tried: set[str] = field(default_factory=set)
     _placement_kept: bool = False
+    _start_speeds: ClassSpeeds = field(default_factory=dict)
     _near_misses: list[Changes] = field(default_factory=list)
     """The changes that were not kept, but were at least almost as fast as the leader."""
 
@@ -108,6 +110,7 @@ class Race:
         self.leader_trials = [leader]
         if failure := self.leader_trials[0].failure:
             raise EngineFailure(failure)
+        self._start_speeds = self.projected_speeds(leader)
         required_gain = max(_MIN_GAIN, self.policy.worthwhile_gain**0.5)
         self._try_placements(placements, required_gain)
         undo_changes: list[Changes] = []
@@ -141,8 +144,29 @@ class Race:
             worthwhile = predicted * _COST_MODEL_MARGIN / self.gain >= self.policy.worthwhile_gain
             if (worthwhile or self.policy.tries_everything) and self._has_time_for(1):
                 setup = self.placer.fitted(setup, grow=True)
-                candidate = _Candidate(setup, "the cost model's placement", predicted / self.gain)
+                why = "the cost model's placement"
+                candidate = _Candidate(setup, why, predicted / self.gain, is_placement=True)
                 self._placement_kept |= self._try_candidate(candidate, required_gain)
+        if self._penalty(self.leader_trials) > _CLEAR_PENALTY:
+            fastest = self.best
+        elif not self._placement_kept and self.trade_offs:
+            fastest = max(self.trade_offs, key=self.trade_offs.__getitem__)
+        else:
+            return
+        for setup in self.placer.middle_grounds(fastest, self.inputs.start):
+            candidate = _Candidate(setup, "it may keep more of the generation speed")
+            if self._has_time_for(1) and self._try_candidate(candidate, required_gain):
+                self._placement_kept = True
+                if self._penalty(self.leader_trials) <= _CLEAR_PENALTY:
+                    return
+
+    def _penalty(self, trials: list[Trial]) -> float:
+        if self.inputs.options.concurrency > 1:  # Each request gets only a share of the speed.
+            return 1.0
+        speeds = map(self.projected_speeds, trials)
+        return min(
+            generation_penalty(self._start_speeds, each, _GENERATION_NOISE) for each in speeds
+        )
 
     def _has_time_for(self, trials: int, trial_seconds: float | None = None) -> bool:
         seconds = trials * (trial_seconds or self.leader_trials[-1].seconds)
@@ -191,6 +215,8 @@ class Race:
             if step.predicted is None and step.outcome != StepOutcome.TOO_CLOSE
         }
         done = {"", *self._tried, *settled}
+        if self.inputs.start.engine == self.best.engine:  # The start leads, or has clearly lost.
+            done.add(changes_text(self.inputs.start.changes_from(self.best)))
         untried = [
             each
             for each in candidates
@@ -251,7 +277,10 @@ class Race:
             # A result this far below the prediction may be noise, so the trial is repeated once.
             trials = [self.search_log.trial(candidate.setup, plan, title)]
             gain, outcome, detail = self._judge(trials, required_gain)
-        if gain and required_gain <= gain < _CLEAR_GAIN and self._has_time_for(2):
+        # Between two placements that both beat the start clearly, a wrong choice costs little.
+        may_err = candidate.is_placement and self.gain >= _CLEAR_GAIN
+        leads = gain and (outcome == StepOutcome.KEPT or gain >= required_gain)
+        if gain and leads and gain < _CLEAR_GAIN and not may_err and self._has_time_for(2):
             # A small lead is often noise, so both setups are timed again, in the opposite order.
             trials.append(self.search_log.trial(candidate.setup, plan, title))
             leader_again = self.search_log.trial(self.best, self.plan, title)
@@ -272,6 +301,8 @@ class Race:
         if outcome != StepOutcome.KEPT:
             self._near_misses += [changes] if (gain or 0) >= _ALMOST_AS_FAST else []
             return False
+        if gain and gain < MIN_CLASS_GAIN:  # The old leader was faster, but generated more slowly.
+            self.trade_offs[self.best] = self.gain
         # Mark the reverse change as tried, since it has just lost.
         self._tried.add(changes_text(self.best.changes_from(candidate.setup)))
         self.leader_trials, self.gain = trials, self.gain * (gain or 1.0)
@@ -315,13 +346,17 @@ class Race:
             )
             for name in old[0]
         )
-        if gain < required_gain:
+        relief = self._penalty(self.leader_trials) / self._penalty(trials)
+        if gain * relief < required_gain <= gain:
+            return _Judgement(gain, StepOutcome.SLOWS_A_CLASS, "slows generation")
+        if gain * relief < required_gain:
             return _Judgement(
                 gain, StepOutcome.SLOWER if gain < MIN_CLASS_GAIN else StepOutcome.NO_GAIN
             )
         if had_no_effect(self.leader_trials[0], trials[0]):
             return _Judgement(gain, StepOutcome.NO_EFFECT)
-        if worst_gain < MIN_CLASS_GAIN:
+        # A setup that restores the generation speed may give back part of the leader's gain.
+        if worst_gain * max(1, relief) < MIN_CLASS_GAIN:
             return _Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
         return _Judgement(gain, StepOutcome.KEPT)
 

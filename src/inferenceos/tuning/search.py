@@ -4,7 +4,7 @@ The search times the workload, simulates speculative decoding, races the other c
 tries the best speculation settings on the race's winner.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from inferenceos.cards import ChosenBy, Situation
@@ -13,6 +13,7 @@ from inferenceos.measure.pairing import reusable_part
 from inferenceos.measure.plan import Plan, longest_turns, plan_for
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.measure.workloads.workload import Pace, Workload
+from inferenceos.models import Model
 from inferenceos.models.memory import DEFAULT_MICRO_BATCH
 from inferenceos.prediction.cost import (
     CURVE_SIZES,
@@ -23,13 +24,14 @@ from inferenceos.prediction.cost import (
     batch_overhead_tokens,
 )
 from inferenceos.prediction.pass_cost import PassCost
+from inferenceos.prediction.siblings import PayingSibling
 from inferenceos.setup import Setup, changes_text
 from inferenceos.store.tune_result import Policy, State
 from inferenceos.tuning.gpu_placement import GpuPlacer
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import offered_changes, without_speculation
-from inferenceos.tuning.pilot import fix_large_faults, pace_of, pilot_seconds
-from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.pilot import LARGE_GAIN, fix_large_faults, pace_of, pilot_seconds
+from inferenceos.tuning.policy import after_large_gain, policy_for
 from inferenceos.tuning.race import Race
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
@@ -57,6 +59,10 @@ class SearchResult:
     """The share of the host's memory bandwidth that decode uses."""
     race_gain: float = 1.0
     """The gain from all changes other than speculation."""
+    repaired: Trial | None = None
+    """The pilot trial after the large faults were fixed."""
+    load_seconds: float | None = None
+    """The time of a load once the weights were in the page cache."""
 
 
 def sized_workload(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
@@ -97,14 +103,21 @@ def search(
     baseline: Trial,
     placer: GpuPlacer,
     hints: SearchHints,
+    offer_draft: Callable[[PayingSibling | None], Model | None] = lambda _: None,
 ) -> SearchResult:
-    """Search for setups that are faster than the one whose pilot trial is `baseline`."""
+    """Search for setups that are faster than the one whose pilot trial is `baseline`.
+
+    `offer_draft` is told which missing draft model would pay, and may fetch it.
+    """
     pilot = fix_large_faults(inputs, search_log, baseline)
+    pilot_gain = pilot_seconds(baseline) / pilot_seconds(pilot)
+    if pilot_gain >= LARGE_GAIN and pilot.setup == inputs.defaults_of(pilot.setup):
+        policy = after_large_gain(policy)
     pace = pace_of(pilot)
     workload = sized_workload(inputs, pace, policy.pass_seconds)
     if not search_log.has_time_for(pilot.seconds + workload.pass_seconds(pace)):
         search_log.ran_out_of_time = True
-        return SearchResult([pilot.setup] if pilot is not baseline else [], pace)
+        return SearchResult([pilot.setup] if pilot is not baseline else [], pace, repaired=pilot)
     observation_plan = _observation_plan(inputs, policy, workload, pilot)
     plain_start = without_speculation(pilot.setup)
     observed = _trial_or_raise(
@@ -114,6 +127,14 @@ def search(
     situation = situation_of(inputs, observed, observed)
     forecaster = SpeculationForecaster(inputs, search_log, policy, objective, observed, situation)
     forecaster.simulate()
+    with search_log.paused():
+        fetched = offer_draft(forecaster.paying_sibling())
+    if fetched:
+        inputs = replace(inputs, drafts=[*inputs.drafts, fetched])
+        situation = situation_of(inputs, observed, observed)
+        forecaster = replace(forecaster, inputs=inputs, situation=situation)
+        search_log.skipped.pop("draft", None)
+        forecaster.simulate()
 
     full_plan = search_plan(inputs, workload, pace, policy.pass_seconds)
     costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
@@ -148,7 +169,7 @@ def search(
         speculation = SpeculationTrials(forecaster, plain_trial, reference, full_plan, placer)
         choices = speculation.choices(pilot.setup)
     # The total gain without speculation is the race's, times that of fixing the large faults.
-    gain = race.gain * pilot_seconds(baseline) / pilot_seconds(pilot)
+    gain = race.gain * pilot_gain
     finalists = [
         setup for setup, speculation_gain in choices if gain * speculation_gain >= _WORTH_CONFIRMING
     ]
@@ -160,6 +181,8 @@ def search(
         pass_cost(curve_trial, situation),
         costs.bandwidth_share,
         gain,
+        pilot,
+        observed.load_seconds,
     )
 
 
@@ -190,7 +213,7 @@ def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog)
     can_ask = search_log.runner.dialogue.can_ask
     search_log.note(
         f"{changes_text(dict(setup.settings))} looks {race.trade_offs[setup]:.2f} times as fast "
-        "overall, but slows a class of requests."
+        "overall, but slows generation or a class of requests."
         f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
     )
     return [setup] if can_ask else []

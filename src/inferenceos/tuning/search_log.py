@@ -1,7 +1,8 @@
 """Tracks a search's time limit, and records what was tried and what was skipped."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import geometric_mean
 
 from inferenceos import clock
@@ -37,6 +38,13 @@ class SearchLog:
 
     def has_time_for(self, seconds: float) -> bool:
         return self.seconds_left is None or seconds <= self.seconds_left
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the time for a question or a download out of the search's time."""
+        paused_at = clock.now()
+        yield
+        self._started += clock.now() - paused_at
 
     def reuse(self, trials: Iterable[Trial]) -> None:
         """Keep trials from an interrupted tune. Each can replace one new trial."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from inferenceos.cards import ChosenBy, Situation
+from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.cards.draft import Drafting, method_of
 from inferenceos.cards.ngram import combines_methods
 from inferenceos.errors import EngineFailure
@@ -16,7 +16,7 @@ from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
 from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, PolicyComposer
 from inferenceos.prediction.pass_cost import Forecast, PassCost, rank
-from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, assumed_draft_run, sibling_of
+from inferenceos.prediction.siblings import PayingSibling, assumed_draft_run, sibling_of
 from inferenceos.prediction.speculation import DraftRun, Guess, Simulator, Speculation
 from inferenceos.setup import Value
 from inferenceos.store.tune_result import Policy
@@ -26,9 +26,10 @@ from inferenceos.tuning.search_log import SearchLog
 
 # A setting is dropped if any class's predicted gain is below this, as confirmation would veto it.
 _MIN_PREDICTED_CLASS_GAIN = 0.98
+_CARDS_OPTIMISM = 1.03
 _NGRAM_SETTINGS_TO_PAIR = 10
 _DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many top tokens.
-# A draft model is suggested only if it is predicted to add this gain.
+# A draft model is offered only if it is predicted to add this gain in some class.
 _WORTH_A_DOWNLOAD = 1.1
 
 
@@ -80,7 +81,8 @@ class SpeculationForecaster:
         card_ids = {change.card.id for change in offered}
         if not self._can_help:
             reason = f"it cannot help with --goal {self.objective.goal}"
-            return self.search_log.skip_all(dict.fromkeys(card_ids, reason))
+            self.search_log.skip_all(dict.fromkeys(card_ids, reason))
+            return
         for draft in self.inputs.drafts if "draft" in card_ids else ():
             if method_of(draft) == "draft-simple":
                 self._run_draft_model(draft)
@@ -89,9 +91,9 @@ class SpeculationForecaster:
         )
         best = self._admissible(self.observed)
         # A card predicts its best case, but a replay is realistic, so a smaller gain is enough.
-        self.predicts_gain = bool(best) and best[0].gain >= min(
-            self.policy.worthwhile_gain, MINIMUM_GAIN
-        )
+        worthwhile = self.policy.worthwhile_gain
+        enough = min(worthwhile, max(MINIMUM_GAIN, worthwhile / _CARDS_OPTIMISM))
+        self.predicts_gain = bool(best) and best[0].gain >= enough
         for card_id in card_ids:
             best_gain = max(
                 (each.gain for each in best if card_id in each.speculation.changes), default=1
@@ -99,7 +101,6 @@ class SpeculationForecaster:
             self.search_log.skip(
                 card_id, f"simulated: at best {best_gain:.2f} times as fast without slowing a class"
             )
-        return self._suggest_a_draft(best[0].gain if best else 1.0)
 
     def _options_of(self, trial: Trial) -> _Options:
         if (engine := trial.setup.engine) not in self._options:
@@ -183,11 +184,17 @@ class SpeculationForecaster:
             guesses, curve, fmean(prefill_token_seconds)
         )
 
-    def _suggest_a_draft(self, gain_without: float) -> None:
-        """Suggest a smaller model of the same family, if no draft model is at hand."""
-        sibling = sibling_of(self.inputs.model)
-        if self.inputs.drafts or "draft" in self.inputs.options.skipped_cards or not sibling:
-            return
+    def paying_sibling(self) -> PayingSibling | None:
+        """Return a small relative of the model that is not here, if it is predicted to pay."""
+        inputs, sibling = self.inputs, sibling_of(self.inputs.model)
+        if not (sibling and self._can_help and self.observed.batch_seconds):
+            return None
+        is_here = any(each.weight_bytes < 2 * sibling.size_bytes for each in inputs.drafts)
+        can_draft = self.situation.build.kind in card_named("draft").spellings
+        if is_here or not can_draft or "draft" in inputs.options.skipped_cards:
+            return None
+        best = self._admissible(self.observed)
+        without = best[0].speeds if best else figures_by_class(self.observed, self.observed)
         curve, transcripts = Curve(self.observed.batch_seconds), self.observed.transcripts
         self._simulator.drafts[sibling.name] = assumed_draft_run(
             sibling, self.inputs.model, curve, transcripts
@@ -201,12 +208,10 @@ class SpeculationForecaster:
         else:
             replays = list(map(self._simulator.replay, drafts))
             replays += self._replay_with_ngrams(drafts, options.replays)
-        gain = self._ranked(replays, self.observed)[0].gain / gain_without
-        if gain >= _WORTH_A_DOWNLOAD:
-            self.search_log.note(
-                f"Passing a GGUF of {sibling.name} as --draft is predicted to give a further "
-                f"{gain:.2f}x speed-up, if it guesses {ASSUMED_AGREEMENT:.0%} of the tokens right."
-            )
+        speeds = self._ranked(replays, self.observed)[0].speeds
+        gain, name = max((without[name].seconds / speeds[name].seconds, name) for name in speeds)
+        pays = self.objective.seconds(speeds) < self.objective.seconds(without)
+        return PayingSibling(sibling, gain, name) if pays and gain >= _WORTH_A_DOWNLOAD else None
 
     def _ranked(self, replays: Sequence[Speculation], trial: Trial) -> list[Forecast]:
         speeds = figures_by_class(trial, self.observed)

@@ -57,10 +57,9 @@ class SpeculationTrials:
         gains: dict[Setup, float] = {}
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
-            # Try a setting only if its predicted gain beats the best gain measured so far.
-            if policy.tries_everything or forecast.gain > _CLEAR_LEAD * max(
-                gains.values(), default=0
-            ):
+            # A shortfall usually hits all forecasts alike. So a later setting is tried only if the
+            # earlier ones gave less than half of its predicted gain.
+            if policy.tries_everything or forecast.gain**0.5 > max(gains.values(), default=0):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
         for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:

@@ -56,7 +56,7 @@ def experiment(
             comparison = quality = None
             try:
                 confirmer = confirmer_for(job.inputs, runner, setup)
-                quality = confirmer.quality(setup)
+                quality = confirmer.quality_check.judge(setup)
                 comparison = confirmer.experiment(pace_of(confirmer.baseline_pilot)).run(
                     job.start, setup
                 )
@@ -66,6 +66,8 @@ def experiment(
                         "retained",
                         f"the change slows {', '.join(comparison.slower_classes)}",
                     )
+                elif outcome == "improved" and (loss := comparison.generation_loss):
+                    outcome, reason = "retained", f"generation is {loss:.0%} slower"
                 elif outcome == "improved" and comparison.idle_cards:
                     outcome, reason = "retained", no_effect_reason(comparison.idle_cards)
             except Spoiled as error:

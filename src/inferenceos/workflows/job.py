@@ -1,23 +1,27 @@
 """Prepares a command that measures: it resolves the options and takes the measuring lock."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from inferenceos.cards import launch_for
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import text_digest
 from inferenceos.engines import Build, Endpoint, Server
 from inferenceos.engines.installed import open_build
-from inferenceos.errors import BadInput
+from inferenceos.errors import BadInput, InferenceOSError, Unsupported
 from inferenceos.machine import assumed_power_source, describe_machine
 from inferenceos.machine.gpu_readings import energy_counters
+from inferenceos.measure.loads import Loader
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.workloads.file import load_workload
 from inferenceos.measure.workloads.workload import Workload
 from inferenceos.models import Model
 from inferenceos.models.find import find_model
 from inferenceos.options import Timeouts
-from inferenceos.resolve.digests import weights_digest
+from inferenceos.resolve.digests import is_hashed, weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
 from inferenceos.resolve.measuring import StartingPoint, served_by_default, starting_point
@@ -41,6 +45,7 @@ class Job:
     store: Store
     settings: Settings
     dialogue: Dialogue
+    loader: Loader
     runners: list[TrialRunner] = field(default_factory=list)
     """One runner for each call of `measuring`."""
 
@@ -73,6 +78,7 @@ class Job:
                 dialogue=self.dialogue,
                 start=self.start,
                 gateway=_behind_gateway,
+                loader=self.loader,
             )
             self.runners.append(runner)
             yield runner, run
@@ -132,10 +138,12 @@ def open_job(
     tuning: bool = False,
     compile_engine: bool = False,
     measures: bool = True,
+    preload: bool = False,
 ) -> Iterator[Job]:
     """Resolve the options into a job, and hold the measuring lock while it is open.
 
-    With `measures` false, it neither takes the lock nor loads the model.
+    With `measures` false, it neither takes the lock nor loads the model. With `preload`, the
+    starting setup is loaded while new weights are being hashed, and is kept for the first trial.
     """
     request = settings.setup_request(flags)
     workload, draft = _checked_options(settings, dialogue)
@@ -158,7 +166,29 @@ def open_job(
         start = starting_point(
             given, workload.name, served, store, timeouts, dialogue, saved_beats_flags=tuning
         )
-        yield _job(given.model, draft, workload, start, store, settings, dialogue)
+        loader = stack.enter_context(contextlib.closing(Loader()))
+        if preload:
+            _load_while_hashing(given.model, start, loader, settings)
+        yield _job(given.model, draft, workload, start, store, settings, dialogue, loader)
+
+
+def _load_while_hashing(
+    model: Model, start: StartingPoint, loader: Loader, settings: Settings
+) -> None:
+    if is_hashed(model, settings.cache_dir):
+        return
+    # A daemon thread lets Ctrl+C end the command at once. If it fails, the job's own call says why.
+    hashing = threading.Thread(target=_hash_quietly, args=(model, settings.cache_dir), daemon=True)
+    hashing.start()
+    setup, build = start.setup, start.builds[0]
+    with contextlib.suppress(Unsupported):
+        loader.preload(build, launch_for(setup, build, model, setup.context), settings.timeouts)
+    hashing.join()
+
+
+def _hash_quietly(model: Model, cache: Path) -> None:
+    with contextlib.suppress(OSError, InferenceOSError):
+        weights_digest(model, cache)
 
 
 @contextlib.contextmanager
@@ -172,7 +202,7 @@ def open_job_at(
         in_use = setup_in_use(store, weights_digest(model, cache), setup.context, workload.name)
         source = in_use.tune.context_source if in_use else None
         start = StartingPoint(setup, [open_build(setup.engine, cache)], setup, source, in_use)
-        yield _job(model, draft, workload, start, store, settings, dialogue)
+        yield _job(model, draft, workload, start, store, settings, dialogue, Loader())
 
 
 def _checked_options(settings: Settings, dialogue: Dialogue) -> tuple[Workload, Model | None]:
@@ -195,6 +225,7 @@ def _job(
     store: Store,
     settings: Settings,
     dialogue: Dialogue,
+    loader: Loader,
 ) -> Job:
     options, cache = settings.tune_options, settings.cache_dir
     inputs = TuneInputs(
@@ -220,4 +251,4 @@ def _job(
         manifest=model.manifest,
         context_source=start.context_source,
     )
-    return Job(inputs, subject, start.in_use, store, settings, dialogue)
+    return Job(inputs, subject, start.in_use, store, settings, dialogue, loader)

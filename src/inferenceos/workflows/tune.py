@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.statistics import Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
+from inferenceos.prediction.siblings import sibling_of
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
 from inferenceos.store import Run, Saved, StepOutcome, parsed, write_report
@@ -20,6 +22,7 @@ from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.rival_engines import with_acceptable_engines
 from inferenceos.tuning.search import SearchResult, policy_from_pilot, search
 from inferenceos.tuning.search_log import SearchLog
+from inferenceos.workflows.draft_offer import fetched_draft
 from inferenceos.workflows.hints import hints_for
 from inferenceos.workflows.job import Job, open_job
 from inferenceos.workflows.payoff import Stopwatch
@@ -33,17 +36,25 @@ def tune(
     yes: bool = False,
     build_engine: bool = False,
     fresh: bool = False,
+    fetch_draft: bool = False,
 ) -> TuneResult:
     stopwatch = Stopwatch(dialogue)
-    with open_job(settings, flags, dialogue, tuning=True, compile_engine=build_engine) as job:
-        return run_tune(job, stopwatch, yes, fresh)
+    with open_job(
+        settings, flags, dialogue, tuning=True, compile_engine=build_engine, preload=True
+    ) as job:
+        return run_tune(job, stopwatch, yes, fresh, fetch_draft=fetch_draft)
 
 
 def run_tune(
-    job: Job, stopwatch: Stopwatch, yes: bool, fresh: bool, kind: str = "tune"
+    job: Job,
+    stopwatch: Stopwatch,
+    yes: bool,
+    fresh: bool,
+    kind: str = "tune",
+    fetch_draft: bool = False,
 ) -> TuneResult:
     with job.measuring(kind) as (runner, run):
-        attempt = _Tune(job, run, SearchLog(runner, run), yes, fresh)
+        attempt = _Tune(job, run, SearchLog(runner, run), yes, fresh, fetch_draft)
         try:
             attempt.search_and_confirm()
         except Spoiled as error:
@@ -54,9 +65,11 @@ def run_tune(
 
 
 class _Tune:
-    def __init__(self, job: Job, run: Run, search_log: SearchLog, yes: bool, fresh: bool) -> None:
+    def __init__(
+        self, job: Job, run: Run, search_log: SearchLog, yes: bool, fresh: bool, fetch_draft: bool
+    ) -> None:
         self.job, self.run, self.search_log = job, run, search_log
-        self._yes, self._fresh = yes, fresh
+        self._yes, self._fresh, self._fetch_draft = yes, fresh, fetch_draft
         self._answers: dict[str, bool] = {}
         self._lost_features: dict[str, list[str]] = {}
         self.policy = policy_for(
@@ -87,6 +100,7 @@ class _Tune:
             baseline,
             placer,
             hints_for(replace(job, inputs=inputs)),
+            partial(fetched_draft, job, search_log.note, self._fetch_draft),
         )
         self.search_seconds = search_log.elapsed
         finalists = self.search_result.finalists
@@ -136,6 +150,8 @@ class _Tune:
                 f"Resuming an interrupted tune, which had finished {len(interrupted)} trials."
             )
             return None
+        if self._fetch_draft and not self.job.inputs.drafts and sibling_of(self.job.inputs.model):
+            return None  # The last tune may have lacked the consent.
         stored = self.run.earlier_result()
         last = parsed(TuneResult, stored) if stored else None
         if last is None or last.outcome == "inconclusive" or baseline.setup != self.job.start:

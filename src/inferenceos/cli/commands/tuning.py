@@ -18,6 +18,7 @@ def tune(
     time: Seconds = None,
     yes: bool = False,
     build_engine: bool = False,
+    fetch_draft: bool = False,
     fresh: bool = False,
 ) -> None:
     """Find, confirm and save a faster setup.
@@ -29,9 +30,11 @@ def tune(
     time
         A limit for the search. Confirmation and the quality gate always finish.
     yes
-        Save a confirmed setup without asking. It approves no compiling or trade-off.
+        Save a confirmed setup without asking. It approves no compile, download or trade-off.
     build_engine
         Compile an engine if one is predicted to be faster than those here.
+    fetch_draft
+        Download a small relative of the model if it is predicted to pay as a draft model.
     fresh
         Search again even if nothing has changed since the last tune.
     """
@@ -39,7 +42,7 @@ def tune(
     from inferenceos.workflows.tune import tune
 
     invocation.finish(
-        tune(settings, invocation.flags, invocation.terminal, yes, build_engine, fresh)
+        tune(settings, invocation.flags, invocation.terminal, yes, build_engine, fresh, fetch_draft)
     )
 
 

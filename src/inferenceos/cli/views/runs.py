@@ -32,6 +32,8 @@ def _comparison(result: Comparison) -> View:
             generation = metrics.get("generation_tokens_per_second")
             more = f", generation {times(generation.gain)}" if generation else ""
             yield plain(f"  {name:<11} request {times(metrics['request_seconds'].gain)}{more}")
+    if result.is_partial:
+        yield plain(f"Your setup is very slow, so only {', '.join(result.classes)} was timed.")
     yield plain(
         f"Measured in {len(result.ratios)} blocks, each reloading both setups (95% intervals).",
         "dim",
@@ -51,6 +53,7 @@ def _quality(result: Quality) -> View:
     yield plain(
         f"Quality: passed {passed} checks against your current setup, with prompts up to "
         f"{result.recall_depth:,} tokens (divergence {result.divergence or 0:.4f})."
+        f"{result.stand_in_note}"
     )
 
 

@@ -38,6 +38,7 @@ class IkBuild(LlamaBuild):
         backend_id="ik-llama-cpp-managed",
         adapter_version="ik-llama-cpp-adapter-v1",
         max_profile_slots=256,
+        flash_attention_can_lose=False,
         draft_fields=("speculative.n_max", "speculative.p_min"),
     )
 

@@ -3,7 +3,7 @@
 import re
 
 from inferenceos.engines.llamacpp import log as llamacpp_log
-from inferenceos.engines.protocol import Buffer, Loaded
+from inferenceos.engines.records import Buffer, Loaded
 
 # Each pattern is rewritten as llama.cpp would log the same fact.
 _REWRITES = {

@@ -12,13 +12,13 @@ import psutil
 from inferenceos.engines.ik.log import parse_load_log
 from inferenceos.engines.llamacpp.client import events_in
 from inferenceos.engines.llamacpp.server import TOP_TOKENS, WHOLE_CHARACTER, LlamaServer, top_tokens
-from inferenceos.engines.protocol import Chat, Prompt, Reply
+from inferenceos.engines.protocol import token_count
+from inferenceos.engines.records import MAX_TEMPLATE_TOKENS, Chat, Prompt, Reply
 from inferenceos.errors import Refused
 
 _GENERATING_ROUTES = ("/completion", "/completions", "/responses", "/messages")
 _BIAS_FLAGS = {"-l", "--logit-bias", "--ignore-eos"}
 _GATE_DRAFT = 3
-_TEMPLATE_BYTES = 1024  # Some chat templates add a long system prompt.
 
 
 class _Continuation(NamedTuple):
@@ -76,17 +76,12 @@ class IkServer(LlamaServer):
 
     def fits(self, path: str, prompt: Prompt) -> bool:
         context = self.loaded.context or 0
-        if isinstance(prompt, list):
-            return len(prompt) < context
-        if len(ascii(prompt)) + _TEMPLATE_BYTES < context:  # No token is shorter than a byte.
+        if len(ascii(prompt)) + MAX_TEMPLATE_TOKENS < context:  # No token is shorter than a byte.
             return True
         try:
-            tokens = (
-                self.tokenize(prompt) if isinstance(prompt, str) else self.prompt_tokens(prompt)
-            )
+            return token_count(self, prompt) < context
         except Refused:
             return True  # The engine will give its own reason for refusing it.
-        return len(tokens) < context
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
         # The quality gate must see drafts at work, even if only a policy turns them on.

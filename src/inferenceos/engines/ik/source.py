@@ -97,7 +97,7 @@ def is_predicted_to_pay(model: Model, machine: Machine) -> bool:
     """Its gain comes from its kernels for quantised weights, which need AVX2 or Arm's DOTPROD."""
     return (
         model.architecture in _ARCHITECTURES
-        and model.main_type not in ("F32", "F16", "BF16")
+        and model.main_type not in ("f32", "f16", "bf16")
         and bool({"AVX2", "DOTPROD"} & set(machine.cpu_features))
     )
 

@@ -17,15 +17,8 @@ from inferenceos.digests import files_digest, text_digest
 from inferenceos.engines.llamacpp import flags, log
 from inferenceos.engines.llamacpp.flags import Flag
 from inferenceos.engines.process import LOOPBACK, Child, free_port, output_of, supervised
-from inferenceos.engines.protocol import (
-    Capabilities,
-    Chat,
-    Device,
-    Estimate,
-    Launch,
-    ParsedFlags,
-    Server,
-)
+from inferenceos.engines.protocol import Capabilities, Launch, ParsedFlags, Server
+from inferenceos.engines.records import Chat, Device, Estimate
 from inferenceos.errors import BadInput, EngineFailure, UnreadableLog, Unsupported
 from inferenceos.machine import host
 from inferenceos.models import Model

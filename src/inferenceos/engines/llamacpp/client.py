@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from inferenceos.engines.connection import Connection, refusal
-from inferenceos.engines.protocol import Chat, Loaded, Reply
+from inferenceos.engines.records import Chat, Loaded, Reply
 
 
 class LlamaClient:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from inferenceos.engines.process import Child
-from inferenceos.engines.protocol import Buffer, Device, Estimate, Loaded
+from inferenceos.engines.records import Buffer, Device, Estimate, Loaded
 from inferenceos.units import MIB
 
 _LOAD_START = "loading model tensors"

@@ -13,7 +13,7 @@ from inferenceos.engines.connection import Connection
 from inferenceos.engines.llamacpp.client import LlamaClient, chat_body, prompt_length
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
-from inferenceos.engines.protocol import Chat, Prompt, Timing
+from inferenceos.engines.records import Chat, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused, UnreadableLog
 from inferenceos.options import Timeouts
 

@@ -16,15 +16,8 @@ from inferenceos.engines.ollama.users_settings import (
     users_variables,
 )
 from inferenceos.engines.process import LOOPBACK, Child, free_port, supervised
-from inferenceos.engines.protocol import (
-    Capabilities,
-    Chat,
-    Device,
-    Estimate,
-    Launch,
-    ParsedFlags,
-    Server,
-)
+from inferenceos.engines.protocol import Capabilities, Launch, ParsedFlags, Server
+from inferenceos.engines.records import Chat, Device, Estimate
 from inferenceos.errors import BadInput, EngineFailure, Unsupported
 from inferenceos.machine.owned import owned_path, remove, sweep
 from inferenceos.models import Model

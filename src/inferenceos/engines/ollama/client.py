@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from inferenceos.engines.connection import Connection, refusal
-from inferenceos.engines.protocol import Buffer, Chat, Loaded, Message, Reply
+from inferenceos.engines.records import Buffer, Chat, Loaded, Message, Reply
 
 _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "repeat_penalty",

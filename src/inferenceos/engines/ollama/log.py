@@ -7,7 +7,7 @@ from typing import Literal
 
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import Child
-from inferenceos.engines.protocol import Buffer, Device, Loaded
+from inferenceos.engines.records import Buffer, Device, Loaded
 from inferenceos.machine.gpus import without_gpu_uuids
 from inferenceos.units import GIB, KIB, MIB
 

@@ -16,7 +16,8 @@ from inferenceos.engines.ollama.client import PLAIN_SAMPLING, OllamaClient
 from inferenceos.engines.ollama.model_store import ORIGINAL, OllamaModelStore
 from inferenceos.engines.ollama.parameters import parameters
 from inferenceos.engines.process import Child
-from inferenceos.engines.protocol import Chat, Launch, Message, Prompt, Timing
+from inferenceos.engines.protocol import Launch
+from inferenceos.engines.records import Chat, Message, Prompt, Timing
 from inferenceos.errors import EngineFailure, PromptTooLong, Refused
 from inferenceos.models.vocabulary import Vocabulary
 from inferenceos.options import Timeouts

@@ -22,6 +22,7 @@ from inferenceos.measure.quality.probes import (
     divergence,
     is_near_top,
     probes,
+    reader_for,
     teacher_force,
     trace,
 )
@@ -56,11 +57,18 @@ class Quality(Record):
     positions: int = 0
     recall_depth: int = 0
     baseline_broken: bool = False
+    stand_in: str = ""
+    """If the baseline was too slow for most checks, the changes with which it ran them instead."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return not self.summary
+
+    @property
+    def stand_in_note(self) -> str:
+        note = f" To save time, your setup was given {self.stand_in} for all but one check."
+        return note if self.stand_in else ""
 
     @property
     def summary(self) -> str:
@@ -96,18 +104,27 @@ class Gate:
     def seconds(self, candidate: Setup, pace: Pace) -> float:
         """Estimate how long `judge` takes, from rough token counts for each setup."""
         depth = self._recall_depth(candidate)
-        return self.pace.seconds(depth + 600, 420) + pace.seconds(depth + 1600, 900)
+        return self.reference_seconds(candidate) + pace.seconds(depth + 1600, 900)
 
-    def judge(self, candidate: Setup) -> Quality:
+    def reference_seconds(self, candidate: Setup) -> float:
+        return self.pace.seconds(self._recall_depth(candidate) + 600, 420)
+
+    def prepare(self, candidate: Setup) -> None:
+        """Record the baseline's answers now, so that `judge` has to load only the candidate."""
+        with contextlib.suppress(EngineFailure):  # `judge` tries again, and reports it.
+            self._reference(self._probes(candidate))
+
+    def _probes(self, candidate: Setup) -> list[Probe]:
         is_slow = self.pace.generating < _SLOW_TOKENS_PER_SECOND
         characters = round(self._recall_depth(candidate) * self.pace.characters_per_token)
-        probe_list = probes(characters, PASSAGE_TOKENS // 3 if is_slow else PASSAGE_TOKENS)
+        return probes(characters, PASSAGE_TOKENS // 3 if is_slow else PASSAGE_TOKENS)
+
+    def judge(self, candidate: Setup) -> Quality:
+        probe_list = self._probes(candidate)
         reference = self._reference(probe_list)
         try:
             with self.runner.load(candidate) as server:
-                pair = [build_for(each, self.runner.builds) for each in (self.baseline, candidate)]
-                differ = len({build.capabilities.takes_token_ids for build in pair}) > 1
-                reader = RetokenizingServer(server) if differ else server
+                reader = reader_for(server, (self.baseline, candidate), self.runner.builds)
                 answers = {name: _answer(reader, each) for name, each in reference.traces.items()}
                 quality = compare_answers(probe_list, reference, answers)
                 # If the candidate has already failed, or matches a baseline whose answers are

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inferenceos.engines import Chat, Server
+from inferenceos.engines import Build, Chat, Server, build_for
 from inferenceos.measure.workloads.documents import document
 from inferenceos.measure.workloads.workload import ask
 from inferenceos.record import Record
+from inferenceos.setup import Setup
 
 Distribution = dict[int, float]
 
@@ -79,9 +80,24 @@ class RetokenizingServer:
         return self._server.tokenize(self.detokenize(tokens))
 
 
+def reader_for(
+    server: Server, setups: Sequence[Setup], builds: Sequence[Build]
+) -> Server | RetokenizingServer:
+    """Return the server in the form in which it can follow tokens that another setup wrote."""
+    differ = len({build_for(each, builds).capabilities.takes_token_ids for each in setups}) > 1
+    return RetokenizingServer(server) if differ else server
+
+
 def ask_without_thinking(text: str, max_tokens: int, **options: Any) -> Chat:
     """Build a request with thinking turned off, since thinking would use up `max_tokens`."""
     return ask(text, max_tokens, chat_template_kwargs={"enable_thinking": False}, **options)
+
+
+def passages(tokens: int) -> list[Probe]:
+    return [
+        Probe(f"passage {number}", ask_without_thinking(text, tokens))
+        for number, text in enumerate(_PASSAGES, 1)
+    ]
 
 
 def probes(recall_characters: int, passage_tokens: int = PASSAGE_TOKENS) -> list[Probe]:
@@ -90,10 +106,7 @@ def probes(recall_characters: int, passage_tokens: int = PASSAGE_TOKENS) -> list
         "What is the password?"
     )
     return [
-        *(
-            Probe(f"passage {n}", ask_without_thinking(p, passage_tokens))
-            for n, p in enumerate(_PASSAGES, 1)
-        ),
+        *passages(passage_tokens),
         *(
             Probe(name, ask_without_thinking(q, count), right)
             for name, (q, count, right) in _KNOWN_ANSWERS.items()

@@ -14,6 +14,8 @@ _ORDINARY_TEMPERATURE = 0.7
 _LONG_SHARE = 0.8
 # In `mixed`, a prompt that fills the context would take longer than all the other classes.
 _MIXED_DOCUMENT_TOKENS = 1280
+# Classes that are mostly prefill vary little, so on a slow model they may shrink further.
+_PREFILL_MIN_SCALE = 0.25
 _AGENT_STEPS = (
     "Which place needs attention first?",
     "What should the next repair be, and why?",
@@ -88,8 +90,10 @@ _AGENT = RequestClass("agent", 1, partial(_agent, 8192), _GENERATED_COUNTS)
 _MIXED = (
     *_CHAT,
     *_EDIT,
-    replace(_LONG, make=partial(_long, _MIXED_DOCUMENT_TOKENS)),
-    replace(_AGENT, make=partial(_agent, _MIXED_DOCUMENT_TOKENS / 2)),
+    replace(_LONG, make=partial(_long, _MIXED_DOCUMENT_TOKENS), usual_min_scale=_PREFILL_MIN_SCALE),
+    replace(
+        _AGENT, make=partial(_agent, _MIXED_DOCUMENT_TOKENS / 2), usual_min_scale=_PREFILL_MIN_SCALE
+    ),
 )
 
 BUILT_IN = {

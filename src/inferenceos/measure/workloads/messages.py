@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from inferenceos.engines.protocol import Message
+from inferenceos.engines.records import Message
 from inferenceos.errors import BadInput
 
 _ROLES = {

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from inferenceos.engines import Chat
-from inferenceos.engines.protocol import Message
+from inferenceos.engines.records import Message
 from inferenceos.errors import BadInput
 from inferenceos.measure.workloads.messages import (
     chat_messages,

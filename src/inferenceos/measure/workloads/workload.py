@@ -56,6 +56,7 @@ class RequestClass:
     size: Size = field(default_factory=Size)
     primer: Chat | None = None
     """The prefix that most requests share. Real use caches it, so it is prefilled before timing."""
+    usual_min_scale: float = _USUAL_MIN_SCALE
 
     def task(self, purpose: Purpose, index: int) -> Task:
         return self.make(purpose, index, self.size)
@@ -101,7 +102,7 @@ class Workload:
             read, written = full.token_counts()
             scale_for_time = class_seconds / pace.seconds(read, written)
             scale = max(
-                scale_for_time, min(_USUAL_MIN_SCALE, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
+                scale_for_time, min(each.usual_min_scale, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
             )
             # Leave room in the context, since code takes up to twice the tokens that its length
             # suggests.

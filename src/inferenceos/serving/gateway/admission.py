@@ -10,8 +10,9 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Chat, Loaded, Server
-from inferenceos.engines.protocol import Prompt
+from inferenceos.engines import Loaded, Server
+from inferenceos.engines.protocol import token_count
+from inferenceos.engines.records import MAX_TEMPLATE_TOKENS
 from inferenceos.errors import EngineFailure, Refused
 from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.gateway.prompts import prompts_in
@@ -19,7 +20,6 @@ from inferenceos.serving.traffic import Traffic
 
 # A held request checks this often whether the engine is back.
 HELD_SECONDS = 0.02
-_TEMPLATE_TOKENS = 1024  # Some chat templates add a long system prompt.
 # These cover start tokens, and differences in how the engine converts a request to a chat.
 _SPARE_TOKENS = 16
 # Counting costs a call to the engine for each prompt, so larger batches use the bound in bytes.
@@ -48,7 +48,7 @@ class Claim:
         if not request.is_plain_text:
             return context
         # No token is shorter than a byte.
-        bound = (len(request.body) + _TEMPLATE_TOKENS) * request.prompt_count
+        bound = (len(request.body) + MAX_TEMPLATE_TOKENS) * request.prompt_count
         limit = longest_answer if request.answer_limit is None else request.answer_limit
         answers = min(limit, longest_answer) * request.prompt_count
         return request.choices * ((self.prompt_tokens or bound) + answers)
@@ -139,13 +139,9 @@ def _fit_together(claims: list[Claim], context: int) -> bool:
 
 
 def _count_prompt_tokens(server: Server, request: ClientRequest) -> int | None:
-    def count(prompt: Prompt) -> int:
-        if isinstance(prompt, Chat):
-            return len(server.prompt_tokens(prompt))
-        return len(server.tokenize(prompt) if isinstance(prompt, str) else prompt)
-
     if request.is_plain_text and request.prompt_count <= _MOST_PROMPTS_COUNTED:
         # The HTTP client raises RuntimeError once a lost engine has been closed.
         with contextlib.suppress(EngineFailure, RuntimeError):
-            return sum(count(prompt) + _SPARE_TOKENS for prompt in prompts_in(request)) or None
+            counts = (token_count(server, prompt) for prompt in prompts_in(request))
+            return sum(count + _SPARE_TOKENS for count in counts) or None
     return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from inferenceos.engines import Chat, Message
-from inferenceos.engines.protocol import Prompt
+from inferenceos.engines.records import Prompt
 from inferenceos.serving.client_request import ClientRequest, is_token_list
 
 _TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "response_format", "tool_choice")

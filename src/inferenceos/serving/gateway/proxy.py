@@ -168,11 +168,12 @@ class Gateway:
     ) -> web.StreamResponse | None:
         """Forward the request. Return None if it must be retried; the client has seen nothing."""
         server, client_request = ticket.server, ticket.request
-        sizer, fields, body = self.traffic.sizer, client_request.fields, client_request.body
+        sizer, fields = self.traffic.sizer, client_request.fields
         if drafts := sizer and _drafts_for(client_request, sizer):
             fields = {**drafts.fields, **(fields or {})}  # The client's own fields win.
-            body = json.dumps(fields).encode()
-        body = server.admit(client_request.method, client_request.path, fields) or body
+        body = server.admit(client_request.method, client_request.path, fields) or (
+            json.dumps(fields).encode() if drafts else client_request.body
+        )
         headers = {**passed_on(request.headers), **key}
         headers.pop("Content-Encoding", None)  # It was decoded on the way in.
         url = URL(server.url + request.rel_url.raw_path_qs, encoded=True)

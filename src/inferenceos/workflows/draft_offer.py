@@ -1,0 +1,38 @@
+"""Offers to download a small relative of the model, if it is predicted to pay as a draft model."""
+
+from collections.abc import Callable
+
+from inferenceos.errors import InferenceOSError
+from inferenceos.models import Model
+from inferenceos.models.find import find_model
+from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, PayingSibling
+from inferenceos.resolve.drafts import usable_drafts
+from inferenceos.units import size_text
+from inferenceos.workflows.job import Job
+
+
+def fetched_draft(
+    job: Job, note: Callable[[str], None], wanted: bool, paying: PayingSibling | None
+) -> Model | None:
+    """A failed download does not end the tune, which goes on without the draft model."""
+    if paying is None:
+        if wanted:
+            note("No draft model is fetched, since none that is missing is predicted to pay.")
+        return None
+    sibling, cache, dialogue = paying.sibling, job.settings.cache_dir, job.dialogue
+    note(
+        f"As a draft model, {sibling.name} is predicted to make {paying.class_name} requests a "
+        f"further {paying.gain:.2f} times as fast, if it guesses {ASSUMED_AGREEMENT:.0%} of the "
+        "tokens right."
+    )
+    size = size_text(sibling.checkpoint_bytes or sibling.size_bytes)
+    question = f"Fetch {sibling.repository} from Hugging Face (about {size})?"
+    if not (wanted or dialogue.ask(question)):
+        note("To try it, tune with --fetch-draft.")
+        return None
+    try:
+        draft = find_model(sibling.reference, cache, dialogue)
+        return usable_drafts(job.inputs.model, draft, cache)[0]
+    except (InferenceOSError, OSError) as error:
+        note(f"The tune goes on without that draft model. {error}")
+        return None
