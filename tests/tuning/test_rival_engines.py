@@ -1,10 +1,15 @@
 """Another kind of engine is raced only if the user would lose nothing unseen."""
 
+from types import SimpleNamespace
+
 import pytest
 from support.harness import User
 
+from inferenceos.engines.ik.source import is_predicted_to_pay
 from inferenceos.engines.llamacpp.build import LlamaBuild
 from inferenceos.measure.quality.features import FEATURES
+from inferenceos.models import Model
+from inferenceos.models.header import Tensor
 from inferenceos.settings import load_settings
 from inferenceos.workflows.tune import tune
 
@@ -48,3 +53,11 @@ def test_an_essential_loss_can_be_accepted(race):
 def test_an_engine_that_cannot_load_the_model_is_passed_over(race):
     assert not race(user := User(), fault="no load")
     assert user.was_told("does not run this model")
+
+
+@pytest.mark.parametrize(("kind", "pays"), [("q4_k", True), ("f16", False), ("bf16", False)])
+def test_the_fork_is_predicted_to_pay_only_for_quantised_weights(kind, pays):
+    model = Model(
+        (), {"general.architecture": "llama"}, [Tensor("blk.0.ffn_up.weight", kind, 1, 9)]
+    )
+    assert is_predicted_to_pay(model, SimpleNamespace(cpu_features=("AVX2",))) == pays

@@ -205,6 +205,13 @@ def test_a_poor_engine_is_named_first_and_never_compiled_unasked(standin, home):
     assert not (home / "cache/engines").exists()
 
 
+def test_a_compile_that_fails_does_not_end_the_tune(standin, monkeypatch):
+    monkeypatch.setattr("inferenceos.engines.compile.shutil.which", lambda *_, **__: None)
+    user = User("Compile")
+    assert run(standin({"features": "SSE3"}), user, time=0.01).outcome == "retained"
+    assert user.was_told("needs a C++ compiler")
+
+
 @pytest.mark.parametrize("takes_it", [False, True])
 def test_a_slower_class_vetoes_unless_the_user_takes_the_trade_off(
     standin, home, takes_it, monkeypatch

@@ -8,6 +8,7 @@ from inferenceos.engines.installed import (
     missing_features,
     second_family_may_pay,
 )
+from inferenceos.errors import InferenceOSError
 from inferenceos.machine import Machine
 from inferenceos.resolve.given import Given
 
@@ -39,7 +40,11 @@ def with_compiled_engine(
             dialogue.say("No other engine is predicted to be faster here, so none is compiled.")
         return builds
     if wanted or dialogue.ask("Compile it now? It takes a few minutes."):
-        return distinct([*builds, build_engine(given.cache, dialogue, ik=ik)])
+        try:
+            return distinct([*builds, build_engine(given.cache, dialogue, ik=ik)])
+        except InferenceOSError as error:
+            dialogue.say(f"{error}\nThe tune goes on without that engine.")
+            return builds
     command = "inferenceos engine build --ik" if ik else "inferenceos engine build"
     dialogue.say(f"To get it, add --build-engine, or run `{command}`.")
     return builds
