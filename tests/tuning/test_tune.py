@@ -184,7 +184,9 @@ def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limi
             None,
         )
         paces = (quick, Pace(reading=5, generating=0.3))
-        chats = [judge.experiment(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces]
+        chats = [
+            judge.planner.against(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces
+        ]
     assert [chat.max_tokens for chat in chats] == [96, 8]
 
 
@@ -195,6 +197,13 @@ def test_the_engines_gain_is_shown_apart_from_the_settings(standin):
     assert result.setup.engine == fast["engine"][0]
     assert result.engine_gain > 1.4
     assert 1.2 < result.settings_speedup.estimate < result.speedup.estimate
+
+
+def test_an_engine_that_wins_alone_is_credited_with_the_confirmed_gain(standin):
+    slow = standin({"token_ms": 3, "features": "SSE3"}, name="old")
+    fast = standin({"token_ms": 1})
+    result = run(fast, engine=[*slow["engine"], *fast["engine"]])
+    assert result.engine_gain == result.speedup.estimate
 
 
 def test_a_poor_engine_is_named_first_and_never_compiled_unasked(standin, home):

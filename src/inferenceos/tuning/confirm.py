@@ -10,21 +10,20 @@ from inferenceos.measure.experiment import MIN_CLASS_GAIN, Comparison, Experimen
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures
-from inferenceos.measure.workloads.workload import Pace, Workload
 from inferenceos.prediction.pass_cost import tally_of_counters
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store.tune_result import Policy, Verdict
+from inferenceos.tuning.experiment_planner import ExperimentPlanner
 from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.quality_check import QualityCheck
-from inferenceos.tuning.search import SearchResult, sized_workload
+from inferenceos.tuning.search import SearchResult
 from inferenceos.units import MIB, duration_text, size_text
 
 _MAX_FINALISTS = 4
 _USUAL_BLOCKS = 4
-_CRAWLING_SLOWDOWN = 10
 _SIMILAR_SPEED = 2.0  # Requests sized for one setup also suit another within this factor.
 # A setup that crashes in the memory check is assumed to have lacked this much GPU memory.
 _ASSUMED_SHORTFALL_BYTES = 512 * MIB
@@ -40,60 +39,24 @@ class Confirmer:
     search_result: SearchResult
     placer: GpuPlacer
 
-    def experiment(self, other_pace: Pace) -> Experiment:
-        """Build an experiment between a finalist and a setup that runs at `other_pace`.
-
-        Requests are sized for the slower of the two, so that a very slow setup gets short ones.
-        """
-        slower = min(other_pace, self.search_result.pace, key=lambda pace: pace.generating)
-        workload = sized_workload(self.inputs, slower, self.policy.confirming_pass_seconds)
-        return self._experiment_on(workload, other_pace)
-
-    def _experiment_on(
-        self, workload: Workload, other: Pace, is_partial: bool = False
-    ) -> Experiment:
-        pilot, options = self.baseline_pilot, self.inputs.options
-        seconds = workload.pass_seconds(other) + workload.pass_seconds(self.search_result.pace)
-        first_load = pilot.load_seconds or 0
-        warm_up = (
-            0 if is_partial else pilot.seconds - pilot.replies["pilot"][0].seconds - first_load
-        )
-        # The first load may have had to read the weights from the disk.
-        load = min(first_load, self.search_result.load_seconds or first_load)
-        return Experiment(
+    @cached_property
+    def planner(self) -> ExperimentPlanner:
+        return ExperimentPlanner(
+            self.inputs,
             self.runner,
-            workload,
-            options.goal,
-            seconds,
-            load + warm_up,
-            options.concurrency,
-            is_partial,
+            self.policy.confirming_pass_seconds,
+            self.baseline_pilot,
+            self.search_result,
         )
-
-    def _against_baseline(self, setup: Setup) -> Experiment:
-        """A baseline that crawls in prefill and decode loses in every class, so one is enough."""
-        slow, fast = pace_of(self.baseline_pilot), self.search_result.pace
-        experiment, repaired = self.experiment(slow), self.search_result.repaired
-        slowdown = min(fast.reading / slow.reading, fast.generating / slow.generating)
-        takes_long = experiment.workload.pass_seconds(slow) > self.policy.confirming_pass_seconds
-        # The user may have declined the change that ends the crawl.
-        before = self.baseline_pilot.setup
-        repairs = repaired.setup.changes_from(before).items() if repaired else None
-        is_repaired = repairs and repairs <= setup.changes_from(before).items()
-        if not (takes_long and is_repaired and slowdown > _CRAWLING_SLOWDOWN):
-            return experiment
-        shortest = sized_workload(self.inputs, slow, 0)
-        quickest = min(shortest.classes, key=lambda each: slow.seconds(*each.token_counts()))
-        return self._experiment_on(replace(shortest, classes=(quickest,)), slow, is_partial=True)
 
     def seconds(self, setup: Setup) -> float:
         """Estimate how long confirmation takes with the usual number of blocks."""
-        pace, experiment = self.search_result.pace, self._against_baseline(setup)
+        pace, experiment = self.search_result.pace, self.planner.against_baseline(setup)
         blocks = min(LOOKS) if experiment.is_partial else _USUAL_BLOCKS
         seconds = blocks * experiment.block_seconds + self.quality_check.seconds(setup, pace)
         if self._defaults_differ(setup):
             share = 0.5 if self._shares_blocks(setup) else 1.0
-            seconds += share * _USUAL_BLOCKS * self.experiment(pace).block_seconds
+            seconds += share * _USUAL_BLOCKS * self.planner.against(pace).block_seconds
         return seconds + 2 * self.policy.sustained_seconds
 
     @cached_property
@@ -114,7 +77,7 @@ class Confirmer:
             "Checking the answers and confirming the gain takes about "
             f"{duration_text(self.seconds(setup))}."
         )
-        experiment = self._against_baseline(setup)
+        experiment = self.planner.against_baseline(setup)
         verdict = self._check_safety(setup, experiment)
         if verdict.outcome != "improved":
             return verdict
@@ -225,7 +188,7 @@ class Confirmer:
     def _against_defaults(self, setup: Setup) -> Comparison | None:
         """Compare the setup with the engine's defaults, or return None if those do not run."""
         try:
-            return self.experiment(self.search_result.pace).run(
+            return self.planner.against(self.search_result.pace).run(
                 self.inputs.defaults_of(setup), setup, minimum=1.0
             )
         except EngineFailure:

@@ -57,7 +57,7 @@ def experiment(
             try:
                 confirmer = confirmer_for(job.inputs, runner, setup)
                 quality = confirmer.quality_check.judge(setup)
-                comparison = confirmer.experiment(pace_of(confirmer.baseline_pilot)).run(
+                comparison = confirmer.planner.against(pace_of(confirmer.baseline_pilot)).run(
                     job.start, setup
                 )
                 outcome, reason = comparison.outcome, REASONS[comparison.outcome]

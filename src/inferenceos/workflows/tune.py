@@ -217,6 +217,8 @@ class _Tune:
         engine_gain = math.prod(filter(None, engine_gains)) if new_engine and engine_gains else None
         if engine_gain and comparison and settings_comparison:
             engine_gain = comparison.speedup.estimate / settings_comparison.speedup.estimate
+        elif comparison and comparison.after.changes_from(comparison.before).keys() == {ENGINE}:
+            engine_gain = comparison.speedup.estimate
         outcome, reason = self._outcome()
         kept = [comparison] if comparison else []
         has_evidence = bool(kept) or outcome != "inconclusive"
