@@ -125,6 +125,7 @@ def test_limits_behave_as_on_llama_cpp(service):
         key = http.headers["Authorization"].split()[1]
         assert chat(http, "word " * 600).status_code == 400
         assert http.post("/infill", json={"prompt": "", "input_prefix": "a"}).status_code == 501
+        assert chat(http, n=2).status_code == 400
         full = chat(http, "word " * 460, 100, ignore_eos=True).json()
         assert full["choices"][0]["finish_reason"] == "length"
     answer = openai.OpenAI(base_url=f"{service.ready.url}/v1", api_key=key).chat.completions.create(
@@ -139,6 +140,24 @@ def test_limits_behave_as_on_llama_cpp(service):
         12,
     )
     assert psutil.pid_exists(service.ready.engine_pid)
+
+
+@pytest.mark.parametrize("text", [EDIT, "Count from one to nine."])
+def test_a_stop_string_is_hidden_and_named_and_held_text_is_not_lost(service, text):
+    def streamed(**options):
+        lines = chat(http, text, temperature=0, stream=True, **options).text.splitlines()
+        events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        return "".join(c["delta"].get("content") or "" for each in events for c in each["choices"])
+
+    with client(service.ready) as http:
+        streamed()  # Each later answer then starts from the same cached prompt.
+        whole = streamed()
+        stop = whole[len(whole) // 2 :]
+        assert streamed(stop=[stop]) == whole[: whole.index(stop)]
+        assert streamed(stop=[f"{stop}, and never this"]) == whole
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 16, "temperature": 0}
+        answer = http.post("/v1/messages", json={**body, "stop_sequences": [stop]}).json()
+        assert answer["stop_sequence"] == stop
 
 
 def test_a_running_server_is_diagnosed_and_an_export_says_what_it_loses(service, ik):

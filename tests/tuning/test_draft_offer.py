@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 from support.harness import User
 
-from inferenceos.errors import InferenceOSError
+import inferenceos
+from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.models import open_model
 from inferenceos.models.hub import STARTER
 from inferenceos.prediction.siblings import PayingSibling, Sibling
@@ -55,3 +56,8 @@ def test_the_fetched_draft_is_small_and_must_share_the_tokenizer(starter, tiny, 
     assert draft.weight_bytes < 0.7 * starter.weight_bytes
     assert offer(open_model(tiny), cache, user := User(), wanted=True) is None
     assert user.was_told("tokenizer differs")
+
+
+def test_fetching_a_draft_that_is_skipped_is_refused():
+    with pytest.raises(BadInput, match="--skip draft"):
+        inferenceos.tune(fetch_draft=True, skip=["draft"])

@@ -154,8 +154,9 @@ class Experiment:
                 if number
                 else self.block_seconds
             )
+            what = "Confirming on fresh prompts" if position else "Comparing with the defaults"
             self.runner.dialogue.status(
-                f"Confirming on fresh prompts: block {number + 1} of {next_look}",
+                f"{what}: block {number + 1} of {next_look}",
                 (next_look - number) * seconds,
             )
             trials, number = self._block(setups, number), number + 1

@@ -22,8 +22,7 @@ def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -
     if convertible := _CONVERTIBLE.fullmatch(repository):
         if (kind := (quant or _CONVERTED_QUANTS[0]).upper()) not in _CONVERTED_QUANTS:
             raise BadInput(
-                f"{repository} holds no GGUF file, and is written only as "
-                f"{' or '.join(_CONVERTED_QUANTS)}."
+                f"{repository} is not available as {quant}. Use {' or '.join(_CONVERTED_QUANTS)}."
             )
         return _converted(repository, convertible[1], kind, cache, dialogue)
     folder = f"models--{repository.replace('/', '--')}"

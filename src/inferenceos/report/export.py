@@ -117,7 +117,7 @@ FORMATS: dict[str, Callable[[Export], str]] = {
 def exported(setup: Export, form: str | None) -> Document:
     """With no format, use the one that suits the setup's engine."""
     form = form or ("command" if setup.build.capabilities.takes_flags else "modelfile")
-    if policy := setup.setup.get("draft_policy"):
+    if (policy := setup.setup.get("draft_policy")) and form != "modelfile":
         setup.notes.append(_lost_without_gateway(sizes_in(policy)))
     return Document(format=form, text=FORMATS[form](setup))
 

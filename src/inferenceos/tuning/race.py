@@ -272,8 +272,8 @@ class Race:
         trials = [self.search_log.trial(candidate.setup, plan, title)]
         gain, outcome, detail = self._judge(trials, required_gain)
         # An engine's predicted gain only puts it first in the race.
-        predicted = 0 if ENGINE in changes else candidate.predicted or 0
-        if gain and gain * _RETRY_FACTOR < predicted and self._has_time_for(1):
+        predicted = None if ENGINE in changes else candidate.predicted
+        if gain and predicted and gain * _RETRY_FACTOR < predicted and self._has_time_for(1):
             # A result this far below the prediction may be noise, so the trial is repeated once.
             trials = [self.search_log.trial(candidate.setup, plan, title)]
             gain, outcome, detail = self._judge(trials, required_gain)
@@ -292,7 +292,7 @@ class Race:
                 why=candidate.why,
                 outcome=outcome,
                 verdict=detail,
-                predicted=candidate.predicted,
+                predicted=predicted,
                 measured=gain,
             )
         )

@@ -7,6 +7,7 @@ from functools import partial
 
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
+from inferenceos.errors import BadInput
 from inferenceos.measure.statistics import Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
@@ -38,6 +39,8 @@ def tune(
     fresh: bool = False,
     fetch_draft: bool = False,
 ) -> TuneResult:
+    if fetch_draft and "draft" in settings.tune_options.skipped_cards:
+        raise BadInput("--fetch-draft cannot be used with --skip draft. Leave one out.")
     stopwatch = Stopwatch(dialogue)
     with open_job(
         settings, flags, dialogue, tuning=True, compile_engine=build_engine, preload=True

@@ -65,6 +65,8 @@ class IkServer(LlamaServer):
             raise Refused("This engine does not support infill.", 501)
         if fields is None or not path.endswith(_GENERATING_ROUTES):
             return None
+        if fields.get("n") not in (None, 1):  # It would answer 500, which clients retry.
+            raise Refused("This engine gives only one choice for a request. Leave n out.", 400)
         admitted = {**self._bias_reset, **fields}
         if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
             admitted["max_tokens"] = limit

@@ -51,6 +51,19 @@ _REPAIRS = (
         "res->stop = true; // to do: set value",
         "res->stop = slot.stopped_eos || slot.stopped_word;",
     ),
+    # The Messages API never named the stop string that ended an answer.
+    _Repair(
+        _CONTEXT,
+        "res->include_usage = slot.params.include_usage;",
+        "res->include_usage = slot.params.include_usage; res->stopping_word = slot.stopping_word;",
+    ),
+    # A chat stream showed the first tokens of a stop string, which were meant to be held back.
+    _Repair(
+        _CONTEXT,
+        "auto new_msg = common_chat_parse(\n        generated_text,",
+        "auto new_msg = common_chat_parse("
+        "has_next_token ? generated_text.substr(0, n_sent_text) : generated_text,",
+    ),
     # A whole accepted draft was counted at once, so the last tokens before a limit were dropped.
     _Repair(_CONTEXT, "slot.n_decoded += ids.size();", ""),
     _Repair(_CONTEXT, "result.tok = ids[i];", "result.tok = ids[i]; slot.n_decoded++;"),

@@ -65,6 +65,17 @@ def _notices_whitespace(server: Server) -> bool:
     return reply.prompt_tokens - reply.cached_tokens > 12
 
 
+def _hides_stop_strings(server: Server) -> bool:
+    """A stream must not show the first tokens of the stop string that ends it."""
+    question = "Count from one to nine."
+    whole = server.chat(ask_without_thinking(question, 6)).text
+    if not (stop := whole[len(whole) // 4 :]):
+        return True
+    shown = server.chat(ask_without_thinking(question, 6, stop=[stop])).text
+    # An answer that took another path at a near tie shows nothing either way.
+    return not (whole.startswith(shown) and whole.index(stop) < len(shown) < len(whole))
+
+
 class Feature(NamedTuple):
     probe: Callable[[Server], object]
     is_essential: bool = True
@@ -87,6 +98,7 @@ FEATURES = {
         lambda server: _choices(server)[0]["finish_reason"] == "length"
     ),
     "noticing changed whitespace in a cached prompt": Feature(_notices_whitespace),
+    "keeping stop strings out of a stream": Feature(_hides_stop_strings),
     "several choices for one request (n)": Feature(
         lambda server: len(_choices(server, n=2)) == 2, is_essential=False
     ),

@@ -192,6 +192,11 @@ def _summary(evidence: Evidence, primary: Finding | None) -> str:
         return "No fault was seen, but there is no ceiling here to compare the speed with."
     if gap >= LARGE_GAP:
         return f"A healthy setup would be {gap:.1f} times as fast, and no rule explains why."
+    if evidence.loaded.speculating and speed > ceiling:
+        return (
+            "No fault was found. With speculative decoding, generation is at "
+            f"{speed / ceiling:.0%} of the ceiling that memory bandwidth sets."
+        )
     where = "in the normal range" if gap >= SIGNIFICANT_COST else "near its bandwidth limit"
     which = " after a short prompt" if evidence.short_speeds else ""
     return (
