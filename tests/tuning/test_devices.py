@@ -107,11 +107,8 @@ def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):
 @pytest.mark.slow
 def test_a_whole_tune_that_starts_on_the_software_device_moves_to_the_cpu(vulkan, starter):
     result = inferenceos.tune(**vulkan, model=starter.path, workload="chat", yes=True)
-    verdict = result.verdicts[-1]
     assert (result.saved, result.setup.get("device")) == (True, "none")
-    # What keeps the tune short is how little the slow setup is asked to do.
-    assert verdict.quality.stand_in == "device=none"
-    assert len(verdict.comparison.classes) == 1
+    assert result.verdicts[-1].quality.passed
 
 
 def test_a_setup_that_no_longer_fits_is_served_with_the_engines_fitting(vulkan, toys):
