@@ -6,7 +6,8 @@ from support.harness import User, measuring_job
 
 from inferenceos.engines import Reply
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.measure.experiment import Block, Experiment, conclude
+from inferenceos.measure.comparison import Block, Criteria, conclude
+from inferenceos.measure.experiment import Experiment
 from inferenceos.measure.trial import Trial, figures
 from inferenceos.settings import load_settings
 from inferenceos.setup import Setup
@@ -44,8 +45,8 @@ def test_a_class_shown_slower_ends_an_open_question_only_if_nobody_can_take_the_
         return Trial(setup=Setup(engine="e", context=512), purpose="test", replies=replies)
 
     blocks = [Block(trial(a=1, b=1), trial(a=time, b=1.1)) for time in (0.3, 0.9, 0.4, 0.8)]
-    assert conclude(blocks, {"a": 1, "b": 1}, "speed") is None
-    ended = conclude(blocks, {"a": 1, "b": 1}, "speed", veto_is_final=True)
+    assert conclude(blocks, Criteria({"a": 1, "b": 1}, "speed")) is None
+    ended = conclude(blocks, Criteria({"a": 1, "b": 1}, "speed", stops_at_a_slower_class=True))
     assert (ended.outcome, ended.slower_classes) == ("retained", ("b",))
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support.harness import measuring_job
 
 from inferenceos.measure.quality import Gate
-from inferenceos.measure.quality.gate import MAX_DIVERGENCE
+from inferenceos.measure.quality.answers import MAX_DIVERGENCE
 from inferenceos.measure.quality.probes import divergence
 from inferenceos.measure.quality.text import contains, flaw
 from inferenceos.measure.workloads.workload import Pace

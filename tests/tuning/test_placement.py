@@ -10,7 +10,7 @@ from support.replay import replay
 from inferenceos.cards import ALL_LAYERS, check_effect
 from inferenceos.engines import Estimate
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.experiment import Block, conclude
+from inferenceos.measure.comparison import Block, Criteria, conclude
 from inferenceos.measure.trial import check_cache
 from inferenceos.models import Model
 from inferenceos.models.header import Tensor
@@ -30,7 +30,7 @@ def test_the_search_finds_the_recorded_winner_in_a_few_loads():
     assert sum("placement" in step.why for step in run.search_log.steps) <= 3
     confirming = [trial for trial in run.runner.recorded if trial.purpose == "confirm"]
     sides = ([t for t in confirming if t.setup == setup] for setup in (winner.defaults(), winner))
-    comparison = conclude(list(map(Block, *sides)), {"requests": 1}, "speed")
+    comparison = conclude(list(map(Block, *sides)), Criteria({"requests": 1}, "speed"))
     assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", 1.78)
 
 

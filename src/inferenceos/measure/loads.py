@@ -21,12 +21,15 @@ class Load:
     is_early: bool = False
     """Whether it was started before the step that now uses it."""
     is_used: bool = False
+    """Whether an earlier step has sent it requests."""
 
 
 class Loader:
     """Holds at most one idle engine. It is stopped before any other starts, to free its memory."""
 
     def __init__(self) -> None:
+        self.loads = 0
+        """How many engines were started, including those that failed to load."""
         self._idle: Load | None = None
         self._is_keeping = False
 
@@ -39,7 +42,7 @@ class Loader:
         """Start the engine for the next step. If that fails, the step will report it."""
         self.close()
         with contextlib.suppress(EngineFailure):
-            self._idle = _start(build, launch, timeouts)
+            self._idle = self._start(build, launch, timeouts)
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
@@ -59,15 +62,15 @@ class Loader:
             self._idle, load.is_early = None, True
         else:
             self.close()
-            load = _start(build, launch, timeouts)
+            load = self._start(build, launch, timeouts)
         with load.stopping as stopping:
             yield load
             if self._is_keeping:
                 self.close()
                 self._idle, load.stopping, load.is_used = load, stopping.pop_all(), True
 
-
-def _start(build: Build, launch: Launch, timeouts: Timeouts) -> Load:
-    free_before, stopping = free_on_gpus(), contextlib.ExitStack()
-    server = stopping.enter_context(build.serve(launch, timeouts))
-    return Load(build, launch, server, free_before, stopping)
+    def _start(self, build: Build, launch: Launch, timeouts: Timeouts) -> Load:
+        self.loads += 1
+        free_before, stopping = free_on_gpus(), contextlib.ExitStack()
+        server = stopping.enter_context(build.serve(launch, timeouts))
+        return Load(build, launch, server, free_before, stopping)

@@ -38,9 +38,9 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        return text_digest(
-            self.rounds, self.primers, self.batch_sizes, self.warm_seconds, self.stress
-        )
+        """Two trials with the same digest did the same timed work."""
+        warm_up = self.warms_up, self.warm_seconds
+        return text_digest(self.rounds, self.primers, self.batch_sizes, warm_up, self.stress)
 
     def turns(self, class_name: str) -> list[Chat]:
         """Return one class's requests, in the order of their replies."""

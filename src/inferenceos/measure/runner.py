@@ -64,11 +64,14 @@ class TrialRunner:
     """The starting setup. A trial does not fail if the engine ignores one of its values."""
     gateway: Gateway | None = None
     loader: Loader = field(default_factory=Loader)
-    loads: int = 0
     retries: int = 0
     timed_seconds: float = 0.0
     timed_cpu_seconds: float = 0.0
     """The CPU time that this process used while requests were being timed."""
+
+    @property
+    def loads(self) -> int:
+        return self.loader.loads
 
     @contextlib.contextmanager
     def load(self, setup: Setup, model: Model | None = None) -> Iterator[Server]:
@@ -85,10 +88,7 @@ class TrialRunner:
         timeouts = self.timeouts._replace(
             load_seconds=min(limit_seconds or max_seconds, max_seconds)
         )
-        self.loads += 1  # A load counts even if it fails.
         with self.loader.load(build, launch, timeouts, fresh) as load:
-            if load.is_used:  # An earlier step has counted it.
-                self.loads -= 1
             check_effect(setup, model, load.server.loaded, trusted=self.start)
             yield load
 

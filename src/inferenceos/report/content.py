@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.figures_text import METRICS, factor, span, times
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Changes, changes_text

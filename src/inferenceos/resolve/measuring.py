@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Build
 from inferenceos.options import Timeouts
-from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.given import Given
 from inferenceos.resolve.runnable import is_for_another_kind, runnable_setup
-from inferenceos.resolve.saved import InUse, setup_for_model, setup_in_use
+from inferenceos.resolve.saved import InUse, digest_if_tuned, setup_for_model, setup_in_use
 from inferenceos.resolve.users_setup import Context, users_context, users_setup
 from inferenceos.setup import Setup
 from inferenceos.store import ContextSource, Store
@@ -44,36 +43,43 @@ def starting_point(
     """Choose between the setup in use and the user's own.
 
     A tune sets `saved_beats_flags`, and so starts from the saved setup. Other commands start from
-    the user's flags, if there are any.
+    the user's flags, if there are any. `served` is the result of `served_by_default`.
     """
-    # Hashing is slow, so first check whether any tuned model had this file size.
-    if not store.knows_size(given.model.path.stat().st_size):
-        context = _context(given, None, timeouts, dialogue)
-        users_own = users_setup(given, context.tokens, timeouts, dialogue)
-        return StartingPoint(users_own, given.builds, users_own, context.source, None)
-    digest = weights_digest(given.model, given.cache)
-    earlier = served or _earlier_setup_with_context(given, store, digest, workload)
+    digest = digest_if_tuned(given.model, store, given.cache)
+    earlier = served or (
+        _earlier_setup_with_context(given, store, digest, workload) if digest else None
+    )
     context = _context(given, earlier, timeouts, dialogue)
-    in_use = served or setup_in_use(store, digest, context.tokens, workload)
-    at_other_context = None if in_use else setup_in_use(store, digest, None, workload)
-    if at_other_context and at_other_context.saved:
-        dialogue.say(
-            f"The saved setup is for a context of {at_other_context.tune.context}, so it is not "
-            f"used here. To start from it, pass --context {at_other_context.tune.context}."
-        )
+    in_use = served or (
+        _in_use_at(context.tokens, store, digest, workload, dialogue) if digest else None
+    )
     start = users_own = users_setup(given, context.tokens, timeouts, dialogue)
     builds = given.builds
+    has_saved_start = in_use and (in_use.is_customised or served)
+    flags_win = given.request.flags and not saved_beats_flags
     if (
         in_use
-        and (in_use.is_customised or served)
-        and (saved_beats_flags or not given.request.flags)
-        and not is_for_another_kind(in_use.setup, given, dialogue)
+        and has_saved_start
+        and not (flags_win or is_for_another_kind(in_use.setup, given, dialogue))
     ):
         start, builds = _continue_from(in_use, users_own, given, dialogue)
-        users_own = (
-            users_own.with_flags(start.flags) if users_own.engine == start.engine else users_own
-        )
+        if users_own.engine == start.engine:  # Flags from an earlier tune are still the user's.
+            users_own = users_own.with_flags(start.flags)
     return StartingPoint(start, builds, users_own, context.source, in_use)
+
+
+def _in_use_at(
+    context: int, store: Store, digest: str, workload: str, dialogue: Dialogue
+) -> InUse | None:
+    """Return the setup in use at this context size. Say so if only another size has one."""
+    if in_use := setup_in_use(store, digest, context, workload):
+        return in_use
+    if (other := setup_in_use(store, digest, None, workload)) and other.saved:
+        dialogue.say(
+            f"The saved setup is for a context of {other.tune.context}, so it is not used here. "
+            f"To start from it, pass --context {other.tune.context}."
+        )
+    return None
 
 
 def _earlier_setup_with_context(
@@ -94,6 +100,7 @@ def _earlier_setup_with_context(
 def _context(
     given: Given, earlier: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> Context:
+    """Take the context size from `earlier`, or else from the last tune, or else from the user."""
     request, model, last_tune = given.request, given.model, given.supplying_tune
     if earlier:
         source = earlier.tune.context_source or "option"

@@ -45,6 +45,11 @@ class InUse:
         return self.saved if self.saved and self.saved.setup.engine == self.setup.engine else None
 
 
+def digest_if_tuned(model: Model, store: Store, cache: Path) -> str | None:
+    """Return the weights' digest, or None if no tuned file had this size, as hashing is slow."""
+    return weights_digest(model, cache) if store.knows_size(model.path.stat().st_size) else None
+
+
 def setup_in_use(
     store: Store, digest: str, context: int | None, workload: str | None
 ) -> InUse | None:
@@ -77,10 +82,9 @@ def setup_for_model(
     For an Ollama model whose context size the user did not choose, a tune matches only if it ran at
     the size that Ollama gives the model now.
     """
-    # Hashing is slow, so first check whether any tuned model had this file size.
-    if not store.knows_size(model.path.stat().st_size):
+    if not (digest := digest_if_tuned(model, store, cache)):
         return None
-    digest, workload = weights_digest(model, cache), named_workload(request)
+    workload = named_workload(request)
     found = setup_in_use(store, digest, request.context, workload)
     if not found or request.context or not model.manifest or _user_chose_context(found.tune, model):
         return found

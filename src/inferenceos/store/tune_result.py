@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.quality import Quality
 from inferenceos.measure.statistics import Interval, Outcome
 from inferenceos.measure.stress import Stress

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from inferenceos.cards import card_named, supported_part
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.experiment import MIN_CLASS_GAIN, Comparison, Experiment
+from inferenceos.measure.comparison import Comparison
+from inferenceos.measure.experiment import Experiment
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
-from inferenceos.measure.trial import Trial, figures
-from inferenceos.prediction.pass_cost import tally_of_counters
+from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store.tune_result import Policy, Verdict
 from inferenceos.tuning.experiment_planner import ExperimentPlanner
@@ -20,6 +20,7 @@ from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
 from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.quality_check import QualityCheck
 from inferenceos.tuning.search import SearchResult
+from inferenceos.tuning.trade_offs import trade_offs_in
 from inferenceos.units import MIB, duration_text, size_text
 
 _MAX_FINALISTS = 4
@@ -31,6 +32,8 @@ _ASSUMED_SHORTFALL_BYTES = 512 * MIB
 
 @dataclass(frozen=True)
 class Confirmer:
+    """Each check takes or returns a `Verdict`, which stays "improved" until a check fails."""
+
     inputs: TuneInputs
     runner: TrialRunner
     policy: Policy
@@ -87,16 +90,16 @@ class Confirmer:
             return _with_outcome(verdict, "inconclusive", str(error))
 
     def _check_safety(self, setup: Setup, experiment: Experiment) -> Verdict:
-        """Check memory and quality on the loads of the first block, once they have been timed."""
+        """Time the first block, and use its two loads to check memory and quality too."""
         status = self.runner.dialogue.status
         seconds = experiment.block_seconds
         seconds += self.quality_check.seconds(setup, self.search_result.pace)
         with self.runner.loader.keeping():
             status("Timing your setup, and recording its answers", seconds)
-            experiment.begin_with(self.baseline_pilot.setup)
+            experiment.time_first_block(self.baseline_pilot.setup)
             self.quality_check.prepare(setup)
             status("Timing the finalist, and filling its context if it uses a GPU", seconds / 2)
-            failure = experiment.begin_with(setup)
+            failure = experiment.time_first_block(setup)
             verdict = self.check_memory(setup)
             if verdict.outcome != "improved":
                 return verdict
@@ -108,10 +111,7 @@ class Confirmer:
         return _with_outcome(verdict, "inconclusive", failure) if failure else verdict
 
     def check_memory(self, setup: Setup) -> Verdict:
-        """Check that the setup loads, and leaves the GPU's reserve free with a full context.
-
-        The outcome "improved" means only that this check passed.
-        """
+        """Check that the setup loads, and leaves the GPU's reserve free with a full context."""
         plan = replace(PILOT, purpose="stress", stress=True, may_reuse_load=True)
         trial = self.runner.try_trial(setup, plan)
         if trial.failure:
@@ -152,7 +152,7 @@ class Confirmer:
             return verdict
         if ineffective := _ineffective_cards(verdict):
             return _with_outcome(verdict, "retained", no_effect_reason(ineffective))
-        trade_offs = self._trade_offs(comparison, "your setup")
+        trade_offs = list(trade_offs_in(comparison, "your setup", self.search_result))
         if self._defaults_differ(setup) and (
             defaults := comparisons.get(self.inputs.defaults_of(setup))
             or self._against_defaults(setup)
@@ -160,7 +160,7 @@ class Confirmer:
             verdict = verdict.model_copy(update={"against_defaults": defaults})
             if defaults.outcome != "improved":
                 return _with_outcome(verdict, "retained", "it did not beat the engine's defaults")
-            trade_offs += self._trade_offs(defaults, "the defaults")
+            trade_offs += trade_offs_in(defaults, "the defaults", self.search_result)
         if seconds := self.policy.sustained_seconds:
             self.runner.dialogue.status("Timing both setups under sustained load", 2 * seconds)
             gain = experiment.sustained_gain(before, setup, seconds)
@@ -169,19 +169,20 @@ class Confirmer:
                 return _with_outcome(
                     verdict, "retained", "the gain did not last under sustained load"
                 )
-        return verdict.model_copy(update={"trade_offs": trade_offs})
+        return verdict.model_copy(update={"trade_offs": tuple(trade_offs)})
 
     def _compare(self, experiment: Experiment, setup: Setup) -> dict[Setup, Comparison]:
-        """Compare the setup with the baseline, and in the same blocks with the defaults if it can.
-
-        It cannot if the baseline is so slow that its requests are too short for the other two.
-        """
+        """Compare the setup with the baseline, and if possible with the defaults too."""
         before, defaults = self.baseline_pilot.setup, self.inputs.defaults_of(setup)
-        if self._shares_blocks(setup) and not experiment.begin_with(defaults):
+        if self._shares_blocks(setup) and experiment.time_first_block(defaults) is None:
             return experiment.run_against({before: MINIMUM_GAIN, defaults: 1.0}, setup)
         return {before: experiment.run(before, setup)}
 
     def _shares_blocks(self, setup: Setup) -> bool:
+        """Return whether the defaults are timed in the same blocks as the baseline.
+
+        They are not if the baseline is much slower, since its requests are then too short for them.
+        """
         slowdown = self.search_result.pace.generating / pace_of(self.baseline_pilot).generating
         return self._defaults_differ(setup) and slowdown < _SIMILAR_SPEED
 
@@ -196,85 +197,55 @@ class Confirmer:
                 return None
             raise
 
-    def _trade_offs(self, comparison: Comparison, against: str) -> tuple[str, ...]:
-        """Describe any loss in generation or in a class of requests, measured or predicted."""
-        gains = {name: each["request_seconds"].gain for name, each in comparison.classes.items()}
-        trade_offs = [
-            f"{name} requests take {1 / gains[name].estimate - 1:.0%} longer than with {against}"
-            for name in comparison.slower_classes
-        ]
-        if loss := comparison.generation_loss:
-            trade_offs.append(f"generation is {loss:.0%} slower than with {against}")
-        # Noise can hide a loss from rejected drafts, so it is also computed from the counters.
-        cost = self.search_result.pass_cost
-        if cost and cost.curve.seconds:
-            for name in comparison.classes.keys() - set(comparison.slower_classes):
-                old, new = (
-                    [r for b in comparison.blocks for r in b[side].replies[name]] for side in (0, 1)
-                )
-                plain = figures(old, old)
-                old_seconds, new_seconds = (
-                    cost.figures(plain, tally_of_counters(replies, setup)).seconds
-                    for replies, setup in ((old, comparison.before), (new, comparison.after))
-                )
-                if old_seconds / new_seconds * self.search_result.race_gain < MIN_CLASS_GAIN:
-                    trade_offs.append(
-                        f"{name} requests take {new_seconds / old_seconds - 1:.0%} longer than "
-                        f"with {against} (predicted from the engine's draft counters)"
-                    )
-        return tuple(trade_offs)
-
     def best_of(self, finalists: Sequence[Setup]) -> list[Verdict]:
         """Confirm the finalists in order, and return every verdict, with the deciding one last.
 
-        A finalist that fails for a reason that can be fixed is adjusted and tried again. If an
-        "improved" verdict has trade-offs, the user has accepted them.
+        If an "improved" verdict has trade-offs, the user has accepted them.
         """
-        queue, verdicts = list(finalists), list[Verdict]()
+        queue, verdicts, baseline = list(finalists), list[Verdict](), self.baseline_pilot.setup
         while queue and len(verdicts) < _MAX_FINALISTS:
             setup = queue.pop(0)
-            if setup == self.baseline_pilot.setup or any(v.setup == setup for v in verdicts):
+            if setup == baseline or any(each.setup == setup for each in verdicts):
                 continue
-            verdict = self.verdict(setup)
-            if (
-                verdict.outcome == "improved"
-                and verdict.trade_offs
-                and not self._user_accepts_trade_offs(verdict)
-            ):
-                verdict = _with_outcome(
-                    verdict, "retained", "vetoed: " + "; ".join(verdict.trade_offs)
-                )
-                comparisons = (verdict.comparison, verdict.against_defaults)
-                if any(each and each.generation_loss for each in comparisons):
-                    queue[:0] = self.placer.middle_grounds(setup, self.baseline_pilot.setup)
-            elif verdict.shortfall_bytes:
-                queue.insert(0, self.placer.fitted(setup, verdict.shortfall_bytes))
-            elif verdict.outcome == "quality_regression":
-                queue.insert(0, self.placer.fitted(self._without_riskiest_change(setup)))
-            elif ineffective := _ineffective_cards(verdict):
-                queue.insert(
-                    0,
-                    setup.changed({key: self.baseline_pilot.setup.get(key) for key in ineffective}),
-                )
-            elif verdict.against_defaults and verdict.outcome != "improved":
-                queue = [self.inputs.defaults_of(setup)]
-            elif verdict.comparison and not _is_fast_but_vetoed(
-                verdict.outcome, verdict.comparison
-            ):
-                # The timing has decided, so stop. If it showed no gain, testing more finalists
-                # would raise the chance of a false positive.
-                queue = []
-            verdicts.append(verdict)
-            if verdict.outcome != "improved":
-                changes = changes_text(setup.changes_from(self.baseline_pilot.setup))
-                self.runner.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
+            verdicts.append(verdict := self._with_users_consent(self.verdict(setup)))
+            if verdict.outcome == "improved":
+                break
+            changes = changes_text(setup.changes_from(baseline))
+            self.runner.dialogue.say(f"Not keeping {changes}: {verdict.reason}.")
+            queue = self._setups_to_try_after(verdict, queue)
         return verdicts
 
-    def _user_accepts_trade_offs(self, verdict: Verdict) -> bool:
-        self.runner.dialogue.show(verdict)
-        return self.runner.dialogue.ask(
-            f"It is faster overall, but {'; '.join(verdict.trade_offs)}. Accept that trade-off?"
-        )
+    def _with_users_consent(self, verdict: Verdict) -> Verdict:
+        """Ask about a winner's trade-offs, and reject it unless the user accepts them."""
+        if verdict.outcome != "improved" or not verdict.trade_offs:
+            return verdict
+        dialogue, losses = self.runner.dialogue, "; ".join(verdict.trade_offs)
+        dialogue.show(verdict)
+        if dialogue.ask(f"It is faster overall, but {losses}. Accept that trade-off?"):
+            return verdict
+        return _with_outcome(verdict, "retained", f"vetoed: {losses}")
+
+    def _setups_to_try_after(self, rejected: Verdict, waiting: list[Setup]) -> list[Setup]:
+        """Return the new queue. If the fault can be fixed, the fixed setup comes first."""
+        setup, baseline = rejected.setup, self.baseline_pilot.setup
+        if rejected.trade_offs:
+            comparisons = (rejected.comparison, rejected.against_defaults)
+            slows_generation = any(each and each.generation_loss for each in comparisons)
+            return (
+                self.placer.middle_grounds(setup, baseline) if slows_generation else []
+            ) + waiting
+        if rejected.shortfall_bytes:
+            return [self.placer.fitted(setup, rejected.shortfall_bytes), *waiting]
+        if rejected.outcome == "quality_regression":
+            return [self.placer.fitted(self._without_riskiest_change(setup)), *waiting]
+        if ineffective := _ineffective_cards(rejected):
+            return [setup.changed({key: baseline.get(key) for key in ineffective}), *waiting]
+        if rejected.against_defaults:  # It beat the baseline, so the defaults may do so too.
+            return [self.inputs.defaults_of(setup)]
+        if rejected.comparison and not _only_slows_a_class(rejected.comparison):
+            # It showed no gain. Testing more finalists would raise the chance of a false positive.
+            return []
+        return waiting
 
     def _without_riskiest_change(self, setup: Setup) -> Setup:
         """Undo the change that is most likely to have altered the answers."""
@@ -296,10 +267,9 @@ def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
     return comparison.idle_cards if comparison and is_telling else ()
 
 
-def _is_fast_but_vetoed(outcome: str, comparison: Comparison) -> bool:
+def _only_slows_a_class(comparison: Comparison) -> bool:
     """Return whether the setup looked fast enough overall, but slowed a class of requests."""
-    promising = comparison.speedup.estimate >= MINIMUM_GAIN
-    return promising and outcome != "improved" and bool(comparison.slower_classes)
+    return comparison.speedup.estimate >= MINIMUM_GAIN and bool(comparison.slower_classes)
 
 
 def _with_outcome(verdict: Verdict, outcome: str, reason: str, **fields: object) -> Verdict:

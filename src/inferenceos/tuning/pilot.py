@@ -6,7 +6,7 @@ from dataclasses import replace
 from inferenceos.cards import ChosenBy, supported_part
 from inferenceos.engines import Build
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.experiment import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import MIN_CLASS_GAIN
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import CacheMatch, Trial
 from inferenceos.measure.workloads.documents import document

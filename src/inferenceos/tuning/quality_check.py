@@ -1,120 +1,81 @@
 """Chooses the setup that a finalist's answers are compared with, and runs the quality gate."""
 
-import contextlib
-from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean
+from dataclasses import replace
 
 from inferenceos.cards import Risk, card_named
-from inferenceos.errors import EngineFailure
 from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.quality.exercises import EXERCISES
-from inferenceos.measure.quality.gate import MAX_DIVERGENCE, Check
-from inferenceos.measure.quality.probes import (
-    Trace,
-    divergence,
-    passages,
-    reader_for,
-    teacher_force,
-    trace,
-)
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.workloads.workload import Pace
 from inferenceos.setup import Setup, changes_text
 from inferenceos.tuning.pilot import pace_of
 
-# A stand-in is used if the baseline would take this long, and this many times as long as it does.
+# A stand-in is used if the baseline's answers would take this long, and this many times as long as
+# the stand-in's.
 _LONG_WAIT_SECONDS, _STAND_IN_GAIN = 150, 4
-_SPOT_TOKENS, _SPOT_PROMPT_TOKENS = 36, 40
 
 
-@dataclass
 class QualityCheck:
-    """A very slow baseline writes only one passage, which the finalist must match. The whole
-    gate then runs against a stand-in, which is the baseline with its large faults fixed.
+    """Compares a finalist's answers with the baseline's, or with those of a stand-in.
+
+    A stand-in is the baseline with its large faults fixed. It is used when the baseline is so slow
+    that the whole gate would take minutes. The baseline then writes only one passage, which the
+    finalist must also match.
     """
 
-    runner: TrialRunner
-    identity: str
-    baseline: Trial
-    repaired: Trial
-    """The pilot trial after the large faults were fixed."""
+    def __init__(
+        self, runner: TrialRunner, identity: str, baseline: Trial, repaired: Trial
+    ) -> None:
+        """`baseline` and `repaired` are the pilot trials before and after fixing large faults."""
+        self._gate = Gate(runner, baseline.setup, pace_of(baseline), identity)
+        self._stand_in_gate = Gate(runner, repaired.setup, pace_of(repaired), identity)
 
     def seconds(self, setup: Setup, pace: Pace) -> float:
-        if not self._has_stand_in(setup):
-            return self._gate(self.baseline).seconds(setup, pace)
-        spot_seconds = pace_of(self.baseline).seconds(_SPOT_PROMPT_TOKENS, _SPOT_TOKENS)
-        return spot_seconds + self._gate(self.repaired).seconds(setup, pace)
+        if self._uses_stand_in(setup):
+            return self._gate.spot_seconds + self._stand_in_gate.seconds(setup, pace)
+        return self._gate.seconds(setup, pace)
 
     def prepare(self, setup: Setup) -> None:
         """Get the answers that the setup will be compared with, starting with the baseline's."""
-        uses_stand_in = self._has_stand_in(setup) and self._spot_trace
-        self._gate(self.repaired if uses_stand_in else self.baseline).prepare(setup)
+        if self._uses_stand_in(setup) and self._gate.spot_passage:
+            self._stand_in_gate.prepare(setup)
+        else:
+            self._gate.prepare(setup)
 
     def judge(self, setup: Setup) -> Quality:
-        if self._has_stand_in(setup) and (quality := self._judge_with_stand_in(setup)):
+        if self._uses_stand_in(setup) and (quality := self._judge_with_stand_in(setup)):
             return quality
-        quality = self._gate(self.baseline).judge(setup)
-        if not quality.passed and _is_lossy(before := self.baseline.setup):
+        quality = self._gate.judge(setup)
+        if not quality.passed and _is_lossy(baseline := self._gate.baseline):
             # Removing a lossy setting also changes the answers, but for the better. So the setup
             # may pass by matching the engine's defaults instead.
-            gate = Gate(self.runner, before.defaults(), pace_of(self.baseline), self.identity)
-            against_defaults = gate.judge(setup)
+            against_defaults = replace(self._gate, baseline=baseline.defaults()).judge(setup)
             return against_defaults if against_defaults.passed else quality
         return quality
 
     def _judge_with_stand_in(self, setup: Setup) -> Quality | None:
-        """Return None if only the baseline itself can decide."""
-        try:
-            spot_check = self._spot_check(setup)
-        except EngineFailure as error:
-            return Quality(checks=(Check(name="survives", result="failed", detail=str(error)),))
-        if not spot_check:
-            return None
-        quality = self._gate(self.repaired).judge(setup)
+        """Return None if the whole gate must run on the baseline after all."""
+        spot_check = self._gate.spot_check(setup)
+        if spot_check is None or not spot_check.passed:
+            return spot_check
+        quality = self._stand_in_gate.judge(setup)
         # The gate excuses a fault that the stand-in shares, but the baseline may not have it.
         excused = (c for c in quality.checks if c.name in EXERCISES and c.result == "not judged")
         if quality.baseline_broken or any(excused):
             return None
-        changes = changes_text(self.repaired.setup.changes_from(self.baseline.setup))
-        checks = (*quality.checks, spot_check)
+        changes = changes_text(self._stand_in_gate.baseline.changes_from(self._gate.baseline))
+        checks = quality.checks + spot_check.checks
         return quality.model_copy(update={"checks": checks, "stand_in": changes})
 
-    def _gate(self, pilot: Trial) -> Gate:
-        return Gate(self.runner, pilot.setup, pace_of(pilot), self.identity)
-
-    def _has_stand_in(self, setup: Setup) -> bool:
-        slow, fast = (
-            self._gate(each).reference_seconds(setup) for each in (self.baseline, self.repaired)
-        )
-        before, after = self.baseline.setup, self.repaired.setup
-        # Another engine or a lossy setting is what the gate must judge, so neither may stand in.
-        is_alike = before.engine == after.engine and _is_lossy(before) >= _is_lossy(after)
-        return is_alike and slow > max(_LONG_WAIT_SECONDS, _STAND_IN_GAIN * fast)
-
-    @cached_property
-    def _spot_trace(self) -> Trace | None:
-        """The baseline's passage. Each further prompt could take it half a minute."""
-        with contextlib.suppress(EngineFailure), self.runner.load(self.baseline.setup) as server:
-            return trace(server, passages(_SPOT_TOKENS)[0].request)
-        return None
-
-    def _spot_check(self, setup: Setup) -> Check | None:
-        """Return None unless the setup matches the baseline's passage.
-
-        So few positions cannot reject a setup. The whole gate must then run on the baseline.
-        """
-        values: list[float] = []
-        if passage := self._spot_trace:
-            with self.runner.load(setup) as server:
-                reader = reader_for(server, (self.baseline.setup, setup), self.runner.builds)
-                forced = teacher_force(reader, passage.prompt, passage.tokens)
-                values += map(divergence, passage.distributions, forced)
-        if not values or fmean(values) > MAX_DIVERGENCE:
-            return None
-        detail = f"{fmean(values):.4f} over {len(values)} positions, limit {MAX_DIVERGENCE}"
-        return Check(name="divergence from the slow setup", result="passed", detail=detail)
+    def _uses_stand_in(self, setup: Setup) -> bool:
+        baseline, stand_in = self._gate.baseline, self._stand_in_gate.baseline
+        # Another engine or a new lossy setting is what the gate must judge, so a stand-in may have
+        # neither.
+        if stand_in.engine != baseline.engine or (_is_lossy(stand_in) and not _is_lossy(baseline)):
+            return False
+        slow, fast = (gate.reference_seconds(setup) for gate in (self._gate, self._stand_in_gate))
+        return slow > max(_LONG_WAIT_SECONDS, _STAND_IN_GAIN * fast)
 
 
 def _is_lossy(setup: Setup) -> bool:

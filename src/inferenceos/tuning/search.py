@@ -33,6 +33,7 @@ from inferenceos.tuning.offers import offered_changes, without_speculation
 from inferenceos.tuning.pilot import LARGE_GAIN, fix_large_faults, pace_of, pilot_seconds
 from inferenceos.tuning.policy import after_large_gain, policy_for
 from inferenceos.tuning.race import Race
+from inferenceos.tuning.race_candidates import RaceCandidates
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster, pass_cost
@@ -45,6 +46,9 @@ _RACE_BATCH_SIZES = (1, 4, 8, 16, 32, 64)
 _WORTH_CONFIRMING = 1.035
 # A setup that slows a class is offered only if it beats the best other setup by this factor.
 _WORTH_A_TRADE_OFF = 1.15
+
+DraftOffer = Callable[[PayingSibling | None], Model | None]
+"""Takes the missing draft model that would pay, if any, and returns it if it was fetched."""
 
 
 @dataclass(frozen=True)
@@ -103,12 +107,9 @@ def search(
     baseline: Trial,
     placer: GpuPlacer,
     hints: SearchHints,
-    offer_draft: Callable[[PayingSibling | None], Model | None] = lambda _: None,
+    offer_draft: DraftOffer = lambda _: None,
 ) -> SearchResult:
-    """Search for setups that are faster than the one whose pilot trial is `baseline`.
-
-    `offer_draft` is told which missing draft model would pay, and may fetch it.
-    """
+    """Search for setups that are faster than the one whose pilot trial is `baseline`."""
     pilot = fix_large_faults(inputs, search_log, baseline)
     pilot_gain = pilot_seconds(baseline) / pilot_seconds(pilot)
     if pilot_gain >= LARGE_GAIN and pilot.setup == inputs.defaults_of(pilot.setup):
@@ -118,72 +119,114 @@ def search(
     if not search_log.has_time_for(pilot.seconds + workload.pass_seconds(pace)):
         search_log.ran_out_of_time = True
         return SearchResult([pilot.setup] if pilot is not baseline else [], pace, repaired=pilot)
-    observation_plan = _observation_plan(inputs, policy, workload, pilot)
-    plain_start = without_speculation(pilot.setup)
-    observed = _trial_or_raise(
-        search_log, plain_start, observation_plan, "Timing the workload's requests"
-    )
-    objective = Objective(workload.weights, inputs.options.goal)
-    situation = situation_of(inputs, observed, observed)
-    forecaster = SpeculationForecaster(inputs, search_log, policy, objective, observed, situation)
-    forecaster.simulate()
-    with search_log.paused():
-        fetched = offer_draft(forecaster.paying_sibling())
-    if fetched:
-        inputs = replace(inputs, drafts=[*inputs.drafts, fetched])
-        situation = situation_of(inputs, observed, observed)
-        forecaster = replace(forecaster, inputs=inputs, situation=situation)
-        search_log.skipped.pop("draft", None)
-        forecaster.simulate()
-
-    full_plan = search_plan(inputs, workload, pace, policy.pass_seconds)
-    costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
-    may_speculate = forecaster.has_candidates(observed)
-    speculation_seconds = 2 * plan_seconds(full_plan, observed) if may_speculate else 0
-    # Speculation can pay on one kind of engine and not on another.
-    with_curve = forecaster.predicts_gain or len({build.kind for build in inputs.builds}) > 1
-    race = Race(
-        inputs,
-        search_log,
-        policy,
-        _race_plan(full_plan, observed, with_curve),
-        replace(costs, speeds=forecaster.projected_speeds(observed)),
-        placer,
-        lambda trial: situation_of(inputs, trial, observed),
-        forecaster.projected_speeds,
-        reserve_seconds=speculation_seconds,
-        hints=hints.with_findings_of(observed, inputs),
-    )
-    best, plain_trial = race.run(observed, observation_plan), race.leader_trials[0]
-    choices = [RankedSetup(best, 1.0)]
-    if may_speculate or forecaster.has_candidates(plain_trial) or pilot.setup != observed.setup:
-        # Speculation is compared with a trial of the race's winner on full-length answers.
-        plain_trial = observed
-        reference = reusable_part(full_plan, observed, observation_plan, workload.is_users_own)
-        if best != observed.setup or not reference:
-            plan = replace(full_plan, batch_sizes=CURVE_SIZES)
-            timed = _trial_or_raise(search_log, best, plan, "Timing the fastest setup so far")
-            plain_trial = observed if best == observed.setup else timed
-            reference = reusable_part(full_plan, timed, plan, workload.is_users_own)
-        assert reference
-        speculation = SpeculationTrials(forecaster, plain_trial, reference, full_plan, placer)
-        choices = speculation.choices(pilot.setup)
+    steps = _Search(inputs, search_log, policy, placer, workload, pilot)
+    steps.simulate_speculation(offer_draft)
+    race = steps.race(hints)
+    choices, plain_trial = steps.add_speculation(race)
     # The total gain without speculation is the race's, times that of fixing the large faults.
     gain = race.gain * pilot_gain
-    finalists = [
-        setup for setup, speculation_gain in choices if gain * speculation_gain >= _WORTH_CONFIRMING
-    ]
-    trade_off_setups = _trade_off_finalists(race, choices[0], search_log)
-    curve_trial = plain_trial if plain_trial.batch_seconds else observed
+    finalists = [each.setup for each in choices if gain * each.gain >= _WORTH_CONFIRMING]
+    curve_trial = plain_trial if plain_trial.batch_seconds else steps.observed
     return SearchResult(
-        trade_off_setups + finalists,
-        pace_of(plain_trial),
-        pass_cost(curve_trial, situation),
-        costs.bandwidth_share,
-        gain,
-        pilot,
-        observed.load_seconds,
+        finalists=_trade_off_finalists(race, choices[0], search_log) + finalists,
+        pace=pace_of(plain_trial),
+        pass_cost=pass_cost(curve_trial, steps.forecaster.situation),
+        bandwidth_share=steps.costs.bandwidth_share,
+        race_gain=gain,
+        repaired=pilot,
+        load_seconds=steps.observed.load_seconds,
     )
+
+
+class _Search:
+    """The steps that follow the pilot trials. Creating it runs the first trial of the workload."""
+
+    def __init__(
+        self,
+        inputs: TuneInputs,
+        search_log: SearchLog,
+        policy: Policy,
+        placer: GpuPlacer,
+        workload: Workload,
+        pilot: Trial,
+    ) -> None:
+        self._inputs, self._search_log, self._policy = inputs, search_log, policy
+        self._placer, self._start = placer, pilot.setup
+        self._full_plan = search_plan(inputs, workload, pace_of(pilot), policy.pass_seconds)
+        self._observation_plan = _observation_plan(inputs, policy, workload, pilot)
+        self.observed = observed = self._trial(
+            without_speculation(pilot.setup),
+            self._observation_plan,
+            "Timing the workload's requests",
+        )
+        objective = Objective(workload.weights, inputs.options.goal)
+        situation = situation_of(inputs, observed, observed)
+        self.costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
+        self.forecaster = SpeculationForecaster(
+            inputs, search_log, policy, objective, observed, situation
+        )
+
+    def simulate_speculation(self, offer_draft: DraftOffer) -> None:
+        self.forecaster.simulate()
+        with self._search_log.paused():
+            fetched = offer_draft(self.forecaster.paying_sibling())
+        if fetched:
+            self._inputs = replace(self._inputs, drafts=[*self._inputs.drafts, fetched])
+            situation = self._situation_of(self.observed)
+            self.forecaster = replace(self.forecaster, inputs=self._inputs, situation=situation)
+            self._search_log.skipped.pop("draft", None)
+            self.forecaster.simulate()
+
+    def race(self, hints: SearchHints) -> Race:
+        """Race the changes other than speculation, and return the finished race."""
+        inputs, observed, forecaster = self._inputs, self.observed, self.forecaster
+        speculation_trials = 2 if forecaster.has_candidates(observed) else 0
+        # A setup's curve tells what it would gain from speculation. With several kinds of engine
+        # it is always needed, since speculation can pay on one and not on another.
+        with_curve = forecaster.predicts_gain or len({build.kind for build in inputs.builds}) > 1
+        costs = replace(self.costs, speeds=forecaster.projected_speeds(observed))
+        hints = hints.with_findings_of(observed, inputs)
+        race = Race(
+            candidates=RaceCandidates(inputs, self._search_log, self._policy, hints, costs),
+            plan=_race_plan(self._full_plan, observed, with_curve),
+            placer=self._placer,
+            situation_of=self._situation_of,
+            projected_speeds=forecaster.projected_speeds,
+            reserve_seconds=speculation_trials * plan_seconds(self._full_plan, observed),
+        )
+        race.run(observed, self._observation_plan)
+        return race
+
+    def add_speculation(self, race: Race) -> tuple[list[RankedSetup], Trial]:
+        """Try speculation on the race's winner.
+
+        Return the setups to choose from, best first, and a trial of the winner without speculation.
+        """
+        observed, winner, plan = self.observed, race.leader_trials[0], self._full_plan
+        started_with_it = self._start != observed.setup
+        if not (started_with_it or any(map(self.forecaster.has_candidates, (observed, winner)))):
+            return [RankedSetup(winner.setup, 1.0)], winner
+        # The race's answers were cut short, and speculation must be compared on whole ones.
+        is_users_own, is_new = self._inputs.workload.is_users_own, winner.setup != observed.setup
+        plain_trial = observed
+        reference = reusable_part(plan, observed, self._observation_plan, is_users_own)
+        if is_new or not reference:
+            with_curve = replace(plan, batch_sizes=CURVE_SIZES)
+            timed = self._trial(winner.setup, with_curve, "Timing the fastest setup so far")
+            plain_trial = timed if is_new else observed
+            reference = reusable_part(plan, timed, with_curve, is_users_own)
+        assert reference
+        trials = SpeculationTrials(self.forecaster, plain_trial, reference, plan, self._placer)
+        return trials.choices(self._start), plain_trial
+
+    def _situation_of(self, trial: Trial) -> Situation:
+        return situation_of(self._inputs, trial, self.observed)
+
+    def _trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
+        trial = self._search_log.trial(setup, plan, title)
+        if trial.failure:
+            raise EngineFailure(f"A setup that had loaded failed on the workload. {trial.failure}")
+        return trial
 
 
 def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pilot: Trial) -> Plan:
@@ -252,10 +295,3 @@ def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
         purpose="race",
         batch_sizes=_RACE_BATCH_SIZES if with_curve else (),
     )
-
-
-def _trial_or_raise(search_log: SearchLog, setup: Setup, plan: Plan, title: str) -> Trial:
-    trial = search_log.trial(setup, plan, title)
-    if trial.failure:
-        raise EngineFailure(f"A setup that had loaded failed on the workload. {trial.failure}")
-    return trial

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inferenceos.errors import Unsupported
+from inferenceos.measure.comparison import MIN_CLASS_GAIN
 from inferenceos.measure.effect import had_no_effect
-from inferenceos.measure.experiment import MIN_CLASS_GAIN
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class

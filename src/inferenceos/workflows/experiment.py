@@ -9,7 +9,7 @@ from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.quality import Quality
 from inferenceos.measure.statistics import Interval
 from inferenceos.measure.validity import Spoiled

@@ -46,6 +46,7 @@ class Job:
     settings: Settings
     dialogue: Dialogue
     loader: Loader
+    """The first runner's loader, which may already hold the starting setup."""
     runners: list[TrialRunner] = field(default_factory=list)
     """One runner for each call of `measuring`."""
 
@@ -78,7 +79,7 @@ class Job:
                 dialogue=self.dialogue,
                 start=self.start,
                 gateway=_behind_gateway,
-                loader=self.loader,
+                loader=Loader() if self.runners else self.loader,
             )
             self.runners.append(runner)
             yield runner, run

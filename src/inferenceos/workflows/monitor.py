@@ -17,7 +17,7 @@ from inferenceos.digests import text_digest
 from inferenceos.errors import BadInput, EngineFailure, InferenceOSError
 from inferenceos.machine import describe_machine
 from inferenceos.machine.usage import watching
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.models import open_model
 from inferenceos.record import Record, Report

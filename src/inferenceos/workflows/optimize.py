@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inferenceos.atomic import check_output
 from inferenceos.dialogue import Dialogue
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.record import Report
 from inferenceos.resolve.digests import draft_digest
 from inferenceos.settings import Settings

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from inferenceos import clock
 from inferenceos.dialogue import Dialogue
-from inferenceos.measure.experiment import Comparison
+from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.store.tune_result import Payoff

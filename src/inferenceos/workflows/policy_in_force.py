@@ -1,8 +1,8 @@
 """The `optimization-policy` command: it reports the effort's limits and the fixed rules."""
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.measure.experiment import MIN_CLASS_GAIN
-from inferenceos.measure.quality.gate import MAX_DIVERGENCE
+from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.quality.answers import MAX_DIVERGENCE
 from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
 from inferenceos.models.find import find_model
 from inferenceos.resolve.digests import weights_digest

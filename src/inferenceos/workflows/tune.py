@@ -8,13 +8,13 @@ from functools import partial
 from inferenceos.cards import card_named, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput
-from inferenceos.measure.statistics import Outcome
+from inferenceos.measure.statistics import Interval, Outcome
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.validity import Spoiled
 from inferenceos.prediction.siblings import sibling_of
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
-from inferenceos.store import Run, Saved, StepOutcome, parsed, write_report
+from inferenceos.store import Run, Saved, Step, StepOutcome, parsed, write_report
 from inferenceos.store.tune_result import SearchEffort, TuneResult, Verdict
 from inferenceos.tuning.confirm import Confirmer
 from inferenceos.tuning.gpu_placement import placer_for
@@ -75,6 +75,7 @@ class _Tune:
         self._yes, self._fresh, self._fetch_draft = yes, fresh, fetch_draft
         self._answers: dict[str, bool] = {}
         self._lost_features: dict[str, list[str]] = {}
+        """For each engine that may be used, the features of the user's engine that it lacks."""
         self.policy = policy_for(
             job.inputs.options.effort, "unknown", job.inputs.options.time_limit_seconds
         )
@@ -83,6 +84,7 @@ class _Tune:
         self.verdicts: list[Verdict] = []
         self.saved: Saved | None = None
         self.early_outcome: tuple[Outcome, str] | None = None
+        """The outcome and its reason, if the tune ended without the usual verdict."""
         self.search_seconds = self.estimated_seconds = 0.0
 
     def search_and_confirm(self) -> None:
@@ -210,18 +212,7 @@ class _Tune:
         job, search_log = self.job, self.search_log
         winner = None if self.early_outcome else self._winner
         comparison = winner.comparison if winner else None
-        new_engine = comparison is not None and comparison.before.engine != comparison.after.engine
-        settings_comparison = winner.against_defaults if winner and new_engine else comparison
-        engine_gains = [
-            step.measured
-            for step in search_log.steps
-            if ENGINE in step.changes and step.outcome == StepOutcome.KEPT
-        ]
-        engine_gain = math.prod(filter(None, engine_gains)) if new_engine and engine_gains else None
-        if engine_gain and comparison and settings_comparison:
-            engine_gain = comparison.speedup.estimate / settings_comparison.speedup.estimate
-        elif comparison and comparison.after.changes_from(comparison.before).keys() == {ENGINE}:
-            engine_gain = comparison.speedup.estimate
+        engine_gain, settings_speedup = _split_gain(winner, search_log.steps)
         outcome, reason = self._outcome()
         kept = [comparison] if comparison else []
         has_evidence = bool(kept) or outcome != "inconclusive"
@@ -239,7 +230,7 @@ class _Tune:
             start=job.start,
             setup=winner.setup if winner else self.baseline,
             engine_gain=engine_gain,
-            settings_speedup=settings_comparison.speedup if settings_comparison else None,
+            settings_speedup=settings_speedup,
             bandwidth_share=self.search_result.bandwidth_share if self.search_result else None,
             verdicts=tuple(self.verdicts),
             steps=tuple(search_log.steps),
@@ -256,3 +247,22 @@ class _Tune:
             ran_out_of_time=search_log.ran_out_of_time,
             payoff=stopwatch.payoff(kept if has_evidence else None, [search_log.runner]),
         )
+
+
+def _split_gain(
+    winner: Verdict | None, steps: Sequence[Step]
+) -> tuple[float | None, Interval | None]:
+    """Return the part of the gain that a new engine gave, and the part that the settings gave."""
+    if not (winner and (comparison := winner.comparison)):
+        return None, None
+    changes, total = comparison.after.changes_from(comparison.before), comparison.speedup
+    if ENGINE not in changes:
+        return None, total
+    if winner.against_defaults:  # Those are the new engine's defaults.
+        settings = winner.against_defaults.speedup
+        return total.estimate / settings.estimate, settings
+    if changes.keys() == {ENGINE}:
+        return total.estimate, None
+    # Confirmation did not time the engine alone, so the search's figure is the only one.
+    kept = [step for step in steps if ENGINE in step.changes and step.outcome == StepOutcome.KEPT]
+    return (math.prod(step.measured or 1 for step in kept) if kept else None), None

@@ -10,7 +10,7 @@ from inferenceos.setup import changes_text
 from inferenceos.units import duration_text, size_text
 
 if TYPE_CHECKING:
-    from inferenceos.measure.experiment import Comparison
+    from inferenceos.measure.comparison import Comparison
     from inferenceos.measure.quality import Quality
     from inferenceos.store.tune_result import Payoff, TuneResult, Verdict
     from inferenceos.workflows.baseline import BaselineResult

@@ -13,7 +13,7 @@ from inferenceos.diagnosis.others import ProcessCounter
 from inferenceos.machine import describe_machine, host
 from inferenceos.machine.owned import sweep
 from inferenceos.machine.usage import family
-from inferenceos.measure.quality.gate import MAX_DIVERGENCE
+from inferenceos.measure.quality.answers import MAX_DIVERGENCE
 from inferenceos.measure.quality.probes import (
     ask_without_thinking,
     divergence,

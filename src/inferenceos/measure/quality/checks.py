@@ -1,0 +1,52 @@
+"""The results of the quality gate."""
+
+from typing import Literal
+
+from pydantic import computed_field
+
+from inferenceos.record import Record
+
+NEAR_TIE_REASON = "the answers first differ where two tokens were almost equally likely"
+
+
+class Check(Record):
+    name: str
+    result: Literal["passed", "failed", "not judged"]
+    detail: str = ""
+
+
+class Quality(Record):
+    checks: tuple[Check, ...]
+    divergence: float | None = None
+    positions: int = 0
+    recall_depth: int = 0
+    baseline_broken: bool = False
+    stand_in: str = ""
+    """If the baseline was too slow for most checks, the changes with which it ran them instead."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return not self.summary
+
+    @property
+    def stand_in_note(self) -> str:
+        note = f" To save time, your setup was given {self.stand_in} for all but one check."
+        return note if self.stand_in else ""
+
+    @property
+    def summary(self) -> str:
+        """The failed checks with their details, or an empty string if all passed."""
+        return "; ".join(f"{c.name}: {c.detail}" for c in self.checks if c.result == "failed")
+
+
+def checked(name: str, problem: str | None) -> Check:
+    return Check(name=name, result="failed" if problem else "passed", detail=problem or "")
+
+
+def not_judged(name: str, why: str = "the baseline fails it too") -> Check:
+    return Check(name=name, result="not judged", detail=why)
+
+
+def crashed(error: Exception) -> Quality:
+    return Quality(checks=(checked("survives", str(error)),))

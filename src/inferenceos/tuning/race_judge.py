@@ -1,0 +1,70 @@
+"""Compares a candidate's trials with the leader's, during the race."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.effect import had_no_effect
+from inferenceos.measure.pairing import require_same_requests
+from inferenceos.measure.trial import Trial, cost
+from inferenceos.prediction.cost import ClassSpeeds, Objective, generation_penalty
+from inferenceos.store import StepOutcome
+
+_GENERATION_NOISE = 0.02
+
+
+class Judgement(NamedTuple):
+    gain: float | None
+    outcome: StepOutcome
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class RaceJudge:
+    objective: Objective
+    projected_speeds: Callable[[Trial], ClassSpeeds]
+    start_speeds: ClassSpeeds
+    """The projected speeds of the setup that the race started from."""
+    concurrency: int
+
+    def compare(
+        self, leader: Sequence[Trial], candidate: Sequence[Trial], required_gain: float
+    ) -> Judgement:
+        """Noise can only slow a trial, so each setup is judged by its fastest one."""
+        if failure := next((trial.failure for trial in candidate if trial.failure), None):
+            return Judgement(None, StepOutcome.FAILED, failure)
+        require_same_requests(*leader, *candidate)
+        gain = self._cost(leader) / self._cost(candidate)
+        # This is above 1 if the candidate wins back generation speed that the leader had lost, and
+        # below 1 if it loses more.
+        generation_credit = self.generation_penalty(leader) / self.generation_penalty(candidate)
+        if gain * generation_credit < required_gain:
+            if gain >= required_gain:
+                return Judgement(gain, StepOutcome.SLOWS_A_CLASS, "slows generation")
+            is_slower = gain < MIN_CLASS_GAIN
+            return Judgement(gain, StepOutcome.SLOWER if is_slower else StepOutcome.NO_GAIN)
+        if had_no_effect(leader[0], candidate[0]):
+            return Judgement(gain, StepOutcome.NO_EFFECT)
+        old, new = self._seconds_by_class(leader), self._seconds_by_class(candidate)
+        worst_gain, name = min((old[name] / new[name], name) for name in old)
+        if worst_gain * max(1, generation_credit) < MIN_CLASS_GAIN:
+            return Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
+        return Judgement(gain, StepOutcome.KEPT)
+
+    def generation_penalty(self, trials: Sequence[Trial]) -> float:
+        """Return the factor that counts against a setup that slows generation."""
+        if self.concurrency > 1:  # Concurrent requests are judged only by their total time.
+            return 1.0
+        return min(
+            generation_penalty(self.start_speeds, self.projected_speeds(trial), _GENERATION_NOISE)
+            for trial in trials
+        )
+
+    def _cost(self, trials: Sequence[Trial]) -> float:
+        weights, goal = self.objective.weights, self.objective.goal
+        return min(cost(trial, self.projected_speeds(trial), weights, goal) for trial in trials)
+
+    def _seconds_by_class(self, trials: Sequence[Trial]) -> dict[str, float]:
+        speeds = list(map(self.projected_speeds, trials))
+        return {name: min(each[name].seconds for each in speeds) for name in speeds[0]}

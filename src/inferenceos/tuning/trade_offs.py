@@ -1,0 +1,43 @@
+"""Describes what a setup loses, although it is faster overall."""
+
+from collections.abc import Iterator
+
+from inferenceos.measure.comparison import MIN_CLASS_GAIN, Comparison
+from inferenceos.measure.trial import figures
+from inferenceos.prediction.pass_cost import PassCost, tally_of_counters
+from inferenceos.tuning.search import SearchResult
+
+
+def trade_offs_in(
+    comparison: Comparison, against: str, search_result: SearchResult
+) -> Iterator[str]:
+    """Yield a phrase for each loss. `against` names the setup that was compared with."""
+    for name in comparison.slower_classes:
+        gain = comparison.classes[name]["request_seconds"].gain.estimate
+        yield f"{name} requests take {1 / gain - 1:.0%} longer than with {against}"
+    if loss := comparison.generation_loss:
+        yield f"generation is {loss:.0%} slower than with {against}"
+    # Noise can hide a loss from rejected drafts, so it is also computed from the counters.
+    cost = search_result.pass_cost
+    if not (cost and cost.curve.seconds):
+        return
+    for name in comparison.classes:
+        gain = _gain_from_drafts(comparison, name, cost)
+        if (
+            name not in comparison.slower_classes
+            and gain * search_result.race_gain < MIN_CLASS_GAIN
+        ):
+            yield (
+                f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "
+                "(predicted from the engine's draft counters)"
+            )
+
+
+def _gain_from_drafts(comparison: Comparison, class_name: str, cost: PassCost) -> float:
+    """Predict one class's gain from only the numbers of drafted and accepted tokens."""
+    old = [reply for block in comparison.blocks for reply in block.before.replies[class_name]]
+    new = [reply for block in comparison.blocks for reply in block.after.replies[class_name]]
+    speeds = figures(old, old)
+    before = cost.figures(speeds, tally_of_counters(old, comparison.before))
+    after = cost.figures(speeds, tally_of_counters(new, comparison.after))
+    return before.seconds / after.seconds
