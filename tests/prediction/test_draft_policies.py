@@ -5,7 +5,7 @@ import pytest
 from inferenceos.cards.draft_policy import RequestKind, sizes_in
 from inferenceos.measure.trial import Figures, Transcript
 from inferenceos.prediction.cost import Curve, Objective
-from inferenceos.prediction.draft_policies import PolicyComposer
+from inferenceos.prediction.draft_policies import DraftPolicyComposer
 from inferenceos.prediction.pass_cost import PassCost, rank
 from inferenceos.prediction.speculation import DraftRun, Guess, Simulator
 
@@ -32,13 +32,15 @@ def simulator():
 
 
 def test_a_policy_gains_in_every_kind_where_any_fixed_setting_loses_in_one(simulator):
-    policies = PolicyComposer(simulator, True, ["d"]).best(PLAIN, COST, SPEED)
+    policies = DraftPolicyComposer(simulator, True, ["d"]).best(PLAIN, COST, SPEED)
     best = rank(policies, PLAIN, COST, SPEED)[0]
     sizes = sizes_in(best.speculation.changes["draft_policy"])
     assert [size.length for size in sizes.values()] == [3, 15, 0, 0]
     assert best.worst_request_gain == 1
     fixed = [
-        simulator.replay({"ngram": "simple:3:15", "draft": f"d:{length}:0"}, shares_limit=True)
+        simulator.replay(
+            {"ngram": "simple:3:15", "draft": f"d:{length}:0"}, methods_share_length=True
+        )
         for length in (1, 3, 7, 15)
     ]
     for each in rank(fixed, PLAIN, COST, SPEED):
@@ -46,7 +48,7 @@ def test_a_policy_gains_in_every_kind_where_any_fixed_setting_loses_in_one(simul
 
 
 def test_the_break_even_acceptance_is_what_the_drafts_cost(simulator):
-    (policy,) = PolicyComposer(simulator, False, ["d"]).best(PLAIN, COST, SPEED)
+    (policy,) = DraftPolicyComposer(simulator, False, ["d"]).best(PLAIN, COST, SPEED)
     # Three drafted tokens add 15 ms to a pass and take 12 ms, and each accepted one saves 40 ms.
     chat = sizes_in(policy.changes["draft_policy"])[RequestKind.OPEN]
     assert chat.break_even == pytest.approx((15 + 12) / 40 / 3, abs=0.02)

@@ -1,12 +1,18 @@
 """The speculation search, replayed on real trials of the 135M that benchmarks/recording.py made."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.replay import replay
 
 from inferenceos.cards import all_cards
+from inferenceos.measure.plan import Plan
+from inferenceos.measure.trial import Trial
+from inferenceos.setup import Setup
 from inferenceos.store import StepOutcome
+from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.speculation_trials import SpeculationTrials
 
 RECORDING = Path(__file__).parents[1] / "fixtures/edit-135m.json.gz"
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -67,3 +73,24 @@ def test_a_goal_that_speculation_cannot_help_costs_no_load():
     run = search(goal="latency")
     assert (tried_setups(run), run.result.finalists) == (set(), [])
     assert "cannot help" in run.search_log.skipped["ngram"]
+
+
+def test_the_current_speculation_stays_when_there_is_no_time_to_compare_it():
+    plain = Setup(engine="llama-server", context=4096).changed({"threads": 2})
+    current = plain.changed({"ngram": "simple:3:7"})
+    forecaster = SimpleNamespace(
+        policy=policy_for("balanced", "normal"),
+        forecasts=lambda trial: [],
+        not_simulated=lambda trial: [],
+        search_log=SimpleNamespace(has_time_for=lambda seconds: False),
+        objective=None,
+    )
+
+    class Trials(SpeculationTrials):
+        def _setup_with(self, changes):
+            return plain.changed(changes)
+
+    trial = Trial(setup=plain, purpose="search")
+    choices = Trials(forecaster, trial, trial, Plan("search", {}), None).choices(current)
+    assert choices[0] == (current, 1)
+    assert all(each.gain < 1 for each in choices[1:])

@@ -123,6 +123,15 @@ def test_a_faster_setup_that_fails_the_gate_is_never_kept(standin, home):
     assert "quality gate" in result.reason
 
 
+def test_a_lossy_setup_whose_defaults_do_not_load_still_gets_a_result(standin, home):
+    fits = {"when": "--cache-type-k q8_0", "fault": None}
+    faster = {"when": "--flash-attn on", "token_ms": 0.3, "fault": "late salad"}
+    options = standin({**SLOW, "fault": "no load"}, fits, faster)
+    result = run(options, flags=["-ctk", "q8_0", "-fa", "off"])
+    assert (result.outcome, saved(home)) == ("retained", None)
+    assert result.verdicts[0].outcome == "quality_regression"
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

@@ -9,7 +9,14 @@ from inferenceos.cards._flags import UserFlags, read_flags, read_variables
 from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.cards._situation import Demand, Situation
-from inferenceos.cards._spelling import Arguments, Option, Spelling, Toggle, Variable
+from inferenceos.cards._spelling import (
+    Arguments,
+    Option,
+    Spelling,
+    Toggle,
+    Variable,
+    for_llama_servers,
+)
 
 __all__ = [
     "ALL_LAYERS",
@@ -32,6 +39,7 @@ __all__ = [
     "all_cards",
     "card_named",
     "check_effect",
+    "for_llama_servers",
     "is_placed",
     "launch_for",
     "read_flags",

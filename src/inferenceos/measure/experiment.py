@@ -34,7 +34,7 @@ class Experiment:
     load_seconds: float
     concurrency: int = 1
     is_partial: bool = False
-    """Whether the workload is a small sample, for a baseline that is too slow even to warm up."""
+    """Whether only a sample is timed, with no warm-up, because the baseline is very slow."""
     _first_trials: dict[Setup, Trial] = field(default_factory=dict)
 
     @property

@@ -1,4 +1,4 @@
-"""Starts engines for a runner, and saves a load when consecutive steps need the same one."""
+"""Starts engines for a runner, and avoids a reload when consecutive steps need the same one."""
 
 import contextlib
 from collections.abc import Iterator

@@ -15,8 +15,8 @@ MINIMUM_GAIN = 1.05
 # look, and its value is that test's significance level. From the third block on, the levels add up
 # to a 1% chance of a false "improved". Even counts let each setup run first equally often.
 LOOKS = {2: 0.01, 3: 0.003, 4: 0.003, 6: 0.002, 8: 0.001, 10: 0.001}
-# An early look accepts only a gain this large. Noise on a usable machine never reaches the first,
-# and the order of the setups cannot explain the second.
+# An early look accepts only a large gain. After 2 blocks it takes 8x, which noise never produces.
+# After 3, one setup has run first more often, so it takes 1.3x, which that order cannot explain.
 EARLY_LOOKS = {2: 8.0, 3: 1.3}
 FIRST_FULL_LOOK = 4
 # Stopping early can miss a gain but never report a false one, so it needs less certainty.

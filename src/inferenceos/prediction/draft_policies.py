@@ -30,7 +30,7 @@ class _Methods:
     replays: Mapping[DraftSize, Speculation]
 
 
-class PolicyComposer:
+class DraftPolicyComposer:
     def __init__(self, simulator: Simulator, with_ngram: bool, draft_paths: Iterable[str]) -> None:
         self._simulator = simulator
         ngrams = [Lookup("simple", match, max(_LENGTHS)) for match in _MATCHES if with_ngram]

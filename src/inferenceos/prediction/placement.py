@@ -21,11 +21,13 @@ from inferenceos.units import MIB
 # to rank the candidates, which are then timed.
 _DEVICE_OVER_HOST = 10.0  # The ratio of GPU to host memory bandwidth.
 _PINNED_OVER_PAGED = 3.0  # How much faster pinned host memory is copied to the GPU.
-_PINNED_DECODE_COST = 1.07  # The CPU read pinned weights this much more slowly beside an H100.
+_PINNED_DECODE_COST = 1.02  # The CPU read pinned weights this much more slowly beside an H100.
 # The decode cost of a byte of KV cache on the host, relative to a byte of weights there, from runs
 # on an H100. The first is for a layer on the CPU, and the second for a layer on the GPU.
 _CPU_ATTENTION_COST, _GPU_LAYER_HOST_CACHE_COST = 4.0, 10.0
 _QUANTISED_PREFILL_COST = 1.03
+# On an H100, a quantised KV cache added about this much to each layer's time for one token.
+_QUANTISED_LAYER_SECONDS = 30e-6
 _TYPICAL_LINK_BANDWIDTH = 10e9  # A typical host-to-GPU bandwidth, in bytes a second.
 
 
@@ -107,7 +109,9 @@ class SpeedModel:
         host_cache_share = loaded.size_of("cache", on_host=True) / max(loaded.size_of("cache"), 1)
         caches = [sum(cache_by_layer(self.memory.model, each)) for each in (measured, setup)]
         device_cache = self.memory.device_bytes(setup) - self.memory.layout.on_device(setup).total
-        quantised = [each.get("kv_type") is not None for each in (measured, setup)]
+        # This is 1 if `setup` newly quantises the KV cache, and -1 if it stops doing so.
+        quantises = bool(setup.get("kv_type")) - bool(measured.get("kv_type"))
+        cache_seconds = quantises * _QUANTISED_LAYER_SECONDS * self.memory.model.layer_count
         predicted = {}
         for name, figures in self.speeds.items():
             depth = min(1.0, (figures.prefill_tokens + figures.decode_tokens / 2) / setup.context)
@@ -123,9 +127,9 @@ class SpeedModel:
             compute_seconds = max(
                 figures.first_token_seconds - transfer_seconds, 0.05 * figures.first_token_seconds
             )
-            compute_seconds *= _QUANTISED_PREFILL_COST ** (quantised[1] - quantised[0])
+            compute_seconds *= _QUANTISED_PREFILL_COST**quantises
             predicted[name] = figures._replace(
-                token_seconds=figures.token_seconds * after / before,
+                token_seconds=max(figures.token_seconds * after / before + cache_seconds, 0),
                 first_token_seconds=compute_seconds
                 + self._transfer_seconds(setup, new_host_weights[1])
                 * _micro_batches(figures.prefill_tokens, micro_batch_of(setup)),

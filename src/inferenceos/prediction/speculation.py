@@ -113,17 +113,17 @@ class Simulator:
         self,
         changes: Mapping[str, Value],
         only: Iterable[int] | None = None,
-        shares_limit: bool = False,
+        methods_share_length: bool = False,
     ) -> Speculation:
         """Simulate these settings on the transcripts, or on those whose indices are in `only`.
 
-        `shares_limit` says that the engine drafts as `Capabilities.draft_fields` describes.
+        `methods_share_length` says that the engine drafts as `Capabilities.draft_fields` describes.
         """
         drafting = Drafting.of(changes["draft"]) if "draft" in changes else None
         run = self.drafts[drafting.path] if drafting else None
         found = lookups(changes["ngram"]) if "ngram" in changes else []
         sizes = sizes_in(changes["draft_policy"]) if "draft_policy" in changes else {}
-        default_length = _SHARED_LIMIT if shares_limit else 3
+        default_length = _SHARED_LIMIT if methods_share_length else 3
         fixed = DraftSize(
             (drafting and drafting.length) or default_length,
             (drafting and drafting.confidence) or 0,
@@ -137,7 +137,7 @@ class Simulator:
                 [drafter_for(each, text) for each in found],
                 run.guesses[index] if run else None,
                 sizes.get(transcript.kind, fixed),
-                shares_limit or bool(sizes),
+                methods_share_length or bool(sizes),
             )
             requests.append((transcript.class_name, tally))
         return Speculation(changes, requests, run)
@@ -149,7 +149,7 @@ def _replay(
     drafters: Sequence[Drafter],
     guesses: Sequence[Guess] | None,
     size: DraftSize,
-    shares_limit: bool,
+    methods_share_length: bool,
 ) -> Tally:
     tally = Tally()
     known = text.prompt_length + 1  # Prefill produces the first token.
@@ -159,7 +159,7 @@ def _replay(
         limit = min(room, size.length)
         drafted = accepted = 0
         for drafter in drafters:  # The first method that has a draft is used.
-            if draft := drafter.draft(known)[: limit if shares_limit else room]:
+            if draft := drafter.draft(known)[: limit if methods_share_length else room]:
                 drafted = len(draft)
                 accepted = _leading_true_count(map(eq, draft, text.tokens[known : known + drafted]))
                 drafter.learn(accepted)
@@ -172,7 +172,7 @@ def _replay(
             confident = _leading_true_count(each.confidence >= size.confidence for each in ahead)
             steps = min(confident + 1, len(ahead))
             # Only one kind of engine keeps the unsure token that ended the draft.
-            drafted = steps if shares_limit else confident
+            drafted = steps if methods_share_length else confident
             accepted = _leading_true_count(guess.right for guess in ahead[:drafted])
             tally.draft_steps += steps
             tally.draft_batches.update([behind] if behind else [])
@@ -183,7 +183,7 @@ def _replay(
         tally.drafted += drafted
         tally.accepted += accepted
         known += step
-    if shares_limit:
+    if methods_share_length:
         tally.draft_prefills = int(tally.draft_steps > 0)
     else:  # The draft model processes the prompt, and every batch that the main model verifies.
         tally.draft_prefills, tally.draft_batches = 1, tally.passes

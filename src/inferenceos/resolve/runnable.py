@@ -61,7 +61,7 @@ def runnable_setup(
         if preferred[0] is not builds[0]:
             dialogue.say(f"The setup for {builds[0].name} is not used here: {objection}.")
             return Setup(engine=preferred[0].program, context=setup.context), preferred
-        dialogue.say(f"{builds[0].name} takes only the weights of {model.label}: {objection}.")
+        dialogue.say(f"{builds[0].name} loads {model.label} without its Modelfile: {objection}.")
     if saved and builds[0].digest != saved.engine_digest:
         dialogue.say(
             f"The engine has changed since the tune: it is now {builds[0].name}, rebuilt or "
@@ -75,7 +75,8 @@ def runnable_setup(
         setup = setup.changed({"draft": None})
         setup = setup if setup.get("ngram") else setup.changed({"draft_policy": None})
     setup, lacking = supported_part(setup, builds[0])
-    if "draft_policy" in lacking:  # These were measured only at the sizes that the policy chose.
+    if "draft_policy" in lacking:
+        # Speculation was timed only at the draft lengths that it sets, so that is dropped too.
         setup = setup.changed({"ngram": None, "draft": None})
     for card_id, reason in lacking.items():
         dialogue.say(f"Leaving out {card_id}: {reason}.")

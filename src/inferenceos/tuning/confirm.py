@@ -64,8 +64,8 @@ class Confirmer:
 
     @cached_property
     def quality_check(self) -> QualityCheck:
-        repaired = self.search_result.repaired or self.baseline_pilot
-        return QualityCheck(self.runner, self.inputs.identity, self.baseline_pilot, repaired)
+        fixed = self.search_result.pilot_after_fixes or self.baseline_pilot
+        return QualityCheck(self.runner, self.inputs.identity, self.baseline_pilot, fixed)
 
     def _defaults_differ(self, setup: Setup) -> bool:
         """Return whether the engine's defaults differ from both the setup and the baseline.
@@ -81,11 +81,12 @@ class Confirmer:
             f"{duration_text(self.seconds(setup))}."
         )
         experiment = self.planner.against_baseline(setup)
-        verdict = self._check_safety(setup, experiment)
-        if verdict.outcome != "improved":
-            return verdict
+        verdict = Verdict(setup=setup, outcome="improved", reason="")
         try:
-            return self._check_speed(verdict, experiment)
+            verdict = self._check_safety(setup, experiment)
+            return (
+                self._check_speed(verdict, experiment) if verdict.outcome == "improved" else verdict
+            )
         except EngineFailure as error:
             return _with_outcome(verdict, "inconclusive", str(error))
 
@@ -223,7 +224,7 @@ class Confirmer:
         dialogue.show(verdict)
         if dialogue.ask(f"It is faster overall, but {losses}. Accept that trade-off?"):
             return verdict
-        return _with_outcome(verdict, "retained", f"vetoed: {losses}")
+        return _with_outcome(verdict, "retained", f"its trade-off was not accepted ({losses})")
 
     def _setups_to_try_after(self, rejected: Verdict, waiting: list[Setup]) -> list[Setup]:
         """Return the new queue. If the fault can be fixed, the fixed setup comes first."""
@@ -240,7 +241,9 @@ class Confirmer:
             return [self.placer.fitted(self._without_riskiest_change(setup)), *waiting]
         if ineffective := _ineffective_cards(rejected):
             return [setup.changed({key: baseline.get(key) for key in ineffective}), *waiting]
-        if rejected.against_defaults:  # It beat the baseline, so the defaults may do so too.
+        if rejected.against_defaults:
+            # It beat the baseline, but then lost to the defaults or under sustained load. The
+            # defaults themselves may still beat the baseline.
             return [self.inputs.defaults_of(setup)]
         if rejected.comparison and not _only_slows_a_class(rejected.comparison):
             # It showed no gain. Testing more finalists would raise the chance of a false positive.

@@ -32,22 +32,28 @@ class ExperimentPlanner:
         return self._experiment(sized_workload(self.inputs, slower, self.pass_seconds), other)
 
     def against_baseline(self, setup: Setup) -> Experiment:
-        """A baseline that crawls in prefill and decode loses in every class, so one is enough."""
+        """Plan the experiment between this finalist and the baseline.
+
+        A baseline that is ten times as slow in both prefill and decode loses in every class. If its
+        requests also take long, only the quickest class is timed, with no warm-up.
+        """
         slow, fast = pace_of(self.baseline_pilot), self.search_result.pace
         whole = self.against(slow)
         slowdown = min(fast.reading / slow.reading, fast.generating / slow.generating)
         takes_long = whole.workload.pass_seconds(slow) > self.pass_seconds
-        if not (takes_long and slowdown > _CRAWLING_SLOWDOWN and self._has_the_repairs(setup)):
+        if not (takes_long and slowdown > _CRAWLING_SLOWDOWN and self._includes_the_fixes(setup)):
             return whole
         shortest = sized_workload(self.inputs, slow, 0)
         quickest = min(shortest.classes, key=lambda each: slow.seconds(*each.token_counts()))
         return self._experiment(replace(shortest, classes=(quickest,)), slow, is_partial=True)
 
-    def _has_the_repairs(self, setup: Setup) -> bool:
+    def _includes_the_fixes(self, setup: Setup) -> bool:
         """Return whether the setup fixes the baseline's large faults. The user may decline that."""
         before = self.baseline_pilot.setup
-        repairs = (self.search_result.repaired or self.baseline_pilot).setup.changes_from(before)
-        return bool(repairs) and repairs.items() <= setup.changes_from(before).items()
+        fixes = (self.search_result.pilot_after_fixes or self.baseline_pilot).setup.changes_from(
+            before
+        )
+        return bool(fixes) and fixes.items() <= setup.changes_from(before).items()
 
     def _experiment(self, workload: Workload, other: Pace, is_partial: bool = False) -> Experiment:
         pilot, options = self.baseline_pilot, self.inputs.options

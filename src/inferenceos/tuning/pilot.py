@@ -135,7 +135,8 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
         elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
             outcome = StepOutcome.KEPT
         elif setup == best.setup.defaults() and not inputs.start.settings and gain < _LIKELY_GAIN:
-            # Only an engine's own first settings were left out, and those usually pay.
+            # The user set nothing, so this only removes the settings that came with a change of
+            # engine (`Card.first_value_on`). They usually help, so a small lead is ignored.
             outcome = StepOutcome.NO_GAIN if gain > MIN_CLASS_GAIN else StepOutcome.SLOWER
         elif 1 / _clear_difference(best) < gain < LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE

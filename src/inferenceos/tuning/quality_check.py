@@ -1,8 +1,10 @@
 """Chooses the setup that a finalist's answers are compared with, and runs the quality gate."""
 
+import contextlib
 from dataclasses import replace
 
 from inferenceos.cards import Risk, card_named
+from inferenceos.errors import EngineFailure
 from inferenceos.measure.quality import Gate, Quality
 from inferenceos.measure.quality.exercises import EXERCISES
 from inferenceos.measure.runner import TrialRunner
@@ -24,12 +26,10 @@ class QualityCheck:
     finalist must also match.
     """
 
-    def __init__(
-        self, runner: TrialRunner, identity: str, baseline: Trial, repaired: Trial
-    ) -> None:
-        """`baseline` and `repaired` are the pilot trials before and after fixing large faults."""
+    def __init__(self, runner: TrialRunner, identity: str, baseline: Trial, fixed: Trial) -> None:
+        """`baseline` and `fixed` are the pilot trials before and after fixing large faults."""
         self._gate = Gate(runner, baseline.setup, pace_of(baseline), identity)
-        self._stand_in_gate = Gate(runner, repaired.setup, pace_of(repaired), identity)
+        self._stand_in_gate = Gate(runner, fixed.setup, pace_of(fixed), identity)
 
     def seconds(self, setup: Setup, pace: Pace) -> float:
         if self._uses_stand_in(setup):
@@ -50,8 +50,10 @@ class QualityCheck:
         if not quality.passed and _is_lossy(baseline := self._gate.baseline):
             # Removing a lossy setting also changes the answers, but for the better. So the setup
             # may pass by matching the engine's defaults instead.
-            against_defaults = replace(self._gate, baseline=baseline.defaults()).judge(setup)
-            return against_defaults if against_defaults.passed else quality
+            with contextlib.suppress(EngineFailure):  # The defaults may not fit in memory.
+                second = replace(self._gate, baseline=baseline.defaults()).judge(setup)
+                if second.passed:
+                    return second.model_copy(update={"against_defaults": True})
         return quality
 
     def _judge_with_stand_in(self, setup: Setup) -> Quality | None:

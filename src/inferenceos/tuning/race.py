@@ -27,7 +27,8 @@ from inferenceos.tuning.race_candidates import (
 from inferenceos.tuning.race_judge import Judgement, RaceJudge
 
 _TIE_WITH_DEFAULTS = 1 / MIN_GAIN  # A setup that wins ties may even be this much slower.
-_CLEAR_PENALTY = 1.1  # At this penalty, generation is about 4% slower than before the race.
+# `generation_penalty` rises steeply, and reaches this when decode is 4% slower than at the start.
+_CLEAR_PENALTY = 1.1
 _RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times the measured.
 _COST_MODEL_MARGIN = 1.1  # The cost model may underestimate a placement by this factor.
 # A trial of the race's short answers takes about this share of a trial of full-length ones.
@@ -59,7 +60,7 @@ class Race:
             self.candidates.search_log,
             self.candidates.costs.objective,
         )
-        # A change must measure about half of the predicted gain that makes one worth trying.
+        # If a change is tried at a predicted gain of 8%, it is kept at a measured gain of 4%.
         self._required_gain = max(MIN_GAIN, self._policy.worthwhile_gain**0.5)
 
     @property
@@ -78,7 +79,7 @@ class Race:
         self._search_log.skip_all(passed_over)
         has_candidates = placements or self.candidates.most_promising(self._situation)
         if not (has_candidates and self._has_time_for(2, first.seconds * _RACE_TRIAL_SHARE)):
-            self._search_log.ran_out_of_time = bool(placements)
+            self._search_log.ran_out_of_time |= bool(placements)
             self.candidates.log_what_was_not_tried(self._situation)
             return self.leader
         self.leader_trials = [self._time_baseline(first, first_plan)]

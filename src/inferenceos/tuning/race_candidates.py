@@ -104,8 +104,8 @@ class RaceCandidates:
         return untried, passed_over
 
     def _settled_changes(self, leader: Setup) -> set[str]:
-        # The pilot trials have no prediction. Of their changes, only one that was too close to call
-        # is tried again.
+        # Steps with no prediction (pilot trials, changes of engine and whole setups) are not
+        # repeated, unless they were too close to call.
         settled = {
             changes_text(step.changes)
             for step in self.search_log.steps

@@ -61,9 +61,8 @@ class SearchResult:
     """The model of what it costs to verify draft tokens."""
     bandwidth_share: float | None = None
     """The share of the host's memory bandwidth that decode uses."""
-    race_gain: float = 1.0
-    """The gain from all changes other than speculation."""
-    repaired: Trial | None = None
+    gain_without_speculation: float = 1.0
+    pilot_after_fixes: Trial | None = None
     """The pilot trial after the large faults were fixed."""
     load_seconds: float | None = None
     """The time of a load once the weights were in the page cache."""
@@ -118,7 +117,9 @@ def search(
     workload = sized_workload(inputs, pace, policy.pass_seconds)
     if not search_log.has_time_for(pilot.seconds + workload.pass_seconds(pace)):
         search_log.ran_out_of_time = True
-        return SearchResult([pilot.setup] if pilot is not baseline else [], pace, repaired=pilot)
+        return SearchResult(
+            [pilot.setup] if pilot is not baseline else [], pace, pilot_after_fixes=pilot
+        )
     steps = _Search(inputs, search_log, policy, placer, workload, pilot)
     steps.simulate_speculation(offer_draft)
     race = steps.race(hints)
@@ -132,8 +133,8 @@ def search(
         pace=pace_of(plain_trial),
         pass_cost=pass_cost(curve_trial, steps.forecaster.situation),
         bandwidth_share=steps.costs.bandwidth_share,
-        race_gain=gain,
-        repaired=pilot,
+        gain_without_speculation=gain,
+        pilot_after_fixes=pilot,
         load_seconds=steps.observed.load_seconds,
     )
 

@@ -14,7 +14,7 @@ from inferenceos.measure.statistics import MINIMUM_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
-from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, PolicyComposer
+from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, DraftPolicyComposer
 from inferenceos.prediction.pass_cost import Forecast, PassCost, rank
 from inferenceos.prediction.siblings import PayingSibling, assumed_draft_run, sibling_of
 from inferenceos.prediction.speculation import DraftRun, Guess, Simulator, Speculation
@@ -26,7 +26,9 @@ from inferenceos.tuning.search_log import SearchLog
 
 # A setting is dropped if any class's predicted gain is below this, as confirmation would veto it.
 _MIN_PREDICTED_CLASS_GAIN = 0.98
-_CARDS_OPTIMISM = 1.03
+# `Policy.worthwhile_gain` is set for the cards' best-case estimates. A simulated gain is realistic,
+# so its threshold is lower by this factor, though not below the gain that confirmation needs.
+_SIMULATION_DISCOUNT = 1.03
 _NGRAM_SETTINGS_TO_PAIR = 10
 _DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many top tokens.
 # A draft model is offered only if it is predicted to add this gain in some class.
@@ -45,7 +47,7 @@ class _Options:
     """The speculation settings that one engine build offers."""
 
     replays: list[Speculation] = field(default_factory=list)
-    composer: PolicyComposer | None = None
+    draft_policy_composer: DraftPolicyComposer | None = None
     not_simulated: list[Mapping[str, Value]] = field(default_factory=list)
     """Settings that only a trial can judge, such as heads that read the model's hidden state."""
 
@@ -90,9 +92,8 @@ class SpeculationForecaster:
             "Simulating speculation", self.search_log.seconds_left
         )
         best = self._admissible(self.observed)
-        # A card predicts its best case, but a replay is realistic, so a smaller gain is enough.
         worthwhile = self.policy.worthwhile_gain
-        enough = min(worthwhile, max(MINIMUM_GAIN, worthwhile / _CARDS_OPTIMISM))
+        enough = min(worthwhile, max(MINIMUM_GAIN, worthwhile / _SIMULATION_DISCOUNT))
         self.predicts_gain = bool(best) and best[0].gain >= enough
         for card_id in card_ids:
             best_gain = max(
@@ -120,12 +121,16 @@ class SpeculationForecaster:
             elif card.id != "draft" or Drafting.of(offer.value).length is None:
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
-        shares_limit = situation.build.capabilities.draft_fields is not None
-        if shares_limit and "draft_policy" not in skipped:
+        methods_share_length = situation.build.capabilities.draft_fields is not None
+        if methods_share_length and "draft_policy" not in skipped:
             paths = dict.fromkeys(Drafting.of(each["draft"]).path for each in drafts)
-            options.composer = PolicyComposer(self._simulator, len(replayable) > len(drafts), paths)
+            options.draft_policy_composer = DraftPolicyComposer(
+                self._simulator, len(replayable) > len(drafts), paths
+            )
             return options
-        options.replays = [self._simulator.replay(each, None, shares_limit) for each in replayable]
+        options.replays = [
+            self._simulator.replay(each, None, methods_share_length) for each in replayable
+        ]
         if combines_methods(situation.build):
             options.replays += self._replay_with_ngrams(drafts, options.replays)
         return options
@@ -201,9 +206,9 @@ class SpeculationForecaster:
         )
         drafts = [{"draft": str(Drafting(sibling.name, length, 0))} for length in (1, 2, 3, 7)]
         options = self._options_of(self.observed)
-        if options.composer:
-            replays = self._policies(
-                PolicyComposer(self._simulator, True, [sibling.name]), self.observed
+        if options.draft_policy_composer:
+            replays = self._best_draft_policies(
+                DraftPolicyComposer(self._simulator, True, [sibling.name]), self.observed
             )
         else:
             replays = list(map(self._simulator.replay, drafts))
@@ -217,7 +222,9 @@ class SpeculationForecaster:
         speeds = figures_by_class(trial, self.observed)
         return rank(replays, speeds, pass_cost(trial, self.situation), self.objective)
 
-    def _policies(self, composer: PolicyComposer, trial: Trial) -> list[Speculation]:
+    def _best_draft_policies(
+        self, composer: DraftPolicyComposer, trial: Trial
+    ) -> list[Speculation]:
         speeds = figures_by_class(trial, self.observed)
         return composer.best(speeds, pass_cost(trial, self.situation), self.objective)
 
@@ -226,7 +233,11 @@ class SpeculationForecaster:
         if not trial.batch_seconds:
             return []
         options = self._options_of(trial)
-        replays = self._policies(options.composer, trial) if options.composer else options.replays
+        replays = (
+            self._best_draft_policies(options.draft_policy_composer, trial)
+            if options.draft_policy_composer
+            else options.replays
+        )
         return [
             each
             for each in self._ranked(replays, trial)
@@ -252,8 +263,10 @@ class SpeculationForecaster:
         for index, transcript in enumerate(self.observed.transcripts):
             remaining[transcript.class_name] -= 1
             indices += [index] if remaining[transcript.class_name] >= 0 else []
-        shares_limit = self.inputs.build_of(plain_trial.setup).capabilities.draft_fields is not None
-        replay = self._simulator.replay(changes, indices, shares_limit)
+        methods_share_length = (
+            self.inputs.build_of(plain_trial.setup).capabilities.draft_fields is not None
+        )
+        replay = self._simulator.replay(changes, indices, methods_share_length)
         return self._ranked([replay], plain_trial)[0]
 
 

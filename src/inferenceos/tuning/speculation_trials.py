@@ -57,8 +57,8 @@ class SpeculationTrials:
         gains: dict[Setup, float] = {}
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
-            # A shortfall usually hits all forecasts alike. So a later setting is tried only if the
-            # earlier ones gave less than half of its predicted gain.
+            # If one forecast was too optimistic, the others usually are too. So a later setting is
+            # tried only if the earlier ones gave less than half of its predicted gain.
             if policy.tries_everything or forecast.gain**0.5 > max(gains.values(), default=0):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
@@ -71,10 +71,12 @@ class SpeculationTrials:
             if without_speculation(current).get(key) is None
         }
         with_current = self._setup_with(current_speculation) or plain_setup
-        if with_current not in gains:
-            gains[with_current] = (
-                1.0 if with_current == plain_setup else self._measure_gain(with_current)
-            )
+        if with_current == plain_setup:
+            gains[with_current] = 1.0
+        elif with_current not in gains and self._has_time_for_a_trial():
+            gains[with_current] = self._measure_gain(with_current)
+        elif with_current not in gains:  # With no time to compare them, the current settings stay.
+            gains[with_current] = max([_CLEAR_LEAD, *gains.values()])
         # The current speculation settings win a tie.
         best_setup = max(
             gains, key=lambda setup: gains[setup] * (_CLEAR_LEAD if setup == with_current else 1)
@@ -109,11 +111,14 @@ class SpeculationTrials:
             if setup := self._setup_with(forecast.speculation.changes):
                 yield setup, forecast
 
+    def _has_time_for_a_trial(self) -> bool:
+        return self.forecaster.search_log.has_time_for(plan_seconds(self.plan, self.reference))
+
     def _measure_gain(self, setup: Setup, forecast: Forecast | None = None) -> float:
         """Return the setup's expected gain over no speculation, or 0 if it must not be used."""
         search_log, objective = self.forecaster.search_log, self.forecaster.objective
         reference = self.reference
-        if not search_log.has_time_for(plan_seconds(self.plan, reference)):
+        if not self._has_time_for_a_trial():
             return forecast.gain if forecast else 0.0  # Confirmation will measure it.
         changes = setup.changes_from(reference.setup)
         limits = dict.fromkeys(reference.replies, 3 * reference.seconds)

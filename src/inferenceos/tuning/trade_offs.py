@@ -22,11 +22,8 @@ def trade_offs_in(
     if not (cost and cost.curve.seconds):
         return
     for name in comparison.classes:
-        gain = _gain_from_drafts(comparison, name, cost)
-        if (
-            name not in comparison.slower_classes
-            and gain * search_result.race_gain < MIN_CLASS_GAIN
-        ):
+        gain = _gain_from_drafts(comparison, name, cost) * search_result.gain_without_speculation
+        if gain < MIN_CLASS_GAIN and name not in comparison.slower_classes:
             yield (
                 f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "
                 "(predicted from the engine's draft counters)"

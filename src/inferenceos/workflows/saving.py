@@ -39,7 +39,7 @@ def finish_run(
 
 
 def saved_from(winner: Verdict, job: Job, run: Run) -> Saved:
-    """Build the record to save for the winner, and store its pilot time as its baseline."""
+    """Build the record to save for the winner, and make its pilot time its stored baseline."""
     assert winner.comparison
     run.remember(baseline_key(job, winner.setup), str(winner.pilot_seconds))
     return Saved(

@@ -74,8 +74,9 @@ class _Tune:
         self.job, self.run, self.search_log = job, run, search_log
         self._yes, self._fresh, self._fetch_draft = yes, fresh, fetch_draft
         self._answers: dict[str, bool] = {}
+        self._usable_builds = job.inputs.builds
         self._lost_features: dict[str, list[str]] = {}
-        """For each engine that may be used, the features of the user's engine that it lacks."""
+        """For each other engine, the features of the user's engine that it lacks."""
         self.policy = policy_for(
             job.inputs.options.effort, "unknown", job.inputs.options.time_limit_seconds
         )
@@ -89,20 +90,23 @@ class _Tune:
 
     def search_and_confirm(self) -> None:
         job, search_log = self.job, self.search_log
-        baseline = first_that_loads(job.inputs, search_log)
-        self.baseline = baseline.setup
-        state = state_of(job, self.run, baseline)
-        self.policy = policy_from_pilot(job.inputs, baseline, state)
+        baseline_pilot = first_that_loads(job.inputs, search_log)
+        self.baseline = baseline_pilot.setup
+        state = state_of(job, self.run, baseline_pilot)
+        self.policy = policy_from_pilot(job.inputs, baseline_pilot, state)
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
             search_log.note(f"This setup is slower than its stored baseline ({state}).")
-        inputs, self._lost_features = with_acceptable_engines(job.inputs, search_log, baseline)
+        inputs, self._lost_features = with_acceptable_engines(
+            job.inputs, search_log, baseline_pilot
+        )
+        self._usable_builds = inputs.builds
         placer = placer_for(inputs, search_log.runner)
-        self.search_result = self._reuse_earlier_tune(baseline) or search(
+        self.search_result = self._reuse_earlier_tune(baseline_pilot) or search(
             inputs,
             search_log,
             self.policy,
-            baseline,
+            baseline_pilot,
             placer,
             hints_for(replace(job, inputs=inputs)),
             partial(fetched_draft, job, search_log.note, self._fetch_draft),
@@ -110,7 +114,7 @@ class _Tune:
         self.search_seconds = search_log.elapsed
         finalists = self.search_result.finalists
         confirmer = Confirmer(
-            inputs, search_log.runner, self.policy, baseline, self.search_result, placer
+            inputs, search_log.runner, self.policy, baseline_pilot, self.search_result, placer
         )
         self.estimated_seconds += confirmer.seconds(finalists[0]) if finalists else 0
         self.verdicts = confirmer.best_of(finalists)
@@ -142,7 +146,7 @@ class _Tune:
         if self.baseline != self.job.start and self._accepted_part(self.baseline) == self.baseline:
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
-    def _reuse_earlier_tune(self, baseline: Trial) -> SearchResult | None:
+    def _reuse_earlier_tune(self, baseline_pilot: Trial) -> SearchResult | None:
         """Return the last tune's result if no input has changed, or None if a search is needed.
 
         After an interrupted tune, the search runs again but reuses the finished trials.
@@ -156,28 +160,30 @@ class _Tune:
             )
             return None
         if self._fetch_draft and not self.job.inputs.drafts and sibling_of(self.job.inputs.model):
-            return None  # The last tune may have lacked the consent.
+            return None  # The last tune may have run without --fetch-draft.
         stored = self.run.earlier_result()
         last = parsed(TuneResult, stored) if stored else None
-        if last is None or last.outcome == "inconclusive" or baseline.setup != self.job.start:
+        if last is None or last.outcome == "inconclusive" or baseline_pilot.setup != self.job.start:
             return None
-        if last.setup == baseline.setup:
+        if last.setup == baseline_pilot.setup:
             self.early_outcome = (
                 "retained",
                 "nothing has changed since the last tune; --fresh searches again",
             )
-            return SearchResult([], pace_of(baseline))
-        if last.start != baseline.setup or last.saved or self._is_passed_over(last.setup.engine):
+            return SearchResult([], pace_of(baseline_pilot))
+        if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
         )
-        self.search_log.steps += last.steps
         pilot = self.search_log.trial(last.setup, PILOT, "Loading the last tune's winner")
-        return None if pilot.failure else SearchResult([last.setup], pace_of(pilot))
+        if pilot.failure:
+            return None
+        self.search_log.steps += last.steps
+        return SearchResult([last.setup], pace_of(pilot))
 
-    def _is_passed_over(self, engine: str) -> bool:
-        return engine != self.baseline.engine and engine not in self._lost_features
+    def _is_excluded(self, engine: str) -> bool:
+        return all(build.program != engine for build in self._usable_builds)
 
     @property
     def _winner(self) -> Verdict | None:

@@ -50,8 +50,9 @@ def _quality(result: Quality) -> View:
         yield plain(f"Quality: failed. {result.summary}", "red")
         return
     passed = sum(check.result == "passed" for check in result.checks)
+    reference = "the engine's defaults" if result.against_defaults else "your current setup"
     yield plain(
-        f"Quality: passed {passed} checks against your current setup, with prompts up to "
+        f"Quality: passed {passed} checks against {reference}, with prompts up to "
         f"{result.recall_depth:,} tokens (divergence {result.divergence or 0:.4f})."
         f"{result.stand_in_note}"
     )
@@ -111,10 +112,8 @@ def tune(result: TuneResult) -> View:
         yield plain(f"{reason[0].upper()}{reason[1:]}.{kept} ({spent})", "bold")
         return
     if result.engine_gain:
-        settings = times(result.settings_speedup) if result.settings_speedup else "none changed"
-        yield plain(
-            f"From the engine build: {factor(result.engine_gain)}. From settings: {settings}."
-        )
+        settings = f" From settings: {times(gain)}." if (gain := result.settings_speedup) else ""
+        yield plain(f"From the engine build: {factor(result.engine_gain)}.{settings}")
     yield plain(
         f"{result.speedup.estimate:.2f} times better on {result.goal}; at least "
         f"{result.speedup.low:.2f}, with 99% confidence. ({spent})",

@@ -23,8 +23,8 @@ from inferenceos.measure.quality.probes import (
 from inferenceos.measure.quality.text import contains, flaw, likeness
 from inferenceos.record import Record
 
-# This is near the geometric middle of the gap between harmless and harmful changes. See
-# docs/quality.md.
+# The limit on the mean KL divergence for each token. It is near the geometric middle of the gap
+# between harmless and harmful changes. See docs/quality.md.
 MAX_DIVERGENCE = 0.007
 # The baseline's sampled answer is scored for likeness to its greedy answer. The candidate's answer
 # must reach this share of that score.
@@ -80,12 +80,13 @@ def compare_answers(
     # The limit applies to each group separately, so that harm in one is not averaged away.
     groups = (passages, list(known.keys() - {"recall"}), ["recall"])
     values = [[value for name in group for value in answers[name].divergences] for group in groups]
-    worst = max(
-        (fmean(each) / (1 if len(each) > _FEW_POSITIONS else 3) for each in values if each),
-        default=None,
+    worst, limit = max(
+        ((fmean(each), _divergence_limit(len(each))) for each in values if each),
+        key=lambda pair: pair[0] / pair[1],
+        default=(None, MAX_DIVERGENCE),
     )
-    too_far = worst is None or worst > MAX_DIVERGENCE
-    detail = "no probabilities" if worst is None else f"{worst:.4f}, limit {MAX_DIVERGENCE}"
+    too_far = worst is None or worst > limit
+    detail = "no probabilities" if worst is None else f"{worst:.4f}, limit {limit:g}"
     checks = [Check(name="divergence", result="failed" if too_far else "passed", detail=detail)]
     if not broken:
         checks += _task_checks(known, baseline_right, traces, answers)
@@ -97,14 +98,21 @@ def compare_answers(
         ]
         sound = not any(flaw(answers[name].text, prose=True) for name in passages)
         if sound and len(candidate_right) > max(len(baseline_right), 1):
-            checks = [not_judged("divergence"), *(checked(name, None) for name in candidate_right)]
+            checks = [
+                not_judged("divergence", "the baseline's answers are broken"),
+                *(checked(name, None) for name in candidate_right),
+            ]
     return Quality(
         checks=tuple(checks),
-        divergence=worst,
+        divergence=worst and worst * MAX_DIVERGENCE / limit,
         positions=sum(map(len, values)),
         recall_depth=len(traces["recall"].prompt),
         baseline_broken=broken,
     )
+
+
+def _divergence_limit(positions: int) -> float:
+    return MAX_DIVERGENCE * (1 if positions > _FEW_POSITIONS else 3)
 
 
 def _task_checks(

@@ -18,11 +18,14 @@ class Check(Record):
 class Quality(Record):
     checks: tuple[Check, ...]
     divergence: float | None = None
+    """The worst group's divergence. A small group has a looser limit, and is scaled to match."""
     positions: int = 0
     recall_depth: int = 0
     baseline_broken: bool = False
     stand_in: str = ""
     """If the baseline was too slow for most checks, the changes with which it ran them instead."""
+    against_defaults: bool = False
+    """Whether the engine's defaults gave the reference answers, as the baseline is lossy."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -31,7 +34,7 @@ class Quality(Record):
 
     @property
     def stand_in_note(self) -> str:
-        note = f" To save time, your setup was given {self.stand_in} for all but one check."
+        note = f" Your setup is slow, so all but one check used a copy of it with {self.stand_in}."
         return note if self.stand_in else ""
 
     @property
@@ -49,4 +52,4 @@ def not_judged(name: str, why: str = "the baseline fails it too") -> Check:
 
 
 def crashed(error: Exception) -> Quality:
-    return Quality(checks=(checked("survives", str(error)),))
+    return Quality(checks=(checked("engine keeps running", str(error)),))

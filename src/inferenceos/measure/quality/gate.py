@@ -30,9 +30,9 @@ from inferenceos.measure.quality.probes import (
     Probe,
     Trace,
     could_have_written,
+    for_teacher_forcing,
     passages,
     probes,
-    reader_for,
     trace,
 )
 from inferenceos.measure.quality.text import contains
@@ -89,8 +89,8 @@ class Gate:
         traces = reference.traces
         try:
             with self.runner.load(candidate) as server:
-                reader = reader_for(server, (self.baseline, candidate), self.runner.builds)
-                answers = {name: answer_to(reader, each) for name, each in traces.items()}
+                forced = for_teacher_forcing(server, (self.baseline, candidate), self.runner.builds)
+                answers = {name: answer_to(forced, each) for name, each in traces.items()}
                 quality = compare_answers(probe_list, traces, answers)
                 problems = {name: _run_exercise(name, server) for name in _exercises_after(quality)}
                 missed = exercises.tool_call(server) if reference.calls_tools else None
@@ -127,8 +127,8 @@ class Gate:
             return None
         try:
             with self.runner.load(candidate) as server:
-                reader = reader_for(server, (self.baseline, candidate), self.runner.builds)
-                values = divergences_from(passage, reader)
+                forced = for_teacher_forcing(server, (self.baseline, candidate), self.runner.builds)
+                values = divergences_from(passage, forced)
         except EngineFailure as error:
             return crashed(error)
         if not values or fmean(values) > MAX_DIVERGENCE:

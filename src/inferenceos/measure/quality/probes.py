@@ -80,10 +80,10 @@ class RetokenizingServer:
         return self._server.tokenize(self.detokenize(tokens))
 
 
-def reader_for(
+def for_teacher_forcing(
     server: Server, setups: Sequence[Setup], builds: Sequence[Build]
 ) -> Server | RetokenizingServer:
-    """Return the server in the form in which it can follow tokens that another setup wrote."""
+    """Wrap the server to tokenize its input again, if only one setup's engine takes token ids."""
     differ = len({build_for(each, builds).capabilities.takes_token_ids for each in setups}) > 1
     return RetokenizingServer(server) if differ else server
 
