@@ -34,13 +34,22 @@ def test_the_search_finds_the_recorded_winner_in_a_few_loads():
     assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", 1.78)
 
 
-def test_the_first_placement_of_an_moe_keeps_more_on_the_gpu_than_the_defaults_do():
-    """The recorded winner kept less there, and generated more slowly than the defaults."""
+def test_the_first_placement_of_an_moe_keeps_as_much_on_the_gpu_as_the_defaults_do():
+    """With less there, or with a quantised KV cache, it generates more slowly than the defaults."""
     run = replay(FIXTURES / "moe-8.json.gz")
     first = next(setup for setup, _ in run.runner.asked if setup.settings)
     by_default = run.runner.recorded[0].loaded.size_of("weights", on_host=False)
-    assert run.placer.memory.layout.on_device(first).total > 1.05 * by_default
-    assert first.get("micro_batch") >= 2048
+    assert run.placer.memory.layout.on_device(first).total == pytest.approx(by_default, rel=0.01)
+    assert (first.get("micro_batch"), first.get("kv_type")) == (2048, None)
+
+
+def test_after_a_huge_gain_small_ones_are_not_tried():
+    def threads_tried(**settings):
+        steps = replay(FIXTURES / "moe-8-q8.json.gz", **settings).search_log.steps
+        assert any(step.outcome == "kept" for step in steps)
+        return any("threads" in step.changes for step in steps)
+
+    assert (threads_tried(), threads_tried(effort="thorough")) == (False, True)
 
 
 def test_the_middle_grounds_of_a_placement_have_a_smaller_ubatch_or_map_the_weights():
@@ -48,7 +57,8 @@ def test_the_middle_grounds_of_a_placement_have_a_smaller_ubatch_or_map_the_weig
     start = run.runner.recorded[0].setup
     (winner,) = (trial.setup for trial in run.runner.recorded if trial.stress)
     smaller, mapped = run.placer.middle_grounds(winner, start)
-    assert (smaller.get("micro_batch"), mapped.changes_from(winner)) == (2048, {"load_mode": None})
+    assert smaller.get("micro_batch") == winner.get("micro_batch") // 2
+    assert mapped.changes_from(winner) == {"load_mode": None}
     assert run.placer.middle_grounds(start, start) == []
 
 

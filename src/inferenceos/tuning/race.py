@@ -214,7 +214,9 @@ class Race:
     def _take_the_lead(self, trials: list[Trial], gain: float) -> None:
         if gain < MIN_CLASS_GAIN:  # The old leader was faster overall, but generated more slowly.
             self.trade_offs[self.leader] = self.gain
-        self.candidates.mark_kept(self.leader, trials[0].setup, self.projected_speeds(trials[0]))
+        self.candidates.mark_kept(
+            self.leader, trials[0].setup, gain, self.projected_speeds(trials[0])
+        )
         self.leader_trials, self.gain = trials, self.gain * gain
 
     def _plan_with_timeouts(self, leader: Trial) -> Plan:

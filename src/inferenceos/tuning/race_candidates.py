@@ -23,6 +23,9 @@ CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
 ALMOST_AS_FAST = 0.99
 _ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.
 _COMBINATION_GAIN = 1.03
+# Once the race has gained this much, a further change must promise twice the usual gain. The user
+# would otherwise wait minutes more for a few percent.
+_HUGE_GAIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class RaceCandidates:
     costs: CostModel
     """The cost model at the leader's speeds."""
     placement_kept: bool = False
+    _leader_gain: float = 1.0
     _leader_changed: bool = False
     _tried: set[str] = field(default_factory=set)
     _near_misses: list[Changes] = field(default_factory=list)
@@ -71,8 +75,8 @@ class RaceCandidates:
         if gain and gain >= ALMOST_AS_FAST:
             self._near_misses.append(changes)
 
-    def mark_kept(self, old: Setup, new: Setup, new_speeds: ClassSpeeds) -> None:
-        self._leader_changed = True
+    def mark_kept(self, old: Setup, new: Setup, gain: float, new_speeds: ClassSpeeds) -> None:
+        self._leader_changed, self._leader_gain = True, self._leader_gain * gain
         self.costs = replace(self.costs, speeds=new_speeds)
         self.mark_tried(old.changes_from(new))  # Going back has just lost.
         # A rejected change gets another try if it depends on a card that has just changed.
@@ -119,13 +123,16 @@ class RaceCandidates:
     def _offered_by_cards(self, situation: Situation) -> tuple[list[Candidate], dict[str, str]]:
         skipped, candidates = self.inputs.options.skipped_cards, []
         changes, passed_over = offered_changes(situation, skipped, ChosenBy.RACE)
+        enough = 1 + (self.policy.worthwhile_gain - 1) * (
+            2 if self._leader_gain >= _HUGE_GAIN else 1
+        )
         for card, offer, setup in changes:
             if self._returns_to_beaten_engine(setup, situation.setup):
                 continue
             predicted = self.costs.gain(card, offer)
             is_placed = card.id in CHOSEN_WITH_PLACEMENT and self.placement_kept
             is_hinted = card.id in self.hints.cards and predicted >= MIN_GAIN
-            is_worthwhile = is_hinted or predicted >= self.policy.worthwhile_gain
+            is_worthwhile = is_hinted or predicted >= enough
             if self.policy.tries_everything or (is_worthwhile and not is_placed):
                 candidates.append(Candidate(setup, offer.why, predicted))
             elif is_placed:
