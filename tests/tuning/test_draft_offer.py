@@ -19,7 +19,7 @@ def offer(model, cache, user, wanted=False, paying=PAYING):
         settings=SimpleNamespace(cache_dir=cache),
         dialogue=user,
     )
-    return draft_offer.fetched_draft(job, user.say, wanted, paying)
+    return draft_offer.offer_draft_model(job, user.say, wanted, paying)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_nothing_is_downloaded_without_consent_or_without_a_predicted_gain(unrea
     assert offer(None, home, user := User()) is None
     assert user.was_told("--fetch-draft")
     assert offer(None, home, user, wanted=True, paying=None) is None
-    assert user.was_told("No draft model is fetched")
+    assert user.was_told("No draft model is downloaded")
     assert unreachable == []
 
 

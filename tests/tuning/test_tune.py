@@ -123,6 +123,14 @@ def test_a_faster_setup_that_fails_the_gate_is_never_kept(standin, home):
     assert "quality gate" in result.reason
 
 
+def test_a_fallback_is_kept_if_the_user_accepts_only_that(standin, home):
+    options = standin(SLOW, NO_FLASH, {"when": "--batch-size 1024", "fault": "no load"})
+    result = run(options, User("batch"), yes=False, flags=["-b", "1024"])
+    assert (result.verdicts[0].outcome, result.saved) == ("improved", False)
+    with open_store(home) as store:
+        assert store.latest_tune().start.settings == ()
+
+
 def test_a_lossy_setup_whose_defaults_do_not_load_still_gets_a_result(standin, home):
     fits = {"when": "--cache-type-k q8_0", "fault": None}
     faster = {"when": "--flash-attn on", "token_ms": 0.3, "fault": "late salad"}

@@ -68,7 +68,7 @@ def compile_engine(recipe: Recipe, source: Path | None, engines: Path, dialogue:
             "Xcode's command line tools, or Visual Studio's build tools."
         )
     machine = describe_machine()
-    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    nvcc = cuda_compiler()
     cuda = recipe.with_cuda and nvcc and any(gpu.runtime == "cuda" for gpu in machine.gpus)
     options = {**_COMMON_OPTIONS, **recipe.options}
     options |= {"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": str(nvcc)} if cuda else {}
@@ -147,3 +147,7 @@ def _run(command: Sequence[str], title: str, dialogue: Dialogue) -> None:
             if child.wait(None):
                 ending = "\n".join(child.output.splitlines()[-20:])
                 raise InferenceOSError(f"{title} failed:\n{ending}")
+
+
+def cuda_compiler() -> str | None:
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")

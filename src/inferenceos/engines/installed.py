@@ -160,7 +160,7 @@ def build_engine(
     return _installed(name, cache)
 
 
-def second_family_may_pay(builds: Sequence[Build], model: Model, machine: Machine) -> bool:
+def ik_may_be_faster(builds: Sequence[Build], model: Model, machine: Machine) -> bool:
     """Return whether ik_llama.cpp is missing, and predicted to be faster for this model."""
     from inferenceos.engines.ik.source import is_predicted_to_pay
 

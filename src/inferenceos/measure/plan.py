@@ -8,7 +8,7 @@ from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
 from inferenceos.measure.workloads.workload import Purpose, Task, Workload
 
-_MAX_TASKS_SENT = 80  # Confirmation runs at most ten blocks of eight rounds.
+_MAX_ROUNDS_SENT = 80  # Confirmation runs at most ten blocks of eight rounds.
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class Plan:
         return replace(self, rounds=rounds, transcribe=False)
 
 
-def longest_turns(workload: Workload) -> dict[str, Chat]:
+def longest_turns(workload: Workload, concurrency: int) -> dict[str, Chat]:
     """Return each class's longest request, so that an overlong one is found before the search."""
     return {
         each.name: max(
             (
                 each.task(purpose, index)[-1]
                 for purpose, count in each.distinct.items()
-                for index in range(min(count, _MAX_TASKS_SENT))
+                for index in range(min(count, _MAX_ROUNDS_SENT * concurrency))
             ),
             key=lambda turn: len(str(turn.messages)),
         )
@@ -89,6 +89,7 @@ def plan_for(
         first = block * count * concurrency
         tasks = [request_class.task(purpose, first + index) for index in range(count * concurrency)]
         if len({repr(task[0].messages) for task in tasks}) < len(tasks):
+            # The search gets only a third of a file's prompts.
             raise BadInput(
                 f"--concurrency {concurrency} needs at least {3 * concurrency} distinct prompts in "
                 f"each class of the workload, and {request_class.name!r} has fewer."

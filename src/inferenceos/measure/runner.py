@@ -48,7 +48,7 @@ class Journal(Protocol):
 
 
 Gateway = Callable[[Server, Setup, Build, Timeouts], contextlib.AbstractContextManager[Endpoint]]
-"""Serves an engine as `start` would. Setups with a draft policy are timed through it."""
+"""Serves an engine as `inferenceos start` would. A draft policy is timed through it."""
 
 
 @dataclass
@@ -184,7 +184,7 @@ class TrialRunner:
             ]
 
     def endpoint(self, server: Server, setup: Setup) -> contextlib.AbstractContextManager[Endpoint]:
-        """Return where to send requests so that they are handled as `start` would handle them."""
+        """Return where to send requests so that they are handled as `inferenceos start` does."""
         if self.gateway and setup.get("draft_policy"):
             return self.gateway(server, setup, build_for(setup, self.builds), self.timeouts)
         return contextlib.nullcontext(server)

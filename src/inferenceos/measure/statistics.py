@@ -15,8 +15,8 @@ MINIMUM_GAIN = 1.05
 # look, and its value is that test's significance level. From the third block on, the levels add up
 # to a 1% chance of a false "improved". Even counts let each setup run first equally often.
 LOOKS = {2: 0.01, 3: 0.003, 4: 0.003, 6: 0.002, 8: 0.001, 10: 0.001}
-# An early look accepts only a large gain. After 2 blocks it takes 8x, which noise never produces.
-# After 3, one setup has run first more often, so it takes 1.3x, which that order cannot explain.
+# An early look needs a large gain: 8x after 2 blocks, which noise never produces, and 1.3x after 3,
+# which is more than a setup could gain from having run first more often.
 EARLY_LOOKS = {2: 8.0, 3: 1.3}
 FIRST_FULL_LOOK = 4
 # Stopping early can miss a gain but never report a false one, so it needs less certainty.
@@ -74,6 +74,7 @@ def decide(
         return "improved", gain
     # At the first full look, any estimated gain is enough to go on. Later it must reach `minimum`.
     gain_to_continue = 1 if len(ratios) == FIRST_FULL_LOOK else minimum
+    # A gain too small to matter is not worth more blocks, even if `minimum` would allow it.
     if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < gain_to_continue:
         return "retained", gain
     if len(ratios) == max(LOOKS):

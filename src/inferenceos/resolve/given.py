@@ -44,8 +44,8 @@ def read_request(
     # The last tune's engine is reused only if no flags are given. Flags are written for the user's
     # usual engine, which may be another one.
     last_engine = last_tune.start.engine if last_tune and not request.flags else None
-    # Ollama alone can run one of its own models. For such a model, llama.cpp is installed only for
-    # a tune, or if the user gives flags.
+    # An Ollama model needs no other engine, so llama.cpp is installed only for a tune, or if the
+    # user gives flags.
     ollama_is_enough = bool(named and named.manifest and not tuning)
     builds = usable_builds(
         request.engines, sources, dialogue, last_engine, bool(arguments), ollama_is_enough

@@ -106,8 +106,8 @@ def _context(
         source = earlier.tune.context_source or "option"
         return Context(earlier.tune.context, "option" if request.context else source)
     if last_tune and not (request.context or request.flags or model.manifest):
-        # No tune exists for this workload. Its prompts were probably recorded at the last tune's
-        # context size, so use that size.
+        # This workload has no tune yet. Use the last tune's context size, since a file from
+        # `start --record` was probably made at that size.
         return Context(
             model.context_for(min(last_tune.context, model.context_limit or 0)), "option"
         )

@@ -82,7 +82,7 @@ def _context_of_flags(
             tokens = server.loaded.context
     except EngineFailure:
         if asked > (given.model.context_limit or asked):
-            raise  # No other context can stand in for one that only these flags allow.
+            raise  # The context needs these flags, so no fallback setup could run it.
         return None  # The first trial reports the failure.
     return min(tokens, asked) if tokens and asked else tokens
 
@@ -107,11 +107,11 @@ def _values_of_variables(given: Given, context: int, timeouts: Timeouts | None) 
     build = given.builds[0]
     values = read_variables(build.users_variables, build)
     # Ollama ignores the KV cache type without flash attention, which it enables for some models.
-    is_quantised = values.get("flash_attention", True)
+    kv_type_applies = values.get("flash_attention", True)
     if "kv_type" in values and "flash_attention" not in values and timeouts:
         launch = Launch(given.model, context, environment=build.users_variables)
-        is_quantised = _load_and_inspect(build, launch, timeouts).cache_types != ("f16", "f16")
-    return {key: value for key, value in values.items() if is_quantised or key != "kv_type"}
+        kv_type_applies = _load_and_inspect(build, launch, timeouts).cache_types != ("f16", "f16")
+    return {key: value for key, value in values.items() if kv_type_applies or key != "kv_type"}
 
 
 def _load_and_inspect(build: Build, launch: Launch, timeouts: Timeouts) -> Loaded:

@@ -95,6 +95,7 @@ class TuneResult(Report):
     skipped: dict[str, str]
     notes: tuple[str, ...]
     accounts: SearchEffort
+    """The time, trials and retries that were spent."""
     ran_out_of_time: bool = False
     """Whether the search ran out of time while a change was still worth trying."""
     payoff: Payoff | None = None

@@ -182,7 +182,7 @@ class Confirmer:
     def _shares_blocks(self, setup: Setup) -> bool:
         """Return whether the defaults are timed in the same blocks as the baseline.
 
-        They are not if the baseline is much slower, since its requests are then too short for them.
+        Requests that are sized for a much slower baseline would be too short to time them.
         """
         slowdown = self.search_result.pace.generating / pace_of(self.baseline_pilot).generating
         return self._defaults_differ(setup) and slowdown < _SIMILAR_SPEED

@@ -48,7 +48,10 @@ class ExperimentPlanner:
         return self._experiment(replace(shortest, classes=(quickest,)), slow, is_partial=True)
 
     def _includes_the_fixes(self, setup: Setup) -> bool:
-        """Return whether the setup fixes the baseline's large faults. The user may decline that."""
+        """Return whether the setup fixes the baseline's large faults.
+
+        It may not, if the user accepted only some of the winner's changes.
+        """
         before = self.baseline_pilot.setup
         fixes = (self.search_result.pilot_after_fixes or self.baseline_pilot).setup.changes_from(
             before

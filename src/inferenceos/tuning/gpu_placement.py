@@ -72,7 +72,7 @@ class GpuPlacer:
         speed_model, gains, penalties = SpeedModel(self.memory, situation, speeds), {}, {}
         for base in self._all_on_gpu_variants(situation, offered):
             usable_bytes = self._usable_bytes(base, situation.free_device_bytes)
-            room_bytes = usable_bytes - self._compute_bytes(base, situation)
+            room_bytes = usable_bytes - self._overhead_bytes(base, situation)
             for card_id in filter(offered.__contains__, _OFFLOAD_CARDS):
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
                     predicted = speed_model.predict(setup)
@@ -159,7 +159,7 @@ class GpuPlacer:
         margin = self.reserve_bytes + growth_bytes(self.memory.model, setup)
         return sum(free - margin for free in free_bytes)
 
-    def _compute_bytes(self, setup: Setup, situation: Situation) -> int:
+    def _overhead_bytes(self, setup: Setup, situation: Situation) -> int:
         """Estimate the GPU memory that the setup needs besides its weights and KV cache.
 
         It starts from the draft and compute buffers of the setup that was measured. Compute buffers
@@ -204,6 +204,7 @@ class GpuPlacer:
             estimate = self._estimated(setup)
             room_bytes = self.memory.device_bytes(setup)
             if estimate:
+                # Add what the estimate leaves spare. Each GPU counts as full as the fullest one.
                 spare = min(free - needed for free, needed in zip(*estimate, strict=True))
                 room_bytes += self._usable_bytes(setup, [spare] * len(estimate.free_bytes))
             room_bytes = room_bytes if max_bytes is None else min(room_bytes, max_bytes)

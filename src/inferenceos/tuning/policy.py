@@ -59,10 +59,10 @@ def policy_for(
 
 
 def after_large_gain(policy: Policy) -> Policy:
-    """Return the policy for going on from an engine's defaults, once those have clearly won.
+    """In a quick tune, double the gain that a change must promise, so that 8% becomes 16%.
 
-    Any further change needs a second confirmation, against the defaults. For a small gain that
-    takes many blocks, so a quick tune leaves it.
+    It applies once the engine's defaults have clearly won. Any further change must then be
+    confirmed against those defaults too, which takes many blocks if its gain is small.
     """
     if policy.effort != "quick":
         return policy

@@ -82,7 +82,7 @@ class Race:
             self._search_log.ran_out_of_time |= bool(placements)
             self.candidates.log_what_was_not_tried(self._situation)
             return self.leader
-        self.leader_trials = [self._time_baseline(first, first_plan)]
+        self.leader_trials = [self._time_first_leader(first, first_plan)]
         start_speeds, concurrency = (
             self.projected_speeds(self.leader_trials[0]),
             self._inputs.options.concurrency,
@@ -95,12 +95,12 @@ class Race:
         self._drop_needless_changes(undo_changes[:-1])
         return self.leader
 
-    def _time_baseline(self, first: Trial, first_plan: Plan) -> Trial:
+    def _time_first_leader(self, first: Trial, first_plan: Plan) -> Trial:
         """Return a trial of the first setup on the race's requests. Part of `first` may do."""
         trial = reusable_part(self.plan, first, first_plan, self._inputs.workload.is_users_own)
         if self.plan.batch_sizes or not trial:
             trial = self._search_log.trial(
-                first.setup, self.plan, "Timing the baseline for the search"
+                first.setup, self.plan, "Timing short answers for the race"
             )
         if trial.failure:
             raise EngineFailure(trial.failure)

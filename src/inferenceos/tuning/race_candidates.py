@@ -121,7 +121,7 @@ class RaceCandidates:
         return settled
 
     def _offered_by_cards(self, situation: Situation) -> tuple[list[Candidate], dict[str, str]]:
-        skipped, candidates = self.inputs.options.skipped_cards, []
+        skipped, candidates, small_gains = self.inputs.options.skipped_cards, [], dict[str, float]()
         changes, passed_over = offered_changes(situation, skipped, ChosenBy.RACE)
         enough = 1 + (self.policy.worthwhile_gain - 1) * (
             2 if self._leader_gain >= _HUGE_GAIN else 1
@@ -138,8 +138,9 @@ class RaceCandidates:
             elif is_placed:
                 passed_over.setdefault(card.id, "chosen together with the GPU placement")
             else:
-                best_gain = max(predicted - 1, 0)
-                passed_over.setdefault(card.id, f"predicted to gain {best_gain:.0%} at most")
+                small_gains[card.id] = max(predicted - 1, small_gains.get(card.id, 0))
+        for card_id, gain in small_gains.items():
+            passed_over.setdefault(card_id, f"predicted to gain {gain:.0%} at most")
         return candidates, passed_over
 
     def _returns_to_beaten_engine(self, setup: Setup, leader: Setup) -> bool:

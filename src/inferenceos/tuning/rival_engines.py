@@ -64,8 +64,9 @@ def _losses(
     if not (essential := ", ".join(name for name in lost if FEATURES[name].is_essential)):
         return lost
     dialogue, problem = search_log.runner.dialogue, f"lacks what your engine has: {essential}"
-    if dialogue.ask(f"{build.name} may be faster, but {problem}. Accept that trade-off?"):
-        return lost
+    with search_log.paused():
+        if dialogue.ask(f"{build.name} may be faster, but {problem}. Accept that trade-off?"):
+            return lost
     advice = "" if dialogue.can_ask else " Run the tune in a terminal to be asked about it."
     search_log.note(f"{build.name} is passed over, since it {problem}.{advice}")
     return None

@@ -120,27 +120,27 @@ def search(
         return SearchResult(
             [pilot.setup] if pilot is not baseline else [], pace, pilot_after_fixes=pilot
         )
-    steps = _Search(inputs, search_log, policy, placer, workload, pilot)
-    steps.simulate_speculation(offer_draft)
-    race = steps.race(hints)
-    choices, plain_trial = steps.add_speculation(race)
+    stages = _Search(inputs, search_log, policy, placer, workload, pilot)
+    stages.simulate_speculation(offer_draft)
+    race = stages.race(hints)
+    choices, plain_trial = stages.add_speculation(race)
     # The total gain without speculation is the race's, times that of fixing the large faults.
     gain = race.gain * pilot_gain
     finalists = [each.setup for each in choices if gain * each.gain >= _WORTH_CONFIRMING]
-    curve_trial = plain_trial if plain_trial.batch_seconds else steps.observed
+    curve_trial = plain_trial if plain_trial.batch_seconds else stages.observed
     return SearchResult(
         finalists=_trade_off_finalists(race, choices[0], search_log) + finalists,
         pace=pace_of(plain_trial),
-        pass_cost=pass_cost(curve_trial, steps.forecaster.situation),
-        bandwidth_share=steps.costs.bandwidth_share,
+        pass_cost=pass_cost(curve_trial, stages.forecaster.situation),
+        bandwidth_share=stages.costs.bandwidth_share,
         gain_without_speculation=gain,
         pilot_after_fixes=pilot,
-        load_seconds=steps.observed.load_seconds,
+        load_seconds=stages.observed.load_seconds,
     )
 
 
 class _Search:
-    """The steps that follow the pilot trials. Creating it runs the first trial of the workload."""
+    """The stages that follow the pilot trials. Creating it runs the first trial of the workload."""
 
     def __init__(
         self,
@@ -204,8 +204,10 @@ class _Search:
         Return the setups to choose from, best first, and a trial of the winner without speculation.
         """
         observed, winner, plan = self.observed, race.leader_trials[0], self._full_plan
-        started_with_it = self._start != observed.setup
-        if not (started_with_it or any(map(self.forecaster.has_candidates, (observed, winner)))):
+        started_with_speculation = self._start != observed.setup
+        if not (
+            started_with_speculation or any(map(self.forecaster.has_candidates, (observed, winner)))
+        ):
             return [RankedSetup(winner.setup, 1.0)], winner
         # The race's answers were cut short, and speculation must be compared on whole ones.
         is_users_own, is_new = self._inputs.workload.is_users_own, winner.setup != observed.setup
@@ -245,7 +247,7 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
         purpose="observe",
         batch_sizes=sizes,
         transcribe=True,
-        must_fit=longest_turns(workload),
+        must_fit=longest_turns(workload, inputs.options.concurrency),
     )
 
 

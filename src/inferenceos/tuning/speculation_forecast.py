@@ -1,4 +1,4 @@
-"""Predicts the gain of each speculative decoding setting by replaying the baseline's answers."""
+"""Predicts the gain of each speculative decoding setting by replaying the observed answers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -95,7 +95,8 @@ class SpeculationForecaster:
         worthwhile = self.policy.worthwhile_gain
         enough = min(worthwhile, max(MINIMUM_GAIN, worthwhile / _SIMULATION_DISCOUNT))
         self.predicts_gain = bool(best) and best[0].gain >= enough
-        for card_id in card_ids:
+        unsimulated = {key for each in self.not_simulated(self.observed) for key in each}
+        for card_id in card_ids - unsimulated:
             best_gain = max(
                 (each.gain for each in best if card_id in each.speculation.changes), default=1
             )
@@ -119,17 +120,21 @@ class SpeculationForecaster:
             if self._can_replay(changes):
                 replayable.append(changes)
             elif card.id != "draft" or Drafting.of(offer.value).length is None:
+                # A plain draft model, which has a length, is dropped if it could not be replayed.
+                # Any other setting is timed without a forecast.
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
-        methods_share_length = situation.build.capabilities.draft_fields is not None
-        if methods_share_length and "draft_policy" not in skipped:
+        # An engine that sizes drafts for each request has one length limit for all its methods.
+        sizes_each_request = situation.build.capabilities.draft_fields is not None
+        if sizes_each_request and "draft_policy" not in skipped:
             paths = dict.fromkeys(Drafting.of(each["draft"]).path for each in drafts)
             options.draft_policy_composer = DraftPolicyComposer(
                 self._simulator, len(replayable) > len(drafts), paths
             )
             return options
         options.replays = [
-            self._simulator.replay(each, None, methods_share_length) for each in replayable
+            self._simulator.replay(each, methods_share_length=sizes_each_request)
+            for each in replayable
         ]
         if combines_methods(situation.build):
             options.replays += self._replay_with_ngrams(drafts, options.replays)
@@ -160,7 +165,7 @@ class SpeculationForecaster:
             return
         runner = self.search_log.runner
         runner.dialogue.status(
-            f"Measuring how well {draft.name} predicts the baseline's answers",
+            f"Measuring how well {draft.name} predicts the model's answers",
             self.search_log.seconds_left,
         )
         try:

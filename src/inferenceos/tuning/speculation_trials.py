@@ -118,9 +118,13 @@ class SpeculationTrials:
         """Return the setup's expected gain over no speculation, or 0 if it must not be used."""
         search_log, objective = self.forecaster.search_log, self.forecaster.objective
         reference = self.reference
-        if not self._has_time_for_a_trial():
-            return forecast.gain if forecast else 0.0  # Confirmation will measure it.
         changes = setup.changes_from(reference.setup)
+        if not self._has_time_for_a_trial():
+            if forecast:
+                return forecast.gain  # Confirmation will measure it.
+            search_log.ran_out_of_time = True
+            search_log.skip_all(dict.fromkeys(changes, "no time was left"))
+            return 0.0
         limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
         plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
         trial = search_log.trial(self.placer.fitted(setup), plan, f"Trying {changes_text(changes)}")

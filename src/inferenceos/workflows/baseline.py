@@ -50,7 +50,10 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
         workload = sized_workload(job.inputs, pace, policy.pass_seconds)
         plan = search_plan(job.inputs, workload, pace, policy.pass_seconds)
         plan = replace(
-            plan, purpose="observe", batch_sizes=CURVE_SIZES, must_fit=longest_turns(workload)
+            plan,
+            purpose="observe",
+            batch_sizes=CURVE_SIZES,
+            must_fit=longest_turns(workload, job.inputs.options.concurrency),
         )
         dialogue.status("Timing the workload's requests", policy.pass_seconds)
         (trial,) = runner.run_together([pilot.setup], plan)

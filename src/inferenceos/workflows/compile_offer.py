@@ -5,8 +5,8 @@ from inferenceos.engines import Build
 from inferenceos.engines.installed import (
     build_engine,
     distinct,
+    ik_may_be_faster,
     missing_features,
-    second_family_may_pay,
 )
 from inferenceos.errors import InferenceOSError
 from inferenceos.machine import Machine
@@ -28,7 +28,7 @@ def with_compiled_engine(
     elif ik := (
         bool(replaceable)
         and (wanted or not given.request.engines)
-        and second_family_may_pay(builds, given.model, machine)
+        and ik_may_be_faster(builds, given.model, machine)
         and not any(build.devices() for build in replaceable)
     ):
         dialogue.say(
@@ -51,10 +51,13 @@ def with_compiled_engine(
 
 
 def _unused_hardware(builds: list[Build], machine: Machine) -> str | None:
-    """Name the instructions or the GPU that none of these builds uses."""
+    """Name the instructions or the GPU that only a newly compiled build would use."""
     nvidia = [gpu.name for gpu in machine.gpus if gpu.runtime == "cuda"]
     if builds and all(missing_features(build, machine) for build in builds):
         return f"this CPU's {', '.join(missing_features(builds[0], machine)[:5])}"
     if builds and nvidia and not any(build.devices() for build in builds):
-        return f"the {nvidia[0]}"
+        # The compiler's module is slow to import.
+        from inferenceos.engines.compile import cuda_compiler
+
+        return f"the {nvidia[0]}" if cuda_compiler() else None
     return None

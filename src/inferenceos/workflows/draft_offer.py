@@ -11,13 +11,13 @@ from inferenceos.units import size_text
 from inferenceos.workflows.job import Job
 
 
-def fetched_draft(
+def offer_draft_model(
     job: Job, note: Callable[[str], None], wanted: bool, paying: PayingSibling | None
 ) -> Model | None:
-    """A failed download does not end the tune, which goes on without the draft model."""
+    """Ask to download the draft model, and return it. Return None if that is declined or fails."""
     if paying is None:
         if wanted:
-            note("No draft model is fetched, since none that is missing is predicted to pay.")
+            note("No draft model is downloaded, since none is predicted to add enough speed.")
         return None
     sibling, cache, dialogue = paying.sibling, job.settings.cache_dir, job.dialogue
     note(

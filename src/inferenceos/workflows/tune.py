@@ -23,7 +23,7 @@ from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.rival_engines import with_acceptable_engines
 from inferenceos.tuning.search import SearchResult, policy_from_pilot, search
 from inferenceos.tuning.search_log import SearchLog
-from inferenceos.workflows.draft_offer import fetched_draft
+from inferenceos.workflows.draft_offer import offer_draft_model
 from inferenceos.workflows.hints import hints_for
 from inferenceos.workflows.job import Job, open_job
 from inferenceos.workflows.payoff import Stopwatch
@@ -109,7 +109,7 @@ class _Tune:
             baseline_pilot,
             placer,
             hints_for(replace(job, inputs=inputs)),
-            partial(fetched_draft, job, search_log.note, self._fetch_draft),
+            partial(offer_draft_model, job, search_log.note, self._fetch_draft),
         )
         self.search_seconds = search_log.elapsed
         finalists = self.search_result.finalists
@@ -135,6 +135,8 @@ class _Tune:
             if accepted == winner.setup:
                 self.saved = saved_from(winner, self.job, self.run)
                 return
+            if accepted == self.baseline != self.job.start:
+                break
             if accepted == self.job.start or accepted in confirmed:
                 return
             self.job.dialogue.say(
@@ -142,7 +144,8 @@ class _Tune:
             )
             confirmed.add(accepted)
             self.verdicts += confirmer.best_of([accepted])
-        # If the starting setup did not run, offer the fallback that did.
+        # If the starting setup did not run, offer the fallback that did. It is stored as this
+        # tune's starting setup, which `inferenceos start` serves when nothing is saved.
         if self.baseline != self.job.start and self._accepted_part(self.baseline) == self.baseline:
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 

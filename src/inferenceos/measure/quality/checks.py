@@ -18,12 +18,15 @@ class Check(Record):
 class Quality(Record):
     checks: tuple[Check, ...]
     divergence: float | None = None
-    """The worst group's divergence. A small group has a looser limit, and is scaled to match."""
+    """The highest mean KL divergence among the passages, the known answers and the recall test.
+
+    One with few positions has three times the limit, so its divergence counts as a third.
+    """
     positions: int = 0
     recall_depth: int = 0
     baseline_broken: bool = False
     stand_in: str = ""
-    """If the baseline was too slow for most checks, the changes with which it ran them instead."""
+    """The changes that turn a slow baseline into its stand-in, or empty if none was used."""
     against_defaults: bool = False
     """Whether the engine's defaults gave the reference answers, as the baseline is lossy."""
 
