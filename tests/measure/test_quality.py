@@ -37,7 +37,7 @@ def test_the_gate_tells_harm_from_rounding_on_a_real_model(engine, starter):
         ("loop", "sound text"),
         ("short", "length"),
         ("forgets", "recall"),
-        ("crash", "engine keeps running"),
+        ("crash", "engine failure"),
     ],
 )
 def test_a_fault_fails_its_check(standin, fault, check):

@@ -11,7 +11,7 @@ from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.statistics import (
     FIRST_FULL_LOOK,
     LOOKS,
-    MINIMUM_GAIN,
+    MIN_CONFIRMED_GAIN,
     Interval,
     Outcome,
     decide,
@@ -97,7 +97,7 @@ class Criteria:
 
     weights: Mapping[str, float]
     goal: Goal
-    minimum_gain: float = MINIMUM_GAIN
+    minimum_gain: float = MIN_CONFIRMED_GAIN
     concurrency: int = 1
     stops_at_a_slower_class: bool = False
     """Set this if nobody can accept a trade-off, since more blocks would then be wasted."""

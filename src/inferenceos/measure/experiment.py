@@ -11,7 +11,7 @@ from inferenceos.measure.plan import Plan, plan_for
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.statistics import (
     LOOKS,
-    MINIMUM_GAIN,
+    MIN_CONFIRMED_GAIN,
 )
 from inferenceos.measure.trial import Trial
 from inferenceos.measure.workloads.workload import Workload
@@ -58,7 +58,7 @@ class Experiment:
             self._first_trials[setup] = trial
         return None
 
-    def run(self, before: Setup, after: Setup, minimum: float = MINIMUM_GAIN) -> Comparison:
+    def run(self, before: Setup, after: Setup, minimum: float = MIN_CONFIRMED_GAIN) -> Comparison:
         return self.run_against({before: minimum}, after)[before]
 
     def run_against(self, minimums: Mapping[Setup, float], after: Setup) -> dict[Setup, Comparison]:
@@ -111,7 +111,7 @@ class Experiment:
         return replace(plan, warms_up=not self.is_partial)
 
     def _block(self, setups: Sequence[Setup], number: int) -> list[Trial]:
-        """Return one trial of each setup. One may be listed twice, to race it against itself."""
+        """Return one trial of each setup. A setup may be listed twice, for an A/A test."""
         plan = self._plan(number)
         if not number:
             # These are loaded one at a time, since their memory use is not yet known.

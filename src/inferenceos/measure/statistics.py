@@ -10,7 +10,7 @@ from inferenceos.record import Record
 
 Outcome = Literal["improved", "retained", "inconclusive"]
 
-MINIMUM_GAIN = 1.05
+MIN_CONFIRMED_GAIN = 1.05
 # A "look" is one significance test of the blocks so far. Each key is the number of blocks at a
 # look, and its value is that test's significance level. From the third block on, the levels add up
 # to a 1% chance of a false "improved". Even counts let each setup run first equally often.
@@ -62,7 +62,7 @@ def _student_probability_within(degrees: int, angle: float) -> float:
 
 
 def decide(
-    ratios: Sequence[float], minimum: float = MINIMUM_GAIN
+    ratios: Sequence[float], minimum: float = MIN_CONFIRMED_GAIN
 ) -> tuple[Outcome, Interval] | None:
     """Return the verdict, given each block's speed-up so far, or None to run another block."""
     if len(ratios) not in LOOKS:
@@ -75,10 +75,13 @@ def decide(
     # At the first full look, any estimated gain is enough to go on. Later it must reach `minimum`.
     gain_to_continue = 1 if len(ratios) == FIRST_FULL_LOOK else minimum
     # A gain too small to matter is not worth more blocks, even if `minimum` would allow it.
-    if interval(ratios, _GIVE_UP_RISK).high < MINIMUM_GAIN or gain.estimate < gain_to_continue:
+    if (
+        interval(ratios, _GIVE_UP_RISK).high < MIN_CONFIRMED_GAIN
+        or gain.estimate < gain_to_continue
+    ):
         return "retained", gain
     if len(ratios) == max(LOOKS):
-        return "inconclusive" if gain.estimate >= MINIMUM_GAIN else "retained", gain
+        return "inconclusive" if gain.estimate >= MIN_CONFIRMED_GAIN else "retained", gain
     return None
 
 

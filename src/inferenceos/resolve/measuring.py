@@ -55,11 +55,11 @@ def starting_point(
     )
     start = users_own = users_setup(given, context.tokens, timeouts, dialogue)
     builds = given.builds
-    has_saved_start = in_use and (in_use.is_customised or served)
+    should_continue = in_use and (in_use.is_customised or served)
     flags_win = given.request.flags and not saved_beats_flags
     if (
         in_use
-        and has_saved_start
+        and should_continue
         and not (flags_win or is_for_another_kind(in_use.setup, given, dialogue))
     ):
         start, builds = _continue_from(in_use, users_own, given, dialogue)
@@ -109,7 +109,8 @@ def _context(
         # This workload has no tune yet. Use the last tune's context size, since a file from
         # `start --record` was probably made at that size.
         return Context(
-            model.context_for(min(last_tune.context, model.context_limit or 0)), "option"
+            model.context_for(min(last_tune.context, model.context_limit or last_tune.context)),
+            "option",
         )
     return users_context(given, timeouts, dialogue)
 

@@ -9,7 +9,7 @@ from inferenceos.errors import EngineFailure
 from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.experiment import Experiment
 from inferenceos.measure.runner import TrialRunner
-from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
+from inferenceos.measure.statistics import LOOKS, MIN_CONFIRMED_GAIN
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Setup, changes_text
 from inferenceos.store.tune_result import Policy, Verdict
@@ -176,7 +176,7 @@ class Confirmer:
         """Compare the setup with the baseline, and if possible with the defaults too."""
         before, defaults = self.baseline_pilot.setup, self.inputs.defaults_of(setup)
         if self._shares_blocks(setup) and experiment.time_first_block(defaults) is None:
-            return experiment.run_against({before: MINIMUM_GAIN, defaults: 1.0}, setup)
+            return experiment.run_against({before: MIN_CONFIRMED_GAIN, defaults: 1.0}, setup)
         return {before: experiment.run(before, setup)}
 
     def _shares_blocks(self, setup: Setup) -> bool:
@@ -272,7 +272,7 @@ def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
 
 def _only_slows_a_class(comparison: Comparison) -> bool:
     """Return whether the setup looked fast enough overall, but slowed a class of requests."""
-    return comparison.speedup.estimate >= MINIMUM_GAIN and bool(comparison.slower_classes)
+    return comparison.speedup.estimate >= MIN_CONFIRMED_GAIN and bool(comparison.slower_classes)
 
 
 def _with_outcome(verdict: Verdict, outcome: str, reason: str, **fields: object) -> Verdict:

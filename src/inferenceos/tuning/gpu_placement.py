@@ -204,7 +204,7 @@ class GpuPlacer:
             estimate = self._estimated(setup)
             room_bytes = self.memory.device_bytes(setup)
             if estimate:
-                # Add what the estimate leaves spare. Each GPU counts as full as the fullest one.
+                # Add the spare memory, assuming that every GPU has as little as the fullest one.
                 spare = min(free - needed for free, needed in zip(*estimate, strict=True))
                 room_bytes += self._usable_bytes(setup, [spare] * len(estimate.free_bytes))
             room_bytes = room_bytes if max_bytes is None else min(room_bytes, max_bytes)

@@ -21,7 +21,8 @@ _REQUEST = ask(f"{document('pilot', 420)}\nWhat happened here?", 16, ignore_eos=
 PILOT = Plan("pilot", {"pilot": [[(_REQUEST,)]]})
 # One short request can show only a large difference. Smaller ones are left to the race.
 _MIN_PREDICTED_GAIN, LARGE_GAIN = 2.0, 1.4
-_LIKELY_GAIN = 1.15
+# Two pilot times that differ by this factor probably differ by more than noise.
+_BEYOND_NOISE = 1.15
 _STEADY_SECONDS = 2.0  # A request this long evens out brief stalls.
 # On a GPU, the pilot's short prompt mostly measures the fixed cost of one batch, so longer prompts
 # prefill several times as fast. The pilot's prefill speed is therefore multiplied by this factor,
@@ -134,7 +135,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 )
         elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
             outcome = StepOutcome.KEPT
-        elif setup == best.setup.defaults() and not inputs.start.settings and gain < _LIKELY_GAIN:
+        elif setup == best.setup.defaults() and not inputs.start.settings and gain < _BEYOND_NOISE:
             # The user set nothing, so this only removes the settings that came with a change of
             # engine (`Card.first_value_on`). They usually help, so a small lead is ignored.
             outcome = StepOutcome.NO_GAIN if gain > MIN_CLASS_GAIN else StepOutcome.SLOWER
@@ -157,17 +158,18 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
 
 def _clear_difference(pilot: Trial) -> float:
     """Return the factor by which a change must lose, so that the race need not try it again."""
-    return _LIKELY_GAIN if pilot_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
+    return _BEYOND_NOISE if pilot_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
 
 
 def _is_better_start(new: Build, old: Build, gain: float) -> bool:
-    """Return whether to continue the search on another kind of engine, after a modest result.
+    """Return whether to switch to another kind of engine, even without a large gain.
 
+    One that takes flags replaces one that does not, even if it is somewhat slower.
     The race or confirmation still compares it with the old one.
     """
     if new.capabilities.takes_flags and not old.capabilities.takes_flags:
         return gain > 1 / LARGE_GAIN  # It has far more settings to tune.
-    return new.kind != old.kind and new.capabilities.takes_flags and gain >= _LIKELY_GAIN
+    return new.kind != old.kind and new.capabilities.takes_flags and gain >= _BEYOND_NOISE
 
 
 def load_limit(known: Trial) -> float:

@@ -20,13 +20,14 @@ from inferenceos.tuning.pilot import load_limit
 from inferenceos.tuning.race_candidates import (
     ALMOST_AS_FAST,
     CLEAR_GAIN,
-    MIN_GAIN,
+    MIN_RACE_GAIN,
     Candidate,
     RaceCandidates,
 )
 from inferenceos.tuning.race_judge import Judgement, RaceJudge
 
-_TIE_WITH_DEFAULTS = 1 / MIN_GAIN  # A setup that wins ties may even be this much slower.
+# The engine's defaults can replace the leader even if they are this much slower.
+_TIE_WITH_DEFAULTS = 1 / MIN_RACE_GAIN
 # `generation_penalty` rises steeply, and reaches this when decode is 4% slower than at the start.
 _CLEAR_PENALTY = 1.1
 _RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times the measured.
@@ -61,7 +62,7 @@ class Race:
             self.candidates.costs.objective,
         )
         # If a change is tried at a predicted gain of 8%, it is kept at a measured gain of 4%.
-        self._required_gain = max(MIN_GAIN, self._policy.worthwhile_gain**0.5)
+        self._required_gain = max(MIN_RACE_GAIN, self._policy.worthwhile_gain**0.5)
 
     @property
     def leader(self) -> Setup:
@@ -168,7 +169,7 @@ class Race:
         setup = self.placer.fitted(candidate.setup)
         if not (changes := setup.changes_from(self.leader)):
             return False
-        # An engine's predicted gain only puts it first in the race, so it is not reported.
+        # The engine card's gain is a placeholder that sets the race's order, so it is not reported.
         predicted = None if ENGINE in changes else candidate.predicted
         candidate = replace(candidate, setup=setup, predicted=predicted)
         trials, (gain, outcome, detail) = self._time(

@@ -18,7 +18,7 @@ from inferenceos.tuning.offers import applied, offered_changes, without_speculat
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 
-MIN_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
+MIN_RACE_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
 CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
 ALMOST_AS_FAST = 0.99
 _ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.
@@ -78,7 +78,7 @@ class RaceCandidates:
     def mark_kept(self, old: Setup, new: Setup, gain: float, new_speeds: ClassSpeeds) -> None:
         self._leader_changed, self._leader_gain = True, self._leader_gain * gain
         self.costs = replace(self.costs, speeds=new_speeds)
-        self.mark_tried(old.changes_from(new))  # Going back has just lost.
+        self.mark_tried(old.changes_from(new))  # That is the old leader, which has just lost.
         # A rejected change gets another try if it depends on a card that has just changed.
         for step in self.search_log.steps:
             depends_on = {each for key in step.changes for each in card_named(key).recheck_after}
@@ -131,7 +131,7 @@ class RaceCandidates:
                 continue
             predicted = self.costs.gain(card, offer)
             is_placed = card.id in CHOSEN_WITH_PLACEMENT and self.placement_kept
-            is_hinted = card.id in self.hints.cards and predicted >= MIN_GAIN
+            is_hinted = card.id in self.hints.cards and predicted >= MIN_RACE_GAIN
             is_worthwhile = is_hinted or predicted >= enough
             if self.policy.tries_everything or (is_worthwhile and not is_placed):
                 candidates.append(Candidate(setup, offer.why, predicted))

@@ -258,7 +258,7 @@ def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog)
         return []
     can_ask = search_log.runner.dialogue.can_ask
     search_log.note(
-        f"{changes_text(dict(setup.settings))} looks {race.trade_offs[setup]:.2f} times as fast "
+        f"{changes_text(setup.changes_from(race.candidates.inputs.start))} looks {race.trade_offs[setup]:.2f} times as fast "
         "overall, but slows generation or a class of requests."
         f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
     )

@@ -10,7 +10,7 @@ from inferenceos.cards.ngram import combines_methods
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.quality.probes import teacher_force
 from inferenceos.measure.runner import batch_curve
-from inferenceos.measure.statistics import MINIMUM_GAIN
+from inferenceos.measure.statistics import MIN_CONFIRMED_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
@@ -93,7 +93,7 @@ class SpeculationForecaster:
         )
         best = self._admissible(self.observed)
         worthwhile = self.policy.worthwhile_gain
-        enough = min(worthwhile, max(MINIMUM_GAIN, worthwhile / _SIMULATION_DISCOUNT))
+        enough = min(worthwhile, max(MIN_CONFIRMED_GAIN, worthwhile / _SIMULATION_DISCOUNT))
         self.predicts_gain = bool(best) and best[0].gain >= enough
         unsimulated = {key for each in self.not_simulated(self.observed) for key in each}
         for card_id in card_ids - unsimulated:

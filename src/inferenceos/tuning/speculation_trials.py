@@ -57,8 +57,8 @@ class SpeculationTrials:
         gains: dict[Setup, float] = {}
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
-            # If one forecast was too optimistic, the others usually are too. So a later setting is
-            # tried only if the earlier ones gave less than half of its predicted gain.
+            # Forecasts tend to err together, so a small error does not change their order. A later
+            # setting is tried only if the best so far gave under half of the later one's forecast.
             if policy.tries_everything or forecast.gain**0.5 > max(gains.values(), default=0):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}

@@ -1,6 +1,7 @@
 """Describes what a setup loses, although it is faster overall."""
 
 from collections.abc import Iterator
+from statistics import geometric_mean
 
 from inferenceos.measure.comparison import MIN_CLASS_GAIN, Comparison
 from inferenceos.measure.trial import figures
@@ -21,8 +22,13 @@ def trade_offs_in(
     cost = search_result.pass_cost
     if not (cost and cost.curve.seconds):
         return
+    from_drafts = {name: _gain_from_drafts(comparison, name, cost) for name in comparison.classes}
+    # The search measured the other changes against the baseline. Against the defaults they may gain
+    # less, which shows in the part of this comparison's gain that drafts do not explain.
+    unexplained = comparison.speedup.estimate / geometric_mean(from_drafts.values())
+    from_the_rest = min(search_result.gain_without_speculation, max(1.0, unexplained))
     for name in comparison.classes:
-        gain = _gain_from_drafts(comparison, name, cost) * search_result.gain_without_speculation
+        gain = from_drafts[name] * from_the_rest
         if gain < MIN_CLASS_GAIN and name not in comparison.slower_classes:
             yield (
                 f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "

@@ -17,19 +17,18 @@ def with_compiled_engine(
     given: Given, machine: Machine, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
     """Compile at most one engine, the one with the larger gain, since each takes minutes."""
-    # Only these builds could be replaced by a compiled one.
     builds, ik = given.builds, False
-    replaceable = [build for build in builds if build.capabilities.can_be_compiled]
-    if unused := _unused_hardware(replaceable, machine):
+    compilable = [build for build in builds if build.capabilities.can_be_compiled]
+    if unused := _unused_hardware(compilable, machine):
         dialogue.say(
-            f"The engine {replaceable[0].name} does not use {unused}. One compiled for this "
+            f"The engine {compilable[0].name} does not use {unused}. One compiled for this "
             "machine is usually several times as fast, which no setting can match."
         )
     elif ik := (
-        bool(replaceable)
+        bool(compilable)
         and (wanted or not given.request.engines)
         and ik_may_be_faster(builds, given.model, machine)
-        and not any(build.devices() for build in replaceable)
+        and not any(build.devices() for build in compilable)
     ):
         dialogue.say(
             "ik_llama.cpp, a fork of llama.cpp with other CPU kernels, is often 1.2 to 1.5 times "

@@ -28,5 +28,6 @@ def hints_for(job: Job) -> SearchHints:
     if not found:
         return SearchHints(diagnosed_cards(job))
     profile_id, setup = found
-    job.dialogue.say(f"The reviewed profile {profile_id} fits, so it is tried first.")
-    return SearchHints(diagnosed_cards(job), with_users_choices(setup, inputs))
+    if reviewed := with_users_choices(setup, inputs):
+        job.dialogue.say(f"The reviewed profile {profile_id} fits, so it is tried first.")
+    return SearchHints(diagnosed_cards(job), reviewed)

@@ -8,7 +8,7 @@ from inferenceos import clock
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.runner import TrialRunner
-from inferenceos.measure.statistics import MINIMUM_GAIN
+from inferenceos.measure.statistics import MIN_CONFIRMED_GAIN
 from inferenceos.store.tune_result import Payoff
 
 _MAX_OVERHEAD, _MAX_DISTORTION = 0.2, 0.25
@@ -36,7 +36,7 @@ def payoff(
         else "overhead-dominant"
         if overhead > _MAX_OVERHEAD
         else "beneficial"
-        if gain >= MINIMUM_GAIN
+        if gain >= MIN_CONFIRMED_GAIN
         else "neutral",
         metric=metric,
         gain=gain,

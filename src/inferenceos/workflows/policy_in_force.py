@@ -3,7 +3,7 @@
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.comparison import MIN_CLASS_GAIN
 from inferenceos.measure.quality.answers import MAX_DIVERGENCE
-from inferenceos.measure.statistics import LOOKS, MINIMUM_GAIN
+from inferenceos.measure.statistics import LOOKS, MIN_CONFIRMED_GAIN
 from inferenceos.models.find import find_model
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.settings import Settings
@@ -13,7 +13,7 @@ from inferenceos.tuning.policy import policy_for
 
 
 class PolicyInForce(Policy):
-    minimum_gain: float = MINIMUM_GAIN
+    minimum_gain: float = MIN_CONFIRMED_GAIN
     false_gain_risk: float = round(sum(LOOKS.values()), 6)
     worst_class_gain: float = MIN_CLASS_GAIN
     max_divergence: float = MAX_DIVERGENCE

@@ -176,6 +176,8 @@ class _Tune:
             return SearchResult([], pace_of(baseline_pilot))
         if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
+        if _had_very_slow_baseline(last):
+            return None  # The search finds the fixes that keep such a confirmation short.
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
         )
@@ -256,6 +258,13 @@ class _Tune:
             ran_out_of_time=search_log.ran_out_of_time,
             payoff=stopwatch.payoff(kept if has_evidence else None, [search_log.runner]),
         )
+
+
+def _had_very_slow_baseline(result: TuneResult) -> bool:
+    return any(
+        (each.quality and each.quality.stand_in) or (each.comparison and each.comparison.is_partial)
+        for each in result.verdicts
+    )
 
 
 def _split_gain(

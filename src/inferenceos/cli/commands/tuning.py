@@ -126,7 +126,7 @@ def optimize(
     Parameters
     ----------
     time
-        No new round starts after this. Confirmation always finishes.
+        It tunes repeatedly, and starts no new tune after this long. Confirmation always finishes.
     yes
         Also save each confirmed setup, for `start`.
     output

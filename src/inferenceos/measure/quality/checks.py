@@ -18,9 +18,9 @@ class Check(Record):
 class Quality(Record):
     checks: tuple[Check, ...]
     divergence: float | None = None
-    """The highest mean KL divergence among the passages, the known answers and the recall test.
+    """The worst mean KL divergence of three groups: passages, known answers and recall.
 
-    One with few positions has three times the limit, so its divergence counts as a third.
+    A group with few positions has three times the limit, so its value is divided by three.
     """
     positions: int = 0
     recall_depth: int = 0
@@ -55,4 +55,4 @@ def not_judged(name: str, why: str = "the baseline fails it too") -> Check:
 
 
 def crashed(error: Exception) -> Quality:
-    return Quality(checks=(checked("engine keeps running", str(error)),))
+    return Quality(checks=(checked("engine failure", str(error)),))

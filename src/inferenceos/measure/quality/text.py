@@ -15,7 +15,9 @@ _SALAD_WORDS = 60
 _MAX_JUNK_SHARE = 0.2
 # A loop is up to 80 characters that occur six times in a row, near the end of the text.
 _LOOP = re.compile(r"(.{1,80}?)\1{5,}.{0,80}$", re.DOTALL)
-_TAIL_CHARACTERS, _MIN_LOOP_CHARACTERS = 600, 60
+_TAIL_CHARACTERS = 600
+# A match must be this long, or cover 90% of a shorter text.
+_MIN_LOOP_CHARACTERS = 140
 
 
 def flaw(text: str, prose: bool = False) -> str | None:
@@ -26,7 +28,7 @@ def flaw(text: str, prose: bool = False) -> str | None:
     if sum(map(_is_junk, tail)) > _MAX_JUNK_SHARE * len(tail):
         return "junk"
     loop = _LOOP.search(tail)
-    if loop and len(loop[0]) >= min(_MIN_LOOP_CHARACTERS + 80, 0.9 * len(tail)):
+    if loop and len(loop[0]) >= min(_MIN_LOOP_CHARACTERS, 0.9 * len(tail)):
         return "looping"
     last = words(text)[-_SALAD_WORDS:]
     if prose and sum(word in _FUNCTION_WORDS for word in last) <= _MIN_FUNCTION_SHARE * len(last):
