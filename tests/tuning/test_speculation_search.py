@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.harness import User
 from support.replay import replay
 
 from inferenceos.cards import all_cards
@@ -12,6 +13,7 @@ from inferenceos.measure.trial import Trial
 from inferenceos.setup import Setup
 from inferenceos.store import StepOutcome
 from inferenceos.tuning.policy import policy_for
+from inferenceos.tuning.search import _trade_off_finalists
 from inferenceos.tuning.speculation_trials import SpeculationTrials
 
 RECORDING = Path(__file__).parents[1] / "fixtures/edit-135m.json.gz"
@@ -94,3 +96,17 @@ def test_the_current_speculation_stays_when_there_is_no_time_to_compare_it():
     choices = Trials(forecaster, trial, trial, Plan("search", {}), None).choices(current)
     assert choices[0] == (current, 1)
     assert all(each.gain < 1 for each in choices[1:])
+
+
+def test_a_gain_from_speculation_does_not_hide_a_trade_off_that_can_have_it_too():
+    start = Setup(engine="llama-server", context=4096).changed({"flash_attention": False})
+    race = SimpleNamespace(
+        trade_offs={start.defaults(): 1.48},
+        gain=1.08,
+        candidates=SimpleNamespace(inputs=SimpleNamespace(start=start)),
+    )
+    user, ngram = User(), {"ngram": "simple:3:47"}
+    search_log = SimpleNamespace(runner=SimpleNamespace(dialogue=user), note=user.say)
+    finalists = _trade_off_finalists(race, start.changed(ngram), search_log)
+    assert finalists == [start.defaults().changed(ngram)]
+    assert user.was_told("flash_attention=default looks 1.48 times as fast")

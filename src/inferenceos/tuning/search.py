@@ -129,7 +129,7 @@ def search(
     finalists = [each.setup for each in choices if gain * each.gain >= _WORTH_CONFIRMING]
     curve_trial = plain_trial if plain_trial.batch_seconds else stages.observed
     return SearchResult(
-        finalists=_trade_off_finalists(race, choices[0], search_log) + finalists,
+        finalists=_trade_off_finalists(race, choices[0].setup, search_log) + finalists,
         pace=pace_of(plain_trial),
         pass_cost=pass_cost(curve_trial, stages.forecaster.situation),
         bandwidth_share=stages.costs.bandwidth_share,
@@ -251,17 +251,23 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
     )
 
 
-def _trade_off_finalists(race: Race, winner: RankedSetup, search_log: SearchLog) -> list[Setup]:
-    """Return a setup that slows a class but is much faster overall, if the user can be asked."""
+def _trade_off_finalists(race: Race, winner: Setup, search_log: SearchLog) -> list[Setup]:
+    """Return a setup that slows a class but is much faster overall, if the user can be asked.
+
+    It gets the winner's speculation settings, which the race left out on both sides.
+    """
     setup = max(race.trade_offs, key=race.trade_offs.__getitem__, default=None)
-    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE_OFF * race.gain * winner.gain:
+    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE_OFF * race.gain:
         return []
     can_ask = search_log.runner.dialogue.can_ask
+    changes = changes_text(setup.changes_from(race.candidates.inputs.start))
     search_log.note(
-        f"{changes_text(setup.changes_from(race.candidates.inputs.start))} looks {race.trade_offs[setup]:.2f} times as fast "
-        "overall, but slows generation or a class of requests."
+        f"{changes} looks {race.trade_offs[setup]:.2f} times as fast overall, but slows generation "
+        "or a class of requests."
         f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
     )
+    if setup.engine == winner.engine:
+        setup = setup.changed(winner.changes_from(without_speculation(winner)))
     return [setup] if can_ask else []
 
 
