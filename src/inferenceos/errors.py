@@ -37,5 +37,5 @@ class PromptTooLong(Refused):
     """An engine refused a prompt that does not fit in its context."""
 
 
-class UnreadableLog(EngineFailure):
-    """The engine loaded the model, but its log does not say with which settings."""
+class RetryableLoadFailure(EngineFailure):
+    """A load failed in a way that a second try usually cures."""

@@ -32,6 +32,7 @@ def test_an_engine_that_ignores_its_key_or_logs_otherwise_is_never_served(standi
         pass
 
 
-def test_a_load_whose_log_went_missing_is_repeated(standin):
-    with inferenceos.serve(**standin({"fault": "loses one log"}), port=0) as service:
+@pytest.mark.parametrize("fault", ["loses one log", "loses one port"])
+def test_a_load_that_lost_its_log_or_its_port_is_repeated(standin, fault):
+    with inferenceos.serve(**standin({"fault": fault}), port=0) as service:
         assert service.remote().status().loaded.micro_batch == 512

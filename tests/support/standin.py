@@ -232,6 +232,9 @@ def main():
     if FAULT == "never ready":
         time.sleep(3600)
     marker = Path(sys.argv[0]).with_suffix(".loaded")
+    if FAULT == "loses one port" and not marker.exists():
+        marker.touch()
+        sys.exit("couldn't bind HTTP server socket")
     if FAULT == "loses one log" and not marker.exists():
         marker.touch()
     elif FAULT != "other log":

@@ -87,7 +87,8 @@ def test_requests_that_each_fit_are_timed_though_their_slots_share_a_context(eng
     plan = plan_for(load_workload("w.txt"), "search", concurrency=2).shortened(2)
     with measuring_job(**options) as (job, runner):
         trial = runner.try_trial(job.start, plan)
-    assert (trial.failure, len(trial.replies["requests"])) == (None, 2)
+    assert trial.failure is None
+    assert len(trial.replies["requests"]) == 2
 
 
 def test_a_real_gain_is_kept_though_it_returns_an_idle_card_to_its_default(standin):

@@ -19,7 +19,7 @@ from inferenceos.engines.llamacpp.flags import Flag
 from inferenceos.engines.process import LOOPBACK, Child, free_port, output_of, supervised
 from inferenceos.engines.protocol import Capabilities, Launch, ParsedFlags, Server
 from inferenceos.engines.records import Chat, Device, Estimate
-from inferenceos.errors import BadInput, EngineFailure, UnreadableLog, Unsupported
+from inferenceos.errors import BadInput, EngineFailure, RetryableLoadFailure, Unsupported
 from inferenceos.machine import host
 from inferenceos.models import Model
 from inferenceos.models.library import ollama_layers
@@ -283,8 +283,8 @@ class LlamaBuild:
         with contextlib.ExitStack() as stack:
             try:
                 server = stack.enter_context(self._serve_once(launch, timeouts, on_line))
-            except UnreadableLog:
-                # On a busy machine, a real llama-server's log is now and then missing after a load.
+            except RetryableLoadFailure:
+                # Now and then a busy machine loses the load's log, or gives away the chosen port.
                 server = stack.enter_context(self._serve_once(launch, timeouts, on_line))
             yield server
 

@@ -14,7 +14,7 @@ from inferenceos.engines.llamacpp.client import LlamaClient, chat_body, prompt_l
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
 from inferenceos.engines.process import LOOPBACK, Child
 from inferenceos.engines.records import Chat, Prompt, Timing
-from inferenceos.errors import EngineFailure, Refused, UnreadableLog
+from inferenceos.errors import EngineFailure, Refused, RetryableLoadFailure
 from inferenceos.options import Timeouts
 
 TOP_TOKENS = 20
@@ -48,9 +48,8 @@ class LlamaServer(LlamaClient):
     def wait_until_ready(self) -> None:
         properties = self._http.wait_for("/props", self._timeouts)
         self.load_seconds = self._child.age_seconds
-        self._child.wait_for(_END_OF_LOAD_LOG)
-        if not _LOG_FORMAT.search(self._child.output):
-            self._child.wait_for("n_ubatch", _LATE_LOG_SECONDS)
+        # On a busy machine the log lags, and a part of it would give wrong settings.
+        self._child.wait_for(_END_OF_LOAD_LOG, _LATE_LOG_SECONDS)
         self._child.end_load_log()
         self._check_that_it_is_llama_server()
         described = self.loaded_fields(properties)
@@ -62,7 +61,9 @@ class LlamaServer(LlamaClient):
         With an unknown log format, the checks that settings took effect would all pass vacuously.
         """
         if not _LOG_FORMAT.search(self._child.output):
-            raise UnreadableLog("The engine's log is not llama-server's, so it cannot be checked.")
+            raise RetryableLoadFailure(
+                "The engine's log is not llama-server's, so it cannot be checked."
+            )
         with (
             contextlib.closing(Connection(self.url, None, self._timeouts.stall_seconds)) as keyless,
             self._http.failures(),
@@ -77,6 +78,8 @@ class LlamaServer(LlamaClient):
     def check_alive(self, wait_seconds: float = 0) -> None:
         if (status := self._child.wait(wait_seconds)) is not None:
             cause = cause_of_exit(self._child, status)
+            if "couldn't bind" in self._child.output:
+                raise RetryableLoadFailure(f"Another program took the engine's port: {cause}")
             raise EngineFailure(f"The engine exited with status {status}: {cause}")
 
     def stop(self) -> bool:
