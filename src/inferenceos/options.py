@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 Effort = Literal["quick", "balanced", "thorough"]
 Goal = Literal["speed", "latency", "memory", "energy"]
+Repair = Literal["tool-order", "late-system"]
 
 HARD_CAP_SECONDS = 3600
 
@@ -84,6 +85,12 @@ class ProfileRequest(NamedTuple):
     draft: str | None
 
 
+class PromptCacheLimits(NamedTuple):
+    max_bytes: float
+    max_days: float
+    free_disk_bytes: float
+
+
 class ServiceOptions(NamedTuple):
     port: int
     api_key_file: Path | None
@@ -92,3 +99,6 @@ class ServiceOptions(NamedTuple):
     timeouts: Timeouts
     data_dir: Path
     cache_dir: Path
+    prompt_cache_limits: PromptCacheLimits
+    repairs: tuple[Repair, ...]
+    """The changes to clients' prompts that the user has agreed to."""

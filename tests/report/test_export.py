@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import tomllib
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -116,3 +117,24 @@ def test_a_report_is_self_contained_and_names_stay_text(standin, tiny):
         assert said in text
     assert "\\<img src=x\\>\\|\\[a\\]" in text
     assert "secret" not in page + text
+
+
+def test_an_agents_settings_have_our_address_and_the_real_context(tuned):
+    def exported(form):
+        done = cli("export", "--format", form, "--port", 8123)
+        assert "too small" in done.stderr
+        return done.stdout
+
+    url = "http://127.0.0.1:8123"
+    opencode = json.loads(exported("opencode"))
+    provider, name = opencode["model"].split("/")
+    assert opencode["provider"][provider]["options"]["baseURL"] == f"{url}/v1"
+    assert opencode["provider"][provider]["models"][name]["limit"]["context"] == 512
+    codex = tomllib.loads(exported("codex"))
+    assert codex["model_providers"][codex["model_provider"]]["base_url"] == f"{url}/v1"
+    assert codex["model_context_window"] == 512
+    variables = json.loads(exported("claude-code"))["env"]
+    assert variables["ANTHROPIC_BASE_URL"] == url
+    assert variables["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "512"
+    assert yaml.safe_load(aider := exported("aider"))["openai-api-base"] == f"{url}/v1"
+    assert json.loads(aider.splitlines()[-1][2:])[f"openai/{name}"]["max_input_tokens"] == 512

@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import httpx
@@ -98,3 +99,23 @@ def test_a_client_that_stops_reading_is_dropped_and_is_no_hung_engine(standin, m
             eventually(lambda: not traffic.in_flight)
             with pytest.raises(httpx.TransportError):
                 answer.read()
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+def test_a_waiting_stream_is_kept_alive_and_still_gets_its_answer_or_error(real, monkeypatch, path):
+    monkeypatch.setattr("inferenceos.serving.gateway.downstream.KEEP_ALIVE_SECONDS", 0.05)
+    engine, texts = psutil.Process(real.ready.engine_pid), []
+    for prompt in ("Hello.", "word " * 600):
+        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 2, "stream": True}
+        engine.suspend()
+        with client(real.ready) as http, http.stream("POST", path, json=body) as answer:
+            chunks = answer.iter_text()
+            assert next(chunks).startswith((": keep-alive", "event: ping"))
+            engine.resume()
+            texts.append("")
+            with contextlib.suppress(httpx.RemoteProtocolError):
+                for chunk in chunks:
+                    texts[-1] += chunk
+    assert "[DONE]" in texts[0] or "message_stop" in texts[0]
+    assert "exceeds the available context" in texts[1]
+    assert ("event: error" in texts[1]) == path.endswith("messages")

@@ -2,6 +2,7 @@ import json
 import stat
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 from support.harness import User, chat, client, eventually
@@ -91,3 +92,51 @@ def test_recording_goes_on_after_a_cut_line(tmp_path, whole_lines, length):
             record(request(text))
     added = path.read_text().splitlines()[whole_lines + 1 :]
     assert [*map(json.loads, added)] == [request("new"), request("newer")]
+
+
+def test_the_apis_of_coding_agents_are_recorded_with_their_tools_and_timed(
+    engine, starter, tmp_path
+):
+    path, schema = tmp_path / "requests.jsonl", {"type": "object", "properties": {}}
+    options = {"engine": [engine.program], "model": starter.path, "context": 1024, "port": 0}
+    question = {"role": "user", "content": "Tell a long story about the file."}
+    with inferenceos.serve(**options, record=path, flags=["--threads", "1"]) as service:
+        key, url = Path(service.ready.key_file).read_text(), service.ready.url
+        call = {"type": "tool_use", "id": "1", "name": "read", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": "A fox lived here."}
+        with anthropic.Anthropic(base_url=url, api_key=key).messages.stream(
+            model="m",
+            max_tokens=10,
+            system="You read files.",
+            tools=[{"name": "read", "input_schema": schema}],
+            messages=[
+                question,
+                {"role": "assistant", "content": [call]},
+                {"role": "user", "content": [result]},
+                question,
+            ],
+            extra_body={"temperature": 0},
+        ) as stream:
+            stream.until_done()
+        eventually(lambda: not service.supervisor.traffic.in_flight)
+        events = openai.OpenAI(base_url=f"{url}/v1", api_key=key).responses.create(
+            model="m",
+            max_output_tokens=10,
+            instructions="You read other files.",
+            tools=[{"type": "function", "name": "read", "parameters": schema}],
+            input=[
+                question,
+                {"type": "function_call", "call_id": "1", "name": "read", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "1", "output": "A fox lived here."},
+                question,
+            ],
+            temperature=0,
+            stream=True,
+        )
+        assert list(events)
+        eventually(lambda: len(service.remote().status().samples) == 2, 20)
+    (requests,) = load_workload(str(path)).classes
+    for (chat_request,) in (requests.task(purpose, 0) for purpose in ("search", "confirm")):
+        roles = [message["role"] for message in chat_request.messages]
+        assert roles == ["system", "user", "assistant", "tool", "user"]
+        assert chat_request.options["tools"][0]["function"]["name"] == "read"

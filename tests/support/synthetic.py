@@ -19,11 +19,14 @@ def write_model(path, architecture, keys, tensors, **writer_options):
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
         add[type(value)](f"{architecture}.{key}", value)
     writer.add_tokenizer_model("llama")
+    writer.add_add_space_prefix(False)  # So that a letter is one token, as in a real vocabulary.
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
     writer.add_token_types([2, 3, 3] + [6] * 256)
     rng = np.random.default_rng(0)
     for name, shape in {"token_embd": (WIDTH, VOCABULARY), **tensors}.items():
-        values = rng.normal(0, 0.02, shape[::-1]).astype(np.float32)
+        # At these scales the whole prompt affects the answer, and a recurrent state decays.
+        values = rng.normal("norm" in name, 0.08, shape[::-1]).astype(np.float32)
+        values = -abs(values) if name.endswith("ssm_a") else values
         writer.add_tensor(
             name if name.endswith((".bias", "ssm_a", "ssm_d")) else f"{name}.weight", values
         )

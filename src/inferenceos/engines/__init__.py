@@ -7,6 +7,7 @@ from inferenceos.engines.protocol import (
     Launch,
     ParsedFlags,
     Server,
+    SlotFiles,
     build_for,
 )
 from inferenceos.engines.records import (
@@ -34,6 +35,7 @@ __all__ = [
     "ParsedFlags",
     "Reply",
     "Server",
+    "SlotFiles",
     "Timing",
     "build_for",
 ]

@@ -57,6 +57,9 @@ class Connection:
     def get(self, path: str) -> Any:
         return _checked(self._client.get(path, timeout=_PEEK_SECONDS)).json()
 
+    def get_text(self, path: str) -> str:
+        return _checked(self._client.get(path)).text
+
     def peek(self, path: str) -> Any:
         """Return the JSON at this path, or None if the request fails or takes too long."""
         with contextlib.suppress(httpx.HTTPError, ValueError, Refused):

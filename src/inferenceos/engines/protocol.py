@@ -31,7 +31,7 @@ class Launch:
     flags: Sequence[str] = ()
     """The user's own flags, which are passed on unchanged."""
     scratch: Path | None = None
-    """A private folder in which the prompt cache is saved while the service is paused."""
+    """A private folder through which `SlotFiles` saves and restores the slots."""
     alias: str | None = None
     """The name for the configured model, in an engine such as Ollama that stores models by name."""
 
@@ -48,11 +48,50 @@ class Endpoint(Protocol):
     def chat(self, request: Chat, limit_seconds: float | None = None) -> Reply: ...
 
 
+class SlotFiles(Protocol):
+    """Saves a slot's tokens and KV cache to files in `folder`, and loads them again.
+
+    A state called `name` is the file of that name, and any others whose names begin with it.
+    """
+
+    folder: Path
+    saves_whole_state: bool
+    """Whether a restored slot can be rewound as far as before it was saved.
+
+    If not, a model with recurrent or sliding-window layers can only continue from its last token.
+    """
+
+    def last_used_slot(self) -> int: ...
+
+    def vacate_slot(self) -> int:
+        """Empty a slot and return it. The engine moves what it held to its host cache."""
+
+    def save(self, slot: int, name: str) -> int:
+        """Return the number of tokens saved."""
+
+    def restore(self, slot: int, name: str) -> None: ...
+
+    def erase(self, slot: int) -> None: ...
+
+    def saved_tokens(self, name: str) -> list[int]: ...
+
+    def prefill(self, slot: int, tokens: Sequence[int]) -> None:
+        """Make the slot hold these tokens, reusing what it can."""
+
+    def replay(self, path: str, fields: Mapping[str, Any]) -> None:
+        """Send a client's request again for one token, to bring its prompt back into a slot."""
+
+    def tokens_prefilled(self) -> int | None:
+        """Return the engine's running total, if its answers do not all say what they reused."""
+
+
 class Server(Endpoint, Protocol):
     """A loaded model in an engine process that we started."""
 
     process: psutil.Process
     load_seconds: float
+    slot_files: SlotFiles | None
+    """This is None if the engine cannot save its slots, or was given no `Launch.scratch`."""
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -73,19 +112,13 @@ class Server(Endpoint, Protocol):
     def fits(self, path: str, prompt: Prompt) -> bool:
         """Whether the prompt fits in the context. Finding out may send requests to the engine."""
 
-    def timing(self, tail: bytes, seconds: float) -> Timing | None:
-        """Read the decode timing from `tail`, the last bytes of a response, or return None.
+    def timing(self, ends: bytes, seconds: float) -> Timing | None:
+        """Read the timing from `ends`, the first and last bytes of a response, or return None.
 
         `seconds` is the time from the response's first bytes to its last.
         """
 
     def is_healthy(self) -> bool: ...
-
-    def save_prompts(self) -> None:
-        """Save the prompt cache in `Launch.scratch`, if the engine can. Failures are ignored."""
-
-    def restore_prompts(self) -> None:
-        """Load the prompt cache that an earlier process saved, and delete the saved files."""
 
     def prompt_tokens(self, request: Chat) -> list[int]:
         """Apply the chat template to the request, and return the prompt's token ids."""

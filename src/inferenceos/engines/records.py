@@ -1,5 +1,6 @@
 """The requests that are sent to an engine, and what it reports about them and about its load."""
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -52,15 +53,19 @@ class Reply(Record):
 
 
 class Timing(NamedTuple):
-    """The decode timing of one answer that passed through the gateway."""
+    """The token counts and timings of one answer that passed through the gateway."""
 
     depth: int
     """The length of the prompt, in tokens."""
     tokens: int
     """The number of tokens that were decoded in `seconds`."""
     seconds: float
+    """This is 0 if the decode time is not known."""
     drafted: int = 0
     accepted: int = 0
+    cached: int | None = None
+    """How many of the prompt's tokens were not prefilled again, if the engine says."""
+    prefill_seconds: float | None = None
 
 
 class Device(Record):
@@ -148,3 +153,10 @@ class Loaded(Record):
 
     def has_complaint(self, words: str) -> bool:
         return any(words in complaint for complaint in self.complaints)
+
+
+def without_billing_stamp(system_text: str) -> str:
+    """Overwrite, as llama.cpp does, the stamp that Claude Code changes in every request."""
+    if not system_text.startswith("x-anthropic-billing-header:"):
+        return system_text
+    return re.sub(r"(?<=cch=)\w{5}(?=;)", "fffff", system_text, count=1)

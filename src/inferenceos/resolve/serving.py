@@ -40,6 +40,8 @@ class ServedSetup:
     tuned: bool
     pinned: bool = False
     alias: str | None = None
+    keeps_prompts: bool = False
+    """Whether the user has turned the prompt cache on."""
     check: Callable[[Loaded], None] = lambda _loaded: None
     """Raises EngineFailure if what the engine loaded does not match the reviewed profile."""
 

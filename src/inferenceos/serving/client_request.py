@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from inferenceos.engines import Chat
+from inferenceos.engines.records import Prompt
 from inferenceos.errors import Refused
+from inferenceos.serving.prompts import is_token_list, prompts_in
 
 _MODEL_ROUTE = re.compile(
     r"/(completions?|chat|generate|infill|messages|responses|transcriptions"
@@ -41,6 +44,22 @@ class ClientRequest:
     def is_plain_text(self) -> bool:
         """Whether the body is JSON with no media, so that its text bounds its token count."""
         return self.fields is not None and not _MEDIA.search(self.body)
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        return prompts_in(self.model_route, self.fields)
+
+    @property
+    def chat(self) -> Chat | None:
+        """The request as a chat, or None if it is of another kind."""
+        prompts = self.prompts if self.model_route else []
+        return prompts[0] if prompts and isinstance(prompts[0], Chat) else None
+
+    @property
+    def is_conversation(self) -> bool:
+        """Whether it uses a chat route of OpenAI's, Anthropic's or Ollama's API."""
+        is_chat = self.path.endswith("chat/completions")
+        return is_chat or self.model_route in ("chat", "generate", "messages", "responses")
 
     @property
     def streams(self) -> bool:
@@ -82,10 +101,6 @@ class ClientRequest:
 
     def _get(self, name: str) -> Any:
         return (self.fields or {}).get(name)
-
-
-def is_token_list(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(each, int) for each in value)
 
 
 def _is_count(value: object) -> bool:

@@ -12,7 +12,7 @@ from inferenceos.errors import BadInput
 from inferenceos.machine import host
 from inferenceos.measure.workloads.file import MAX_FILE_BYTES, RECORDED, is_request
 
-_LINE_START = b'{"messages":'
+_LINE_STARTS = (b'{"messages":', b'{"input":', b'{"prompt":')
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def recording(path: Path, dialogue: Dialogue) -> Iterator[Callable[[dict[str, An
         if file.closed or not is_request(kept := {k: fields[k] for k in RECORDED if k in fields}):
             return
         with contextlib.suppress(OSError):
-            if _append_line(file, json.dumps({"messages": kept["messages"], **kept})):
+            if _append_line(file, json.dumps(kept)):
                 return
         with contextlib.suppress(OSError):
             file.close()
@@ -73,7 +73,7 @@ def _begins_with_a_request(path: Path) -> bool:
             try:
                 entry = json.loads(line)
             except (ValueError, RecursionError):
-                if not _LINE_START.startswith(line.strip()[: len(_LINE_START)]):
+                if not any(start.startswith(line.strip()[: len(start)]) for start in _LINE_STARTS):
                     return False
             else:
                 return isinstance(entry, dict) and is_request(entry)

@@ -96,6 +96,7 @@ def running_service(
                 options.max_body_bytes,
                 dialogue,
                 recorder,
+                options.repairs,
             )
             stack.enter_context(gateway.listening(listener))
             stack.callback(supervisor.stop_soon)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from inferenceos.serving.control import Pause, Resume, Served, State, Status
 from inferenceos.serving.draft_sizer import sizer_for
 from inferenceos.serving.faults import describe_fault
 from inferenceos.serving.liveness import Liveness
+from inferenceos.serving.prompt_cache.startup import PAUSE_FOLDER, open_prompt_cache
 from inferenceos.serving.traffic import Traffic
 from inferenceos.setup import Setup
 from inferenceos.store import open_store
@@ -64,10 +66,14 @@ class Supervisor:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         watcher = threading.Thread(target=self._watch, daemon=True)
+        # Saving has its own thread, so that an engine that hangs during a save is still noticed.
+        saver = threading.Thread(target=self._save_when_idle, daemon=True)
         with self._stack:
             self._load(self.served)
             self._open("it was started")
             watcher.start()
+            if self.served.keeps_prompts:
+                saver.start()
             try:
                 yield
             finally:
@@ -124,6 +130,11 @@ class Supervisor:
                 except BaseException as error:
                     self._give_up(f"Its supervision failed with {describe_fault(error)}.")
 
+    def _save_when_idle(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
+            if self.traffic.server and (cache := self.traffic.prompt_cache):
+                cache.work_if_idle()
+
     def _check_engine(self) -> None:
         if self._pause:
             pause, deadline = self._pause
@@ -174,7 +185,7 @@ class Supervisor:
             if not self.traffic.drain(self._options.timeouts.stall_seconds / 2):
                 self.traffic.open(self._server, self.traffic.sizer)
                 raise Refused("The requests in flight did not finish, so nothing was paused.")
-            self._server.save_prompts()
+            self._save_prompts()
             self._server.stop()
             self._stack.close()
             self._pause = pause, time.monotonic() + pause.seconds
@@ -205,7 +216,6 @@ class Supervisor:
     def _load_and_try(self, served: ServedSetup) -> None:
         self._load(served)
         self._server.chat(ask("Hello.", 2))
-        self._server.restore_prompts()
         self.served, self._answered_at_restart = served, -1
 
     def _load(self, served: ServedSetup, like: Loaded | None = None) -> None:
@@ -233,8 +243,20 @@ class Supervisor:
 
     def _open(self, reason: str) -> None:
         self.traffic.forget_samples()
+        cache = open_prompt_cache(self._server, self.served, self._options, self._dialogue)
+        if not cache:  # The attempt may have crashed the engine, so the next engine is spared it.
+            self.served = replace(self.served, keeps_prompts=False)
+        elif not cache.lasting:
+            cache.restore_all()
+        if self._scratch:  # A pause's files are of no use to a later engine.
+            shutil.rmtree(self._scratch / PAUSE_FOLDER, ignore_errors=True)
+        self.traffic.prompt_cache = cache
         self.traffic.open(self._server, sizer_for(self.served.setup, self.served.build))
         self._transition_to("serving", reason, ProcessId.of(self._server.process))
+
+    def _save_prompts(self) -> None:
+        if cache := self.traffic.prompt_cache:
+            cache.save_all()
 
     def _give_up(self, reason: str) -> None:
         self.traffic.hold()
@@ -250,6 +272,9 @@ class Supervisor:
         was_open = self.traffic.is_open
         self.traffic.hold()
         self.traffic.refusal = self.traffic.refusal or "The server is stopping."
+        if was_open and self.served.keeps_prompts:
+            self._dialogue.status("Saving the conversations")
+            self._save_prompts()
         self.stopped_gracefully = self._server.stop() if was_open else self.state == "paused"
         if not self.failed.is_set():
             self._transition_to("stopped", "it was asked to stop", None)

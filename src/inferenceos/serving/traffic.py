@@ -10,6 +10,7 @@ from inferenceos.engines import Server, Timing
 from inferenceos.record import Record
 from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.draft_sizer import DraftSizer
+from inferenceos.serving.prompt_cache.cache import PromptCache
 from inferenceos.serving.suspects import Suspects
 
 _KEPT_SAMPLES = _KEPT_ABANDONED = 256
@@ -37,6 +38,7 @@ class Ticket:
     outcome: Literal["unsent", "abandoned", "broken", "refused", "answered"] = "unsent"
     """The outcome that is recorded if the attempt ends now."""
     timing: Timing | None = None
+    calls_tool: bool = False
     last_chunk_at: float | None = None
     """When the wait for the engine's next chunk began, or None before the first chunk."""
     waits_for_client: bool = False
@@ -61,6 +63,7 @@ class Traffic:
         self.answered = 0
         self.suspects = Suspects()
         self.sizer: DraftSizer | None = None
+        self.prompt_cache: PromptCache | None = None
         self.refusal: str | None = None
         """The message with which all requests are refused, once the service has ended or failed."""
 
@@ -143,7 +146,8 @@ class Traffic:
         self._abandoned.clear()
         timing = ticket.timing
         # Concurrent requests slow each other, so only one that ran alone is sampled.
-        if timing and timing.tokens >= _LEAST_TOKENS and ticket.number == self._last_alone:
+        ran_alone = ticket.number == self._last_alone
+        if timing and timing.seconds and timing.tokens >= _LEAST_TOKENS and ran_alone:
             self._samples.append(
                 Sample(
                     number=ticket.number,

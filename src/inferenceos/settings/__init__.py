@@ -21,6 +21,8 @@ from inferenceos.options import (
     Effort,
     Goal,
     ProfileRequest,
+    PromptCacheLimits,
+    Repair,
     ReportPolicy,
     ServiceOptions,
     SetupRequest,
@@ -30,7 +32,7 @@ from inferenceos.options import (
     ValidityRules,
 )
 from inferenceos.settings import files
-from inferenceos.units import MIB
+from inferenceos.units import GIB, MIB
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -74,6 +76,11 @@ class Settings(BaseSettings):
     reasoning_model: str | None = None
     duration: float | None = Field(None, gt=0, le=366 * 86400)
     approval: Literal["interactive", "accept", "reject"] = "interactive"
+    prompt_cache: bool | None = None
+    prompt_cache_gib: float = Field(20, gt=0)
+    prompt_cache_days: float = Field(14, gt=0)
+    prompt_cache_free_gib: float = Field(5, ge=0)
+    repair: Annotated[tuple[Repair, ...], NoDecode, _split_on(",")] = ()
     max_body_mib: int = Field(32, ge=1, le=1024)
     hang_timeout_seconds: float = Field(30, gt=0)
     slowdown_seconds: float = Field(20, ge=0)
@@ -178,6 +185,12 @@ class Settings(BaseSettings):
             timeouts=self.timeouts,
             data_dir=self.data_dir,
             cache_dir=self.cache_dir,
+            prompt_cache_limits=PromptCacheLimits(
+                self.prompt_cache_gib * GIB,
+                self.prompt_cache_days,
+                self.prompt_cache_free_gib * GIB,
+            ),
+            repairs=self.repair,
         )
 
     @property

@@ -10,7 +10,7 @@ from inferenceos.store.scrub import scrubbed_json, scrubbed_log
 _SCRUBBED = ".scrubbed"
 _OUR_ENTRIES = frozenset(
     f"store.sqlite3 store.sqlite3-journal reports logs keys deployments signing.key benchmarks "
-    f"cache measuring.lock {_SCRUBBED}".split()
+    f"cache prompts measuring.lock {_SCRUBBED}".split()
 )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.resolve.deployed import deployed_setup
+from inferenceos.resolve.prompt_cache import with_prompt_cache
 from inferenceos.resolve.serving import ServedSetup, choose_setup
 from inferenceos.serving.service import Service, running_service
 from inferenceos.settings import Settings
@@ -21,7 +22,9 @@ def serve(
     def saved_setup() -> ServedSetup:
         request = settings.setup_request(flags)
         with open_store(settings.data_dir) as store:
-            return choose_setup(request, settings.sources, settings.timeouts, store, dialogue)
+            served = choose_setup(request, settings.sources, settings.timeouts, store, dialogue)
+        wanted = settings.prompt_cache
+        return with_prompt_cache(served, wanted, settings.data_dir, settings.cache_dir, dialogue)
 
     return serve_chosen(saved_setup, settings, dialogue, record)
 

@@ -1,5 +1,5 @@
 """Importing these modules registers their commands."""
 
-from inferenceos.cli.commands import catalog, diagnosing, engines, serving, sharing, tuning
+from inferenceos.cli.commands import cache, catalog, diagnosing, engines, serving, sharing, tuning
 
-__all__ = ["catalog", "diagnosing", "engines", "serving", "sharing", "tuning"]
+__all__ = ["cache", "catalog", "diagnosing", "engines", "serving", "sharing", "tuning"]

@@ -2,7 +2,9 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from inferenceos.cli.app import EVERYDAY, STEPS, UNATTENDED, Seconds, app
 from inferenceos.cli.invocation import current
@@ -18,15 +20,26 @@ if TYPE_CHECKING:
 
 
 @app.command(group=EVERYDAY, sort_key=1)
-def start(options: ServeOptions = ServeOptions(), *, record: Path | None = None) -> None:
+def start(
+    options: ServeOptions = ServeOptions(),
+    *,
+    record: Path | None = None,
+    prompt_cache: Annotated[bool | None, Parameter(negative="--no-prompt-cache")] = None,
+    repair: Annotated[list[str] | None, Parameter(metavar="NAME")] = None,
+) -> None:
     """Serve the saved setup to OpenAI clients, until Ctrl+C.
 
     Parameters
     ----------
     record
         Add the text of each chat request to this file, as a workload for `tune`.
+    prompt_cache
+        Keep conversations on disk, so that none is prefilled twice. Remembered for this model.
+    repair
+        Change prompts so that more of them can be reused: tool-order or late-system.
     """
-    invocation, settings = current.get(), options.settings()
+    invocation = current.get()
+    settings = options.settings(prompt_cache=prompt_cache, repair=repair)
     from inferenceos.workflows.serve import serve
 
     until_stopped(serve(settings, invocation.flags, invocation.terminal, record))

@@ -26,12 +26,13 @@ def export(
     force: bool = False,
     port: int | None = None,
 ) -> None:
-    """Write the saved setup for another launcher.
+    """Write the saved setup for another launcher, or a coding agent's settings.
 
     Parameters
     ----------
     form
-        command (the default), preset, llama-swap, modelfile, systemd or json.
+        command (the default), preset, llama-swap, modelfile, systemd or json. For an agent:
+        opencode, codex, claude-code or aider.
     output
         A file to write. Default: standard output.
     force

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from inferenceos.cli.layout import View, plain, table
 from inferenceos.cli.views.runs import payoff
 from inferenceos.setup import changes_text
-from inferenceos.units import duration_text
+from inferenceos.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from inferenceos.serving.service import Ready
     from inferenceos.store.knowledge import Knowledge
+    from inferenceos.workflows.cache import CacheCleared, CacheListing
     from inferenceos.workflows.health import Health
     from inferenceos.workflows.monitor import MonitorResult
     from inferenceos.workflows.optimize import OptimizeResult
@@ -144,7 +145,39 @@ def verification(result: Verification) -> View:
     yield plain("All passed." if result.passed else "Some claims do not hold here.", "bold")
 
 
+def cache_listing(result: CacheListing) -> View:
+    if result.enabled_for:
+        yield plain(f"The prompt cache is on for: {', '.join(result.enabled_for)}.")
+    else:
+        yield plain("The prompt cache is off. `inferenceos start --prompt-cache` turns it on.")
+    if result.prompts:
+        yield table(
+            ("Model", "Holds", "Tokens", "Size", "Last used"),
+            (
+                (
+                    each.model,
+                    "a system prompt" if each.is_opening else "a conversation",
+                    f"{each.tokens:,}",
+                    size_text(each.size_bytes),
+                    f"{each.used_at.astimezone():%Y-%m-%d %H:%M}",
+                )
+                for each in result.prompts[:_LISTED]
+            ),
+        )
+    used = size_text(sum(each.size_bytes for each in result.prompts))
+    yield plain(
+        f"Saved prompts: {len(result.prompts):,}, in {used} of {size_text(result.max_bytes)} "
+        f"({result.folder})."
+    )
+
+
+def cache_cleared(result: CacheCleared) -> View:
+    yield plain(f"Saved prompts removed: {result.removed:,} ({size_text(result.size_bytes)}).")
+
+
 VIEWS = {
+    "CacheListing": cache_listing,
+    "CacheCleared": cache_cleared,
     "Ready": ready,
     "MonitorResult": monitor,
     "RollbackResult": rollback,

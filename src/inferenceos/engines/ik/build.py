@@ -80,6 +80,7 @@ class IkBuild(LlamaBuild):
         with tempfile.TemporaryDirectory(prefix="inferenceos-") as private_folder:
             (key_file := Path(private_folder, "key")).write_text(key)
             command = [*self._command(launch, port), "--api-key-file", str(key_file)]
+            command += ["--metrics"] if launch.scratch else []  # `IkSlots` reads them.
             with supervised(command, launch_environment(launch), on_line) as child:
                 yield child
 

@@ -10,10 +10,17 @@ from typing import Any, NamedTuple
 import psutil
 
 from inferenceos.engines.ik.log import parse_load_log
-from inferenceos.engines.llamacpp.client import events_in
-from inferenceos.engines.llamacpp.server import TOP_TOKENS, WHOLE_CHARACTER, LlamaServer, top_tokens
+from inferenceos.engines.ik.slots import IkSlots
+from inferenceos.engines.llamacpp.client import WHOLE_CHARACTER, events_in
+from inferenceos.engines.llamacpp.server import TOP_TOKENS, LlamaServer, top_tokens
 from inferenceos.engines.protocol import token_count
-from inferenceos.engines.records import MAX_TEMPLATE_TOKENS, Chat, Prompt, Reply
+from inferenceos.engines.records import (
+    MAX_TEMPLATE_TOKENS,
+    Chat,
+    Prompt,
+    Reply,
+    without_billing_stamp,
+)
 from inferenceos.errors import Refused
 
 _GENERATING_ROUTES = ("/completion", "/completions", "/responses", "/messages")
@@ -30,6 +37,7 @@ class _Continuation(NamedTuple):
 
 class IkServer(LlamaServer):
     _parse_load_log = staticmethod(parse_load_log)
+    _slots_class = IkSlots
 
     def loaded_fields(self, properties: Any) -> dict[str, Any]:
         fields = super().loaded_fields(properties)
@@ -70,6 +78,8 @@ class IkServer(LlamaServer):
         admitted = {**self._bias_reset, **fields}
         if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
             admitted["max_tokens"] = limit
+        if path.endswith("/messages") and "system" in fields:
+            admitted["system"] = _without_stamp(fields["system"])
         return json.dumps(admitted).encode()
 
     def needs_length_check(self, path: str) -> bool:
@@ -138,3 +148,12 @@ class IkServer(LlamaServer):
                 ],
                 timings=events[-1]["timings"],
             )
+
+
+def _without_stamp(system: Any) -> Any:
+    match system:
+        case str(text):
+            return without_billing_stamp(text)
+        case [{"text": str(text)} as first, *rest]:
+            return [{**first, "text": without_billing_stamp(text)}, *rest]
+    return system

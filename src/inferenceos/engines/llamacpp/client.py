@@ -6,6 +6,11 @@ from typing import Any
 from inferenceos.engines.connection import Connection, refusal
 from inferenceos.engines.records import Chat, Loaded, Reply
 
+# Builds fail, or report nothing, when the only generated token is part of a UTF-8 character. This
+# bias forces a whole character. It does not affect the probabilities, which are taken before
+# sampling.
+WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
+
 
 class LlamaClient:
     def __init__(self, http: Connection) -> None:

@@ -1,7 +1,6 @@
 """A llama-server that we started."""
 
 import contextlib
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from inferenceos.engines.connection import Connection
-from inferenceos.engines.llamacpp.client import LlamaClient, chat_body, prompt_length
+from inferenceos.engines.llamacpp.client import WHOLE_CHARACTER, LlamaClient, chat_body
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
+from inferenceos.engines.llamacpp.slots import LlamaSlots
+from inferenceos.engines.llamacpp.timing import timing_in
 from inferenceos.engines.process import LOOPBACK, Child
+from inferenceos.engines.protocol import SlotFiles
 from inferenceos.engines.records import Chat, Prompt, Timing
 from inferenceos.errors import EngineFailure, Refused, RetryableLoadFailure
 from inferenceos.options import Timeouts
 
 TOP_TOKENS = 20
-_TIMINGS = re.compile(rb'"timings": ?(\{[^{}]*\})')
-# Builds fail, or report nothing, when the only generated token is part of a UTF-8 character. This
-# bias forces a whole character. It does not affect the probabilities, which are taken before
-# sampling.
-WHOLE_CHARACTER = {"logit_bias": [["a", 1000]]}
 _END_OF_LOAD_LOG = "model loaded"
 _LOG_FORMAT = re.compile(r"n_ubatch += \d+")
 _LATE_LOG_SECONDS = 5
@@ -30,6 +27,7 @@ _LATE_LOG_SECONDS = 5
 
 class LlamaServer(LlamaClient):
     _parse_load_log = staticmethod(parse_load_log)
+    _slots_class = LlamaSlots
 
     def __init__(
         self, child: Child, port: int, key: str, timeouts: Timeouts, scratch: Path | None
@@ -37,7 +35,9 @@ class LlamaServer(LlamaClient):
         url = f"http://{LOOPBACK}:{port}"
         super().__init__(Connection(url, key, timeouts.stall_seconds, self.check_alive))
         self._child = child
-        self._scratch = scratch
+        self.slot_files: SlotFiles | None = (
+            self._slots_class(self._http, scratch) if scratch else None
+        )
         self._timeouts = timeouts
         self.process = child.process
         self.load_seconds = 0.0
@@ -99,34 +99,11 @@ class LlamaServer(LlamaClient):
     def fits(self, path: str, prompt: Prompt) -> bool:
         return True
 
-    def timing(self, tail: bytes, seconds: float) -> Timing | None:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            timings = json.loads(_TIMINGS.findall(tail)[-1])
-            return Timing(
-                depth=prompt_length(timings),
-                tokens=int(timings["predicted_n"]),
-                seconds=timings["predicted_ms"] / 1000,
-                drafted=int(timings.get("draft_n", 0)),
-                accepted=int(timings.get("draft_n_accepted", 0)),
-            )
-        return None
+    def timing(self, ends: bytes, seconds: float) -> Timing | None:
+        return timing_in(ends, seconds)
 
     def is_healthy(self) -> bool:
         return self._http.peek("/health") is not None
-
-    def save_prompts(self) -> None:
-        for slot in range(self.loaded.slots or 0) if self._scratch else ():
-            self._slot("save", str(slot))
-
-    def restore_prompts(self) -> None:
-        for saved in self._scratch.glob("*.slot") if self._scratch else ():
-            self._slot("restore", saved.stem)
-            saved.unlink()
-
-    def _slot(self, action: str, slot: str) -> None:
-        # Failure is harmless. The engine refuses a saved cache of another type or size.
-        with contextlib.suppress(EngineFailure), self._http.failures():
-            self._http.post(f"/slots/{slot}?action={action}", filename=f"{slot}.slot")
 
     def prompt_tokens(self, request: Chat) -> list[int]:
         with self._http.failures():
@@ -151,6 +128,8 @@ class LlamaServer(LlamaClient):
             with contextlib.suppress(Refused):
                 answer = self._complete(tokens, 1, n_probs=TOP_TOKENS)
             if not answer.get("completion_probabilities"):
+                # With a recurrent model, some builds crash if a prompt is sent twice in a row.
+                self._complete(tokens[:-1] or tokens, 1, **WHOLE_CHARACTER)
                 answer = self._complete(tokens, 1, n_probs=TOP_TOKENS, **WHOLE_CHARACTER)
             top = top_tokens(answer["completion_probabilities"][0])
             return top, answer.get("stop_type") == "eos"

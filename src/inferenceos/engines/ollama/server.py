@@ -16,7 +16,7 @@ from inferenceos.engines.ollama.client import PLAIN_SAMPLING, OllamaClient
 from inferenceos.engines.ollama.model_store import ORIGINAL, OllamaModelStore
 from inferenceos.engines.ollama.parameters import parameters
 from inferenceos.engines.process import Child
-from inferenceos.engines.protocol import Launch
+from inferenceos.engines.protocol import Launch, SlotFiles
 from inferenceos.engines.records import Chat, Message, Prompt, Timing
 from inferenceos.errors import EngineFailure, PromptTooLong, Refused
 from inferenceos.models.vocabulary import Vocabulary
@@ -42,6 +42,8 @@ _RANDOM_SAMPLING = {"temperature": 100, "top_k": 100, "top_p": 1}
 
 
 class OllamaServer(OllamaClient):
+    slot_files: SlotFiles | None = None
+
     def __init__(self, child: Child, url: str, launch: Launch, timeouts: Timeouts) -> None:
         name = launch.alias or text_digest(launch.model.path, parameters(launch))
         http = Connection(url, None, timeouts.stall_seconds, self.check_alive)
@@ -176,21 +178,18 @@ class OllamaServer(OllamaClient):
             answer = self._http.post("/api/chat", **body, _debug_render_only=True)
             return str(answer["_debug_info"]["rendered_template"])
 
-    def timing(self, tail: bytes, seconds: float) -> Timing | None:
-        counts = dict(re.findall(rb'"(\w+)":(\d+)', tail))
+    def timing(self, ends: bytes, seconds: float) -> Timing | None:
+        counts = dict(re.findall(rb'"(\w+)":(\d+)', ends))
         if b"eval_duration" in counts:
             depth, tokens = counts.get(b"prompt_eval_count", 0), counts.get(b"eval_count", 0)
             return Timing(int(depth), int(tokens), int(counts[b"eval_duration"]) / 1e9)
-        if b"completion_tokens" in counts and tail.rstrip().endswith(b"[DONE]"):
+        if b"completion_tokens" in counts and ends.rstrip().endswith(b"[DONE]"):
             depth, tokens = counts.get(b"prompt_tokens", 0), counts[b"completion_tokens"]
             return Timing(int(depth), int(tokens) - 1, seconds)
+        if b"output_tokens" in counts and ends.startswith(b"event:"):  # Messages or Responses.
+            depth, tokens = counts.get(b"input_tokens", 0), counts[b"output_tokens"]
+            return Timing(int(depth), int(tokens) - 1, seconds)
         return None
-
-    def save_prompts(self) -> None:
-        """Do nothing, because Ollama cannot save its prompt cache."""
-
-    def restore_prompts(self) -> None:
-        """Do nothing, because Ollama cannot save its prompt cache."""
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -94,10 +94,10 @@ class _Options(BaseModel):
 
 _OPTIONS = frozenset(_Options.model_fields)
 RECORDED = (
-    "messages", "system", *_LIMITS, *_Options.model_fields, "stop_sequences", "options", "format",
-    "think",
+    "messages", "input", "prompt", "system", "instructions", *_LIMITS, *_Options.model_fields,
+    "stop_sequences", "options", "format", "text", "think",
 )  # fmt: skip
-"""The fields of a chat request that a workload uses."""
+"""The fields of a chat request that a workload uses. Those that hold the prompt come first."""
 
 
 class Request(NamedTuple):

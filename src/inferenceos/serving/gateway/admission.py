@@ -15,7 +15,6 @@ from inferenceos.engines.protocol import token_count
 from inferenceos.engines.records import MAX_TEMPLATE_TOKENS
 from inferenceos.errors import EngineFailure, Refused
 from inferenceos.serving.client_request import ClientRequest
-from inferenceos.serving.gateway.prompts import prompts_in
 from inferenceos.serving.traffic import Traffic
 
 # A held request checks this often whether the engine is back.
@@ -142,6 +141,6 @@ def _count_prompt_tokens(server: Server, request: ClientRequest) -> int | None:
     if request.is_plain_text and request.prompt_count <= _MOST_PROMPTS_COUNTED:
         # The HTTP client raises RuntimeError once a lost engine has been closed.
         with contextlib.suppress(EngineFailure, RuntimeError):
-            counts = (token_count(server, prompt) for prompt in prompts_in(request))
+            counts = (token_count(server, prompt) for prompt in request.prompts)
             return sum(count + _SPARE_TOKENS for count in counts) or None
     return None

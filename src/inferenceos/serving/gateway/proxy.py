@@ -7,8 +7,8 @@ import json
 import re
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Chat, Server
 from inferenceos.engines.connection import USER_AGENT
 from inferenceos.errors import EngineFailure, InferenceOSError, Refused
+from inferenceos.options import Repair
 from inferenceos.serving.client_request import ClientRequest
 from inferenceos.serving.control import CONTROL_PATH
 from inferenceos.serving.draft_sizer import DraftChoice, DraftSizer
@@ -27,13 +28,18 @@ from inferenceos.serving.faults import fault_log
 from inferenceos.serving.gateway.admission import HELD_SECONDS, Admission, Claim
 from inferenceos.serving.gateway.bodies import Bodies
 from inferenceos.serving.gateway.connections import Connections, Limits
-from inferenceos.serving.gateway.prompts import prompts_in
+from inferenceos.serving.gateway.downstream import Downstream
 from inferenceos.serving.gateway.refusals import cors_headers, refusal
 from inferenceos.serving.gateway.relay import passed_on, relay
+from inferenceos.serving.misses import MissWatch
+from inferenceos.serving.prompt_cache.held import Turn
+from inferenceos.serving.repairs import repaired
 from inferenceos.serving.traffic import Ticket, Traffic
 
 _HEALTH = ("/health", "/v1/health")
 _STATIC = re.compile(r"/|[\w./@-]+\.(html|js|css|ico|svg|png|webp|woff2?|webmanifest|json|txt)")
+# With these routes a client could read or replace another conversation's state.
+_SLOT_FILES = re.compile(r"/+(slots/+\d|(list|delete_prompt|rename_prompt)/*$)")
 _WORKERS = 4
 
 
@@ -46,6 +52,7 @@ class Gateway:
     max_body_bytes: int
     dialogue: Dialogue
     record: Callable[[dict[str, Any]], None] | None = None
+    repairs: tuple[Repair, ...] = ()
 
     @contextlib.contextmanager
     def listening(self, listener: socket.socket) -> Iterator[None]:
@@ -68,6 +75,7 @@ class Gateway:
 
     async def _run(self, listener: socket.socket, limits: Limits, stop: asyncio.Event) -> None:
         self._connections = Connections(self._handle, limits)
+        self._misses = MissWatch(self.dialogue)
         self._bodies = Bodies(self.max_body_bytes, self._connections.mark_active)
         self._admission = Admission(
             self.traffic, limits.model_requests, self._workers, self.dialogue
@@ -107,9 +115,12 @@ class Gateway:
                 raise Refused(self.traffic.refusal or "Loading model", 503)
             return web.json_response({"status": "ok"}, headers=cors_headers(request))
         if _has_key(request, self.key):
+            if (cache := self.traffic.prompt_cache) and cache.lasting and _SLOT_FILES.match(path):
+                raise Refused("InferenceOS manages the engine's slot files itself.", 403)
             async with self._bodies.holding(request) as body:
                 with self._connections.serving(request):
-                    return await self._proxy(request, ClientRequest(request.method, path, body))
+                    client_request = ClientRequest(request.method, path, body)
+                    return await self._proxy(request, repaired(client_request, self.repairs))
         # A browser's preflight never carries a key, and the engine answers it with no content.
         if request.method == "OPTIONS" or (is_read and _STATIC.fullmatch(path)):
             with self._connections.serving_keyless(request):
@@ -130,7 +141,7 @@ class Gateway:
         while True:
             ticket = Ticket(await self._admission.open_engine(), client_request)
             if (
-                response := await self._send(request, ticket, Claim(client_request), {})
+                response := await self._send(Downstream(request), ticket, Claim(client_request), {})
             ) is not None:
                 return response
             await asyncio.sleep(HELD_SECONDS)
@@ -138,36 +149,72 @@ class Gateway:
     async def _proxy(
         self, request: web.BaseRequest, client_request: ClientRequest
     ) -> web.StreamResponse:
-        claim = Claim(client_request)
+        downstream = Downstream(request)
+        try:
+            async with downstream.kept_alive(client_request):
+                return await self._until_answered(downstream, Claim(client_request))
+        except Refused as error:
+            if downstream.response is None:
+                raise
+            return await downstream.refuse(str(error), error.status or 409)
+
+    async def _until_answered(self, downstream: Downstream, claim: Claim) -> web.StreamResponse:
         while True:
             async with self._admission.turn(claim) as server:
-                if (response := await self._attempt(request, server, claim)) is not None:
+                if (response := await self._attempt(downstream, server, claim)) is not None:
                     return response
             await asyncio.sleep(HELD_SECONDS)
 
     async def _attempt(
-        self, request: web.BaseRequest, server: Server, claim: Claim
+        self, downstream: Downstream, server: Server, claim: Claim
     ) -> web.StreamResponse | None:
-        client_request = claim.request
+        request, client_request = downstream.request, claim.request
         client_request.check_context(server.loaded.context)
         if not (ticket := self.traffic.enter(server, client_request)):
             return None
         try:
-            return await self._send(request, ticket, claim, server.headers)
+            async with self._using_prompt_cache(ticket):
+                return await self._send(downstream, ticket, claim, server.headers)
         finally:
             self.traffic.leave(ticket)
-            is_users_chat = (
-                "chat" in client_request.path and request.headers.get("User-Agent") != USER_AGENT
-            )
-            was_answered = ticket.outcome == "answered" and client_request.model_route
-            if self.record and client_request.fields and was_answered and is_users_chat:
-                self.record(client_request.fields)
+            if ticket.outcome == "answered" and request.headers.get("User-Agent") != USER_AGENT:
+                if self.record and client_request.fields and client_request.is_conversation:
+                    self.record(client_request.fields)
+                if ticket.timing and client_request.is_conversation:
+                    self._in_background(self._misses.add, client_request, ticket.timing, server)
+
+    @contextlib.asynccontextmanager
+    async def _using_prompt_cache(self, ticket: Ticket) -> AsyncIterator[None]:
+        cache, request, turn = self.traffic.prompt_cache, ticket.request, None
+        if cache:
+            cache.notice(request)
+        if not (cache and request.model_route):
+            yield
+            return
+        cache.begin()
+        try:
+            if cache.may_have_work:
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._workers, cache.prepare, turn := Turn(request))
+            yield
+        finally:
+            timing = ticket.timing if ticket.outcome == "answered" else None
+            cache.finish(turn or Turn(request), timing, ticket.calls_tool)
+            if turn and turn.restored and timing:
+                self._in_background(cache.judge_restore, turn, timing)
+
+    def _in_background(self, work: Callable[..., None], *arguments: object) -> None:
+        def log_fault(done: Future[None]) -> None:
+            if not done.cancelled() and (error := done.exception()):
+                fault_log.error("", exc_info=error)
+
+        self._workers.submit(work, *arguments).add_done_callback(log_fault)
 
     async def _send(
-        self, request: web.BaseRequest, ticket: Ticket, claim: Claim, key: Mapping[str, str]
+        self, downstream: Downstream, ticket: Ticket, claim: Claim, key: Mapping[str, str]
     ) -> web.StreamResponse | None:
         """Forward the request. Return None if it must be retried; the client has seen nothing."""
-        server, client_request = ticket.server, ticket.request
+        request, server, client_request = downstream.request, ticket.server, ticket.request
         sizer, fields = self.traffic.sizer, client_request.fields
         if drafts := sizer and _drafts_for(client_request, sizer):
             fields = {**drafts.fields, **(fields or {})}  # The client's own fields win.
@@ -206,7 +253,7 @@ class Gateway:
                 ticket.outcome, claim.alone = "refused", True
                 return None
             try:
-                return await relay(request, answer, ticket)
+                return await relay(downstream, answer, ticket)
             finally:  # A client that leaves at the last event cancels this task.
                 if sizer and drafts and ticket.timing:
                     sizer.learn(drafts, ticket.timing)
@@ -214,7 +261,7 @@ class Gateway:
     async def _check_prompts_fit(self, server: Server, client_request: ClientRequest) -> None:
         def fit() -> bool:
             return all(
-                server.fits(client_request.path, prompt) for prompt in prompts_in(client_request)
+                server.fits(client_request.path, prompt) for prompt in client_request.prompts
             )
 
         loop = asyncio.get_running_loop()
@@ -230,7 +277,7 @@ class Gateway:
 
 def _drafts_for(request: ClientRequest, sizer: DraftSizer) -> DraftChoice | None:
     """Size the drafts of a request that generates text from one prompt."""
-    prompts = prompts_in(request) if request.model_route and request.answer_limit != 0 else []
+    prompts = request.prompts if request.model_route and request.answer_limit != 0 else []
     match prompts:
         case [Chat(messages=messages)]:
             return sizer.choose(messages, request.answer_limit)

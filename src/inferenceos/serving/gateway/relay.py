@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import re
 import time
 from collections.abc import Awaitable, Mapping
@@ -10,7 +9,7 @@ from collections.abc import Awaitable, Mapping
 import aiohttp
 from aiohttp import web
 
-from inferenceos.serving.gateway.refusals import error_body
+from inferenceos.serving.gateway.downstream import Downstream
 from inferenceos.serving.traffic import Ticket
 
 _NOT_PASSED_ON = frozenset(
@@ -22,7 +21,10 @@ _LAST_EVENT = re.compile(
     rb'(?m)^data: \[DONE\]|"(done|stop)": ?true|"finish_reason": ?"\w'
     rb'|"type": ?"(message_stop|response\.completed)"'
 )
-_TAIL_BYTES, _CLIENT_SECONDS = 8192, 60
+_TOOL_CALL = re.compile(
+    rb'"(finish_reason|stop_reason|type)": ?"(tool_calls|tool_use|function_call)"'
+)
+_HEAD_BYTES, _TAIL_BYTES, _CLIENT_SECONDS = 2048, 8192, 60
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
@@ -30,28 +32,38 @@ def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 async def relay(
-    request: web.BaseRequest, answer: aiohttp.ClientResponse, ticket: Ticket
+    downstream: Downstream, answer: aiohttp.ClientResponse, ticket: Ticket
 ) -> web.StreamResponse:
-    response = web.StreamResponse(status=answer.status, headers=passed_on(answer.headers))
-    response.content_length = answer.content_length
-    tail, first = b"", None
+    if downstream.response is not None and not answer.ok:  # A keep-alive has sent status 200.
+        ticket.outcome = "refused"
+        with contextlib.suppress(ValueError, aiohttp.ClientError):
+            return await downstream.end_with_error(await answer.json(content_type=None))
+        return await downstream.refuse("The engine refused the request.", answer.status)
+    response = web.StreamResponse()
+    head, tail, first = b"", b"", None
     try:
-        await response.prepare(request)
+        headers = passed_on(answer.headers)
+        response = await downstream.begin(answer.status, headers, answer.content_length)
         while chunk := await _next_chunk(answer, ticket):
-            tail, first = (tail + chunk)[-_TAIL_BYTES:], first or time.monotonic()
-            await _to_client(response.write(chunk), ticket)
+            if first or not chunk.startswith(b":"):  # The engine's keep-alives are comments.
+                head, first = head or chunk[:_HEAD_BYTES], first or time.monotonic()
+                tail = (tail + chunk)[-_TAIL_BYTES:]
+            await _to_client(downstream.write(chunk), ticket)
         if ticket.outcome == "broken":
-            await _end_with_error(request, answer, response, ticket)
+            lost = downstream.refuse("The engine was lost during this answer. Send it again.", 502)
+            await _to_client(lost, ticket)
         else:
             await _to_client(response.write_eof(), ticket)
     except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
+        if transport := downstream.request.transport:
+            transport.abort()
     finally:
         # Clients disconnect at the last event, which can cancel this task before the stream ends.
         if ticket.outcome != "broken" and (answer.content.at_eof() or _LAST_EVENT.search(tail)):
             ticket.outcome = "answered" if answer.ok else "refused"
-            ticket.timing = ticket.server.timing(tail, time.monotonic() - first) if first else None
+            ticket.calls_tool = bool(_TOOL_CALL.search(tail))
+            if first:
+                ticket.timing = ticket.server.timing(head + tail, time.monotonic() - first)
     return response
 
 
@@ -63,24 +75,9 @@ async def _next_chunk(answer: aiohttp.ClientResponse, ticket: Ticket) -> bytes:
         return b""
 
 
-async def _to_client(writing: Awaitable[None], ticket: Ticket) -> None:
+async def _to_client(writing: Awaitable[object], ticket: Ticket) -> None:
     """Write to the client with a timeout. This wait does not count toward an engine hang."""
     ticket.waits_for_client = True
     async with asyncio.timeout(_CLIENT_SECONDS):
         await writing
     ticket.last_chunk_at, ticket.waits_for_client = time.monotonic(), False
-
-
-async def _end_with_error(
-    request: web.BaseRequest,
-    answer: aiohttp.ClientResponse,
-    response: web.StreamResponse,
-    ticket: Ticket,
-) -> None:
-    """Send an error event, then break the stream so that a client cannot miss the failure."""
-    error = json.dumps(error_body("The engine was lost during this answer. Send it again.", 502))
-    forms = {"text/event-stream": f"\n\ndata: {error}\n\n", "application/x-ndjson": f"{error}\n"}
-    with contextlib.suppress(ConnectionError):
-        await _to_client(response.write(forms.get(answer.content_type, "").encode()), ticket)
-    if request.transport:
-        request.transport.close()

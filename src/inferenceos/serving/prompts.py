@@ -1,24 +1,27 @@
-"""Extracts the prompts from a request in any supported API, to count their tokens."""
+"""Extracts the prompts from a request in any supported API."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from inferenceos.engines import Chat, Message
-from inferenceos.engines.records import Prompt
-from inferenceos.serving.client_request import ClientRequest, is_token_list
+from inferenceos.engines.records import Prompt, without_billing_stamp
 
 _TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "response_format", "tool_choice")
 
 
-def prompts_in(request: ClientRequest) -> list[Prompt]:
+def prompts_in(route: str, fields: dict[str, Any] | None) -> list[Prompt]:
     """Return the prompts, or an empty list for an unknown shape, which the engine will check."""
     try:
         # A lone surrogate cannot be encoded as UTF-8, and Ollama ignores the case of field names.
-        given = json.loads(json.dumps(request.fields, ensure_ascii=False).encode(errors="replace"))
-        return _prompts(request.model_route, {name.casefold(): given[name] for name in given})
+        given = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
+        return _prompts(route, {name.casefold(): given[name] for name in given})
     except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
         return []
+
+
+def is_token_list(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, int) for each in value)
 
 
 def _prompts(route: str, fields: dict[str, Any]) -> list[Prompt]:
@@ -42,10 +45,16 @@ def _as_chat(fields: dict[str, Any]) -> Chat:
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if system := fields.get("system") or fields.get("instructions"):
-        items = [{"role": "system", "content": system}, *items]
+        items = [{"role": "system", "content": _system_text(system)}, *items]
     messages = tuple(message for item in items for message in _messages(item))
     tools = [_tool(tool) for tool in fields.get("tools") or () if "name" in tool]
-    return Chat(messages=messages, max_tokens=1, options={"tools": tools} if tools else {})
+    options = {"tools": tools, "chat_template_kwargs": fields.get("chat_template_kwargs")}
+    return Chat(messages=messages, max_tokens=1, options={k: v for k, v in options.items() if v})
+
+
+def _system_text(system: Any) -> str:
+    texts = [system] if isinstance(system, str) else [block.get("text", "") for block in system]
+    return "".join(map(without_billing_stamp, texts))
 
 
 def _messages(item: dict[str, Any]) -> Iterator[Message]:

@@ -1,0 +1,73 @@
+"""Decides whether a service keeps prompts on disk, and remembers that for each model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from inferenceos.cards import is_placed, supported_part
+from inferenceos.dialogue import Dialogue
+from inferenceos.errors import BadInput
+from inferenceos.machine import host
+from inferenceos.models import Model
+from inferenceos.models.memory import CacheShape, cache_bytes, windowed_layers
+from inferenceos.resolve.digests import weights_digest
+from inferenceos.resolve.serving import ServedSetup
+from inferenceos.store.prompt_files import enabled_mark, enabled_marks, prompts_dir
+from inferenceos.units import size_text
+
+
+def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
+    root, size = prompts_dir(data_dir), model.path.stat().st_size
+    marks = enabled_marks(root, size)
+    return bool(marks) and enabled_mark(root, size, weights_digest(model, cache)) in marks
+
+
+def remember_choice(model: Model, wanted: bool, data_dir: Path, cache: Path) -> None:
+    root = prompts_dir(data_dir)
+    mark = enabled_mark(root, model.path.stat().st_size, weights_digest(model, cache))
+    try:
+        if not wanted:
+            return mark.unlink(missing_ok=True)
+        for folder in (root, mark.parent):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        mark.touch(mode=0o600)
+        mark.write_text(model.label, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise BadInput(f"Cannot change the prompt cache in {root}: {error.strerror}.") from error
+    return None
+
+
+def with_prompt_cache(
+    served: ServedSetup, wanted: bool | None, data_dir: Path, cache: Path, dialogue: Dialogue
+) -> ServedSetup:
+    """Apply the user's choice. With `wanted` None, apply the one that is remembered."""
+    model = served.model
+    if wanted is not None:
+        remember_choice(model, wanted, data_dir, cache)
+    if wanted is False:
+        dialogue.say("The prompt cache is off. `inferenceos cache clear` removes what it kept.")
+    if not keeps_prompts(model, data_dir, cache):
+        return served
+    dialogue.say(
+        f"The prompt cache keeps this model's conversations in {prompts_dir(data_dir)}. "
+        "--no-prompt-cache turns it off."
+    )
+    return _with_full_window(replace(served, keeps_prompts=True), dialogue)
+
+
+def _with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
+    """llama.cpp reuses a restored sliding window only if its KV cache has the full size.
+
+    Its host cache is turned off, since a window that it held could later be rewound unnoticed.
+    """
+    model, setup = served.model, served.setup
+    wanted = setup.changed({"full_window": True, "host_cache": 0})
+    if not any(windowed_layers(model)) or supported_part(wanted, served.build)[1]:
+        return served
+    sizes = [cache_bytes(model, CacheShape(setup.context, full_window=f)) for f in (True, False)]
+    extra = 0 if setup.get("full_window") else (sizes[0] - sizes[1]) * int(setup.get("slots") or 1)
+    # The engine's own fitting makes room on a GPU, but a tuned placement has none to spare.
+    if extra and (is_placed(setup) or extra > host.available_memory_bytes() / 2):
+        return served
+    if extra:
+        dialogue.say(f"It needs a full-size sliding window, which takes {size_text(extra)} more.")
+    return replace(served, setup=wanted)

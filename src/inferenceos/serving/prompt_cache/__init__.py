@@ -1,0 +1,1 @@
+"""Keeps the state of conversations on disk, so that no prompt is prefilled twice."""
