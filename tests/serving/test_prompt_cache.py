@@ -106,6 +106,18 @@ def test_other_layouts_are_reused_on_ik(start, ik, tmp_path, layout):
         assert send(service, conversation("a", 2))[0] > 0.9, service.user.heard
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["engine", "ik"])
+def test_a_setup_with_a_draft_model_is_restored(start, starter, family, request):
+    options = {"engine": [request.getfixturevalue(family).program], "context": 1024}
+    flags = ["-md", str(starter.path)] + ["--spec-type", "draft-simple"] * (family == "engine")
+    for turns in (1, 2):
+        with start(starter.path, flags, **options) as service:
+            body = {"messages": conversation("a", turns, size=900), "max_tokens": 16}
+            service.http.post("/v1/chat/completions", json=body).raise_for_status()
+            eventually(lambda n=turns: n == 1 or service.user.was_told("Restored"), 20)
+
+
 def check_the_other_apis(start, model, **options):
     def ask(service, api, turns):
         key = service.http.headers["Authorization"].split()[1]
@@ -174,7 +186,8 @@ def test_a_restored_window_is_never_rewound(start, tmp_path):
         send(service, conversation("a", 1))
     with start(model, EXACT) as service:
         assert send(service, conversation("a", 2))[0] > 0.9
-        assert send(service, edited)[1] == pytest.approx(cold, abs=1e-3)
+        _, after = send(service, edited, reasoning_effort="low")  # The template ignores that.
+        assert after == pytest.approx(cold, abs=1e-3)
 
 
 @pytest.mark.parametrize("damage", ["cut", "altered", "gone", "manifest", "other cache type"])
@@ -253,7 +266,7 @@ def test_an_engine_with_no_slot_files_says_so(standin):
 def test_clients_cannot_reach_the_files_or_mix_adapters_into_them(start, home):
     with start() as service:
         saving = service.http.post(
-            "/slots/0?action=save", content=json.dumps({"filename": "state"})
+            "/slots/+0?action=save", content=json.dumps({"filename": "state"})
         )
         assert saving.status_code == 403
         send(service, conversation("a", 1), lora=[])

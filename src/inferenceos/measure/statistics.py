@@ -19,7 +19,7 @@ LOOKS = {2: 0.01, 3: 0.003, 4: 0.003, 6: 0.002, 8: 0.001, 10: 0.001}
 # which is more than a setup could gain from having run first more often.
 EARLY_LOOKS = {2: 8.0, 3: 1.3}
 FIRST_FULL_LOOK = 4
-# Stopping early can miss a gain but never report a false one, so it needs less certainty.
+# Giving up can miss a gain but never report a false one, so it needs less certainty.
 _GIVE_UP_RISK = 0.1
 
 

@@ -132,7 +132,8 @@ def _continue_from(
         )
         return users_own, given.builds
     if in_use.setup.flags and stored.flags != in_use.setup.flags:
-        dialogue.say(f"Your flags replace the saved ones: {' '.join(in_use.setup.flags)}")
+        old_flags = " ".join(in_use.setup.flags)
+        dialogue.say(f"Your flags replace the saved ones, which were: {old_flags}")
     if saved:
         dialogue.say(f"Starting from the setup saved on {saved.saved_at:%Y-%m-%d}.")
     return start, builds

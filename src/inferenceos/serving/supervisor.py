@@ -243,10 +243,13 @@ class Supervisor:
 
     def _open(self, reason: str) -> None:
         self.traffic.forget_samples()
+        if self.traffic.prompt_cache:
+            self.traffic.prompt_cache.close()
         cache = open_prompt_cache(self._server, self.served, self._options, self._dialogue)
-        if not cache:  # The attempt may have crashed the engine, so the next engine is spared it.
+        if not cache and self.served.keeps_prompts and not self._server.is_healthy():
+            # The attempt has crashed the engine, so the next engine is spared it.
             self.served = replace(self.served, keeps_prompts=False)
-        elif not cache.lasting:
+        elif cache and not cache.lasting:
             cache.restore_all()
         if self._scratch:  # A pause's files are of no use to a later engine.
             shutil.rmtree(self._scratch / PAUSE_FOLDER, ignore_errors=True)

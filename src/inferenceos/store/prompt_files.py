@@ -52,10 +52,14 @@ class Snapshot(NamedTuple):
         try:
             for name in self.manifest.checksums:
                 (folder / name).hardlink_to(self.path / name)
-            os.utime(self.path)
-            return _checksums(folder) == self.manifest.checksums
-        except (OSError, ValueError):
+        except FileNotFoundError:
             return False
+        self.mark_used()
+        return _checksums(folder) == self.manifest.checksums
+
+    def mark_used(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

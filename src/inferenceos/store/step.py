@@ -17,6 +17,7 @@ class StepOutcome(StrEnum):
     NO_GAIN = "no gain"
     SLOWER = "slower"
     SLOWS_A_CLASS = "slows a class"
+    """It is faster overall, but slows a class of requests or generation."""
     NO_EFFECT = "it had no effect"
     TOO_CLOSE = "too close to call"
     FAILED = "failed"

@@ -38,7 +38,7 @@ class Confirmer:
     runner: TrialRunner
     policy: Policy
     baseline_pilot: Trial
-    """The pilot trial of the user's current setup."""
+    """The pilot trial of the setup that a finalist must beat."""
     search_result: SearchResult
     placer: GpuPlacer
 

@@ -32,7 +32,7 @@ from inferenceos.tuning.offers import applied, offered_changes
 
 # Each of these cards moves weights between the GPU and the CPU, one layer at a time.
 _OFFLOAD_CARDS = ("cpu_experts", "cpu_ffn", "gpu_layers")
-# These cards affect how much fits on the GPU, so they are chosen together with the placement.
+# The best values of these cards depend on the placement, so they are chosen together with it.
 CHOSEN_WITH_PLACEMENT = ("micro_batch", "kv_type", "load_mode")
 _MAX_CANDIDATES = 3
 _MAX_CORRECTIONS = 3

@@ -28,7 +28,7 @@ class TuneInputs:
     drafts: Sequence[Model]
     workload: Workload
     start: Setup
-    """The setup that the tune starts from, and must beat."""
+    """The starting setup: the saved one, or else the user's own."""
     users_own: Setup
     """The setup that the user has without InferenceOS."""
     options: TuneOptions

@@ -1,5 +1,6 @@
-"""Tries one change at a time against the leader, which is the fastest setup so far.
+"""Tries one change at a time against the leader.
 
+The leader is the fastest setup so far, after a penalty for slowing generation.
 The most promising changes go first, and the answers are kept short.
 """
 
@@ -53,7 +54,7 @@ class Race:
     gain: float = 1.0
     """The leader's gain over the setup that the race started from."""
     trade_offs: dict[Setup, float] = field(default_factory=dict)
-    """The setups that were faster overall but slowed a class, each with its total gain."""
+    """The setups that were faster overall but slowed a class or generation, with their gains."""
 
     def __post_init__(self) -> None:
         self._inputs, self._policy = self.candidates.inputs, self.candidates.policy

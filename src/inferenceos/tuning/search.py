@@ -44,7 +44,7 @@ _MIN_RACE_TOKENS, _MIN_RACE_SECONDS = 24, 0.35
 _RACE_BATCH_SIZES = (1, 4, 8, 16, 32, 64)
 # Confirmation requires a gain of 5%, so a setup that measured well under that is not confirmed.
 _WORTH_CONFIRMING = 1.035
-# A setup that slows a class is offered only if it beats the best other setup by this factor.
+# A setup with a trade-off is offered only if it beats the best other setup by this factor.
 _WORTH_A_TRADE_OFF = 1.15
 
 DraftOffer = Callable[[PayingSibling | None], Model | None]
@@ -152,7 +152,7 @@ class _Search:
         pilot: Trial,
     ) -> None:
         self._inputs, self._search_log, self._policy = inputs, search_log, policy
-        self._placer, self._start = placer, pilot.setup
+        self._placer, self._setup_after_fixes = placer, pilot.setup
         self._full_plan = search_plan(inputs, workload, pace_of(pilot), policy.pass_seconds)
         self._observation_plan = _observation_plan(inputs, policy, workload, pilot)
         self.observed = observed = self._trial(
@@ -204,7 +204,7 @@ class _Search:
         Return the setups to choose from, best first, and a trial of the winner without speculation.
         """
         observed, winner, plan = self.observed, race.leader_trials[0], self._full_plan
-        started_with_speculation = self._start != observed.setup
+        started_with_speculation = self._setup_after_fixes != observed.setup
         if not (
             started_with_speculation or any(map(self.forecaster.has_candidates, (observed, winner)))
         ):
@@ -220,7 +220,7 @@ class _Search:
             reference = reusable_part(plan, timed, with_curve, is_users_own)
         assert reference
         trials = SpeculationTrials(self.forecaster, plain_trial, reference, plan, self._placer)
-        return trials.choices(self._start), plain_trial
+        return trials.choices(self._setup_after_fixes), plain_trial
 
     def _situation_of(self, trial: Trial) -> Situation:
         return situation_of(self._inputs, trial, self.observed)
@@ -252,7 +252,7 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
 
 
 def _trade_off_finalists(race: Race, winner: Setup, search_log: SearchLog) -> list[Setup]:
-    """Return a setup that slows a class but is much faster overall, if the user can be asked.
+    """Return a setup that has a trade-off but is much faster overall, if the user can be asked.
 
     It gets the winner's speculation settings, which the race left out on both sides.
     """
@@ -297,7 +297,9 @@ def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
     Without speculation every token takes about the same time to decode, so timing a few tokens is
     enough to predict the whole answer's time.
     """
-    seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / len(full_plan.rounds))
+    # A trial pays for a load anyway, so its classes together may decode for about as long.
+    class_count = len(full_plan.rounds)
+    seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / class_count)
     tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)
     return replace(
         full_plan.shortened(tokens),

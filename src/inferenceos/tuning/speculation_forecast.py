@@ -120,8 +120,8 @@ class SpeculationForecaster:
             if self._can_replay(changes):
                 replayable.append(changes)
             elif card.id != "draft" or Drafting.of(offer.value).length is None:
-                # A plain draft model, which has a length, is dropped if it could not be replayed.
-                # Any other setting is timed without a forecast.
+                # Time it without a forecast. The exception is an ordinary draft model, whose value
+                # has a length. That is dropped if it could not be replayed.
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
         # An engine that sizes drafts for each request has one length limit for all its methods.

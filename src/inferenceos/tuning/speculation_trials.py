@@ -58,7 +58,8 @@ class SpeculationTrials:
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
             # Forecasts tend to err together, so a small error does not change their order. A later
-            # setting is tried only if the best so far gave under half of the later one's forecast.
+            # setting is tried only if the best gain so far is below the square root of its
+            # forecast, such as 1.2 for a forecast of 1.44.
             if policy.tries_everything or forecast.gain**0.5 > max(gains.values(), default=0):
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}

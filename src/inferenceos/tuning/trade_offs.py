@@ -23,8 +23,8 @@ def trade_offs_in(
     if not (cost and cost.curve.seconds):
         return
     from_drafts = {name: _gain_from_drafts(comparison, name, cost) for name in comparison.classes}
-    # The search measured the other changes against the baseline. Against the defaults they may gain
-    # less, which shows in the part of this comparison's gain that drafts do not explain.
+    # The search measured the gain without speculation against the baseline. It may be smaller
+    # against the defaults, so cap it at the part of this speedup that drafts do not explain.
     unexplained = comparison.speedup.estimate / geometric_mean(from_drafts.values())
     from_the_rest = min(search_result.gain_without_speculation, max(1.0, unexplained))
     for name in comparison.classes:

@@ -27,7 +27,7 @@ from inferenceos.resolve.given import read_request
 from inferenceos.resolve.measuring import StartingPoint, served_by_default, starting_point
 from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
 from inferenceos.settings import Settings
-from inferenceos.setup import Setup
+from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import Run, Store, Subject, open_store
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.workflows.compile_offer import with_compiled_engine
@@ -152,7 +152,7 @@ def open_job(
         store = stack.enter_context(open_store(settings.data_dir))
         last_tune = None if tuning else latest_tune(store, request)
         given = read_request(request, settings.sources, dialogue, last_tune, tuning)
-        if tuning:
+        if tuning and ENGINE not in settings.tune_options.skipped_cards:
             builds = with_compiled_engine(given, describe_machine(), compile_engine, dialogue)
             given = replace(given, builds=builds)
         dialogue.status("Identifying the weights")
@@ -178,7 +178,7 @@ def _load_while_hashing(
 ) -> None:
     if is_hashed(model, settings.cache_dir):
         return
-    # A daemon thread lets Ctrl+C end the command at once. If it fails, the job's own call says why.
+    # A daemon thread lets Ctrl+C end the command at once. If it fails, `_job` hashes again.
     hashing = threading.Thread(target=_hash_quietly, args=(model, settings.cache_dir), daemon=True)
     hashing.start()
     setup, build = start.setup, start.builds[0]

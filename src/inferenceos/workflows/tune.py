@@ -41,6 +41,8 @@ def tune(
 ) -> TuneResult:
     if fetch_draft and "draft" in settings.tune_options.skipped_cards:
         raise BadInput("--fetch-draft cannot be used with --skip draft. Leave one out.")
+    if build_engine and ENGINE in settings.tune_options.skipped_cards:
+        raise BadInput("--build-engine cannot be used with --skip engine. Leave one out.")
     stopwatch = Stopwatch(dialogue)
     with open_job(
         settings, flags, dialogue, tuning=True, compile_engine=build_engine, preload=True
@@ -144,9 +146,15 @@ class _Tune:
             )
             confirmed.add(accepted)
             self.verdicts += confirmer.best_of([accepted])
-        # If the starting setup did not run, offer the fallback that did. It is stored as this
-        # tune's starting setup, which `inferenceos start` serves when nothing is saved.
-        if self.baseline != self.job.start and self._accepted_part(self.baseline) == self.baseline:
+        if self.baseline != self.job.start:
+            self._offer_fallback()
+
+    def _offer_fallback(self) -> None:
+        """Offer the baseline in place of a starting setup that does not run."""
+        if self.job.in_use and self.job.in_use.saved:
+            self.search_log.note("To stop using the saved setup, run `inferenceos rollback`.")
+        elif self._accepted_part(self.baseline) == self.baseline:
+            # With nothing saved, `inferenceos start` serves the last tune's starting setup.
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
     def _reuse_earlier_tune(self, baseline_pilot: Trial) -> SearchResult | None:
@@ -177,7 +185,9 @@ class _Tune:
         if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
         if _had_very_slow_baseline(last):
-            return None  # The search finds the fixes that keep such a confirmation short.
+            # Confirmation can spare a very slow baseline most of its work only if a search has just
+            # fixed the large faults.
+            return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
         )

@@ -39,7 +39,7 @@ from inferenceos.serving.traffic import Ticket, Traffic
 _HEALTH = ("/health", "/v1/health")
 _STATIC = re.compile(r"/|[\w./@-]+\.(html|js|css|ico|svg|png|webp|woff2?|webmanifest|json|txt)")
 # With these routes a client could read or replace another conversation's state.
-_SLOT_FILES = re.compile(r"/+(slots/+\d|(list|delete_prompt|rename_prompt)/*$)")
+_SLOT_FILES = re.compile(r"/+(slots/+[^/]|(list|delete_prompt|rename_prompt)/*$)")
 _WORKERS = 4
 
 
@@ -64,13 +64,15 @@ class Gateway:
         thread = threading.Thread(target=loop.run_until_complete, args=[running], daemon=True)
         # Token counting has its own threads, so that control commands never queue behind it.
         self._workers = ThreadPoolExecutor(_WORKERS)
+        self._cache_worker = ThreadPoolExecutor(1)  # The prompt cache does one thing at a time.
         thread.start()
         try:
             yield
         finally:
             loop.call_soon_threadsafe(stop.set)
             thread.join()
-            self._workers.shutdown(wait=False, cancel_futures=True)
+            for workers in (self._workers, self._cache_worker):
+                workers.shutdown(wait=False, cancel_futures=True)
             loop.close()
 
     async def _run(self, listener: socket.socket, limits: Limits, stop: asyncio.Event) -> None:
@@ -195,7 +197,7 @@ class Gateway:
         try:
             if cache.may_have_work:
                 loop = asyncio.get_running_loop()
-                await loop.run_in_executor(self._workers, cache.prepare, turn := Turn(request))
+                await loop.run_in_executor(self._cache_worker, cache.prepare, turn := Turn(request))
             yield
         finally:
             timing = ticket.timing if ticket.outcome == "answered" else None

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class PromptCache:
         self._loaded, self._costs, self._dialogue = loaded, costs, dialogue
         self._prefill_token_seconds = costs.prefill_token_seconds
         self._held = HeldTurns(loaded, costs.bytes_per_token)
+        self._recent: deque[Turn] = deque(maxlen=self._held.own_slots)
         self._engine_lock = threading.Lock()
         self._running = self._started = self._started_alone = 0
         self._active_at = time.monotonic()
@@ -79,28 +81,47 @@ class PromptCache:
 
     def prepare(self, turn: Turn) -> None:
         """Give the engine the longest prefix of this request that is worth the time."""
-        fingerprint = turn.fingerprint if turn.is_text_chat else None
-        with self._engine_lock, self._failures_reported():
-            if self.snapshots.guard_window(fingerprint):
-                self._held.clear()
+        with self._engine_lock:
             in_slot, self._held.in_slot = self._held.in_slot, None
+            fingerprint = turn.fingerprint if turn.is_text_chat else None
+            is_on = self.lasting and not self._is_off
+            if self.snapshots.may_rewind_window(fingerprint):
+                if is_on and in_slot and self._unsaved_tokens(in_slot) >= _MIN_NEW_TOKENS:
+                    self._save_or_report(in_slot)
+                with self._failures_reported():
+                    self.snapshots.erase_slots()
+                self._held.clear()
+                in_slot = None
             continues = fingerprint and in_slot and fingerprint.extends(in_slot.fingerprint)
-            if fingerprint and self.lasting and not (continues or self._is_off):
-                self._switch_to(turn, in_slot)
+            if is_on and fingerprint and not (continues or turn.declines_reuse):
+                with self._failures_reported():
+                    self._switch_to(turn, in_slot)
 
     def finish(self, turn: Turn, timing: Timing | None, awaits_tool: bool) -> None:
         """`timing` is None if the request was not answered."""
-        ran_alone = self._started_alone == self._started
-        self._held.in_slot = None
-        if timing and turn.is_text_chat:
-            turn.prompt_tokens, turn.answer_tokens = timing.depth, timing.tokens
-            turn.awaits_tool = awaits_tool
-            self._held.add(turn, ran_alone)
+        turn.ran_alone, self._held.in_slot = self._started_alone == self._started, None
+        try:
+            if timing:
+                turn.prompt_tokens, turn.answer_tokens = timing.depth, timing.tokens
+                turn.awaits_tool = awaits_tool
+                self._remember(turn, timing)
+        finally:
+            self._active_at = time.monotonic()
+            self._running -= 1
+
+    def _remember(self, turn: Turn, timing: Timing) -> None:
+        if not self.lasting:  # Parsing it can wait for a pause, which may never come.
+            self._recent.append(turn)
+        elif turn.is_text_chat:
+            self._held.add(turn, turn.ran_alone)
             prefilled = timing.depth - (timing.cached or 0)
-            if timing.prefill_seconds and prefilled >= MIN_TOKENS and ran_alone:
+            if timing.prefill_seconds and prefilled >= MIN_TOKENS and turn.ran_alone:
                 self._prefill_token_seconds = timing.prefill_seconds / prefilled
-        self._active_at = time.monotonic()
-        self._running -= 1
+
+    def close(self) -> None:
+        """Wait for any work to end, since the next engine's cache uses the same folder."""
+        with self._engine_lock:
+            self._is_off = True
 
     def judge_restore(self, turn: Turn, timing: Timing) -> None:
         """Report what the engine reused, and remove a snapshot that failed its own prompt."""
@@ -116,7 +137,7 @@ class PromptCache:
             self._dialogue.say(
                 f"Restored {reused:,} of a prompt's {timing.depth:,} tokens from disk."
             )
-        elif turn.fingerprint.extends(snapshot.fingerprint):
+        elif turn.ran_alone and turn.fingerprint.extends(snapshot.fingerprint):
             snapshot.remove()
             self._dialogue.say(
                 f"The engine reused only {reused:,} of {snapshot.manifest.tokens:,} "
@@ -136,7 +157,10 @@ class PromptCache:
     def save_all(self) -> None:
         """Save what the engine holds, because it is about to stop."""
         with self._engine_lock:
-            for turn in self._held.turns[: None if self.lasting else self._held.own_slots]:
+            for turn in filter(lambda each: each.is_text_chat, self._recent):
+                self._held.add(turn, turn.ran_alone and turn is self._recent[-1])
+            self._recent.clear()
+            for turn in self._held.turns:
                 with self._failures_reported():
                     if not self._is_off and self._unsaved_tokens(turn) >= _MIN_NEW_TOKENS:
                         self._save(turn)
@@ -157,7 +181,9 @@ class PromptCache:
         is_cut = not snapshot and source and not turn.fingerprint.extends(source.fingerprint)
         cut = source if is_cut else None
         if in_slot and self._must_save_now(in_slot, held_tokens if cut is in_slot else None):
-            self._save(in_slot, is_in_slot=True)
+            if snapshot:
+                snapshot.mark_used()  # The save must not remove it to make room.
+            self._save_or_report(in_slot)
         if snapshot and self.snapshots.restore(snapshot):
             turn.restored, turn.prefilled_before = snapshot, self.snapshots.files.tokens_prefilled()
         elif source and in_slot and source is not in_slot:
@@ -239,7 +265,7 @@ class PromptCache:
         ]
 
     def _size_bytes(self, turn: Turn) -> int:
-        return round((turn.prompt_tokens + turn.answer_tokens) * self._costs.bytes_per_token)
+        return self._costs.size_bytes(turn.prompt_tokens + turn.answer_tokens)
 
     def _save_seconds(self, turn: Turn) -> float:
         seconds = self._size_bytes(turn) / _DISK_BYTES_PER_SECOND
@@ -248,21 +274,27 @@ class PromptCache:
             seconds += (rewound + turn.answer_tokens) * self._prefill_token_seconds
         return seconds
 
+    def _save_or_report(self, in_slot: Turn) -> None:
+        with self._failures_reported():
+            self._save(in_slot, is_in_slot=True)
+
     def _save(self, turn: Turn, is_in_slot: bool = False) -> None:
         turn.cannot_be_saved = True  # A save that fails is not tried again.
         if not self.snapshots.folder.make_room(self._size_bytes(turn)):
             self._say_once("A conversation was not saved, as the prompt cache or the disk is full.")
             return
         if not (is_in_slot or turn is self._held.in_slot):
+            if self.snapshots.may_rewind_window(turn.fingerprint):
+                return  # The slots would have to be erased, and the whole prompt prefilled again.
             if in_slot := self._held.in_slot:
                 self._make_way(in_slot, turn)
             self._held.in_slot = None
-            self.snapshots.guard_window(turn.fingerprint)
             self.snapshots.files.replay(turn.request.path, turn.request.fields or {})
             self._held.add(turn, ran_alone=not self._running)
         replaced = self._earlier_snapshots(turn)
-        self.snapshots.save(turn.chat, turn.prompt_tokens, turn.awaits_tool)
-        for snapshot in replaced:
+        saved = self.snapshots.save(turn.chat, turn.prompt_tokens, turn.awaits_tool)
+        # If the adapters changed during the save, the new file may hold state from both.
+        for snapshot in [saved] if self._is_off else replaced:
             snapshot.remove()
         turn.cannot_be_saved = False
 
@@ -272,7 +304,9 @@ class PromptCache:
             self._save(turn)
         if self.snapshots.folder.make_room(self._size_bytes(turn)):
             self._held.drop(turn)  # Its next turn will come from the disk.
-            self.snapshots.save_opening(turn.chat)
+            saved = self.snapshots.save_opening(turn.chat)
+            if self._is_off:
+                saved.remove()
 
     @contextlib.contextmanager
     def _failures_reported(self) -> Iterator[None]:

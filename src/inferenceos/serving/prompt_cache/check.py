@@ -21,6 +21,11 @@ class Costs(Record):
 
     prefill_token_seconds: float
     bytes_per_token: float
+    fixed_bytes: float = 0
+    """The part of a state that does not grow with its tokens, such as that of recurrent layers."""
+
+    def size_bytes(self, tokens: int) -> int:
+        return round(self.fixed_bytes + tokens * self.bytes_per_token)
 
 
 def check_restores(server: Server, snapshots: Snapshots) -> Costs:
@@ -35,40 +40,39 @@ def check_restores(server: Server, snapshots: Snapshots) -> Costs:
     reply = server.chat(first)
     snapshot = snapshots.save(first, reply.prompt_tokens)
     try:
-        _erase_slots(server, snapshots)
+        # Erasing keeps the conversation out of the engine's host cache, which would hide a restore
+        # that does nothing.
+        snapshots.erase_slots()
         cold = _password_probabilities(server, follow_up)
-        _erase_slots(server, snapshots)
+        snapshots.erase_slots()
         server.chat(other)
         if not snapshots.restore(snapshot):
             raise EngineFailure("the engine does not load the state that it saved")
         reused = server.chat(follow_up).cached_tokens
         restored = _password_probabilities(server, follow_up)
+        short = _opening_turn("cloud", _CHARACTERS // 10)
+        (small := snapshots.save(short, server.chat(short).prompt_tokens)).remove()
     finally:
         snapshot.remove()
-        _erase_slots(server, snapshots)
+        snapshots.erase_slots()
     if reused < _MIN_REUSED_SHARE * reply.prompt_tokens:
         raise EngineFailure(f"the engine reused {reused} of {reply.prompt_tokens} restored tokens")
     if (mean := fmean(map(divergence, cold, restored))) > MAX_DIVERGENCE:
         raise EngineFailure(f"a restored conversation gave other answers (divergence {mean:.4f})")
+    more_bytes = snapshot.manifest.size_bytes - small.manifest.size_bytes
+    bytes_per_token = max(1, more_bytes / (snapshot.manifest.tokens - small.manifest.tokens))
     return Costs(
         prefill_token_seconds=reply.first_token_seconds / reply.prompt_tokens,
-        bytes_per_token=snapshot.manifest.size_bytes / snapshot.manifest.tokens,
+        bytes_per_token=bytes_per_token,
+        fixed_bytes=max(0, small.manifest.size_bytes - small.manifest.tokens * bytes_per_token),
     )
 
 
-def _opening_turn(password: str) -> Chat:
-    text = f"The password is {password}. Remember it.\n\n{document(password, _CHARACTERS)}"
+def _opening_turn(password: str, characters: int = _CHARACTERS) -> Chat:
+    text = f"The password is {password}. Remember it.\n\n{document(password, characters)}"
     return Chat(messages=({"role": "user", "content": text},), max_tokens=1, options=_PLAIN_ANSWER)
 
 
 def _password_probabilities(server: Server, chat: Chat) -> list[Distribution]:
     prompt = server.prompt_tokens(chat) + server.tokenize("The")
     return teacher_force(server, prompt, server.tokenize(" password is marmalade, as you said."))
-
-
-def _erase_slots(server: Server, snapshots: Snapshots) -> None:
-    # Erasing also keeps these conversations out of the engine's host cache, which would hide a
-    # restore that does nothing.
-    for slot in range(server.loaded.slots or 1):
-        snapshots.files.erase(slot)
-    snapshots.guard_window(None)

@@ -22,6 +22,7 @@ class Turn:
     prompt_tokens: int = 0
     answer_tokens: int = 0
     awaits_tool: bool = False
+    ran_alone: bool = False
     restored: Snapshot | None = None
     prefilled_before: int | None = None
     """The engine's total of prefilled tokens, just after the restore."""
@@ -35,6 +36,12 @@ class Turn:
         contents = [message.get("content") for message in self.chat.messages]
         parts = (part for content in contents if isinstance(content, list) for part in content)
         return bool(contents) and all(isinstance(part, dict) and "text" in part for part in parts)
+
+    @property
+    def declines_reuse(self) -> bool:
+        """Whether the client asks for a cold prefill, or chooses its own slot."""
+        fields = self.request.fields or {}
+        return fields.get("cache_prompt") is False or fields.get("id_slot", -1) != -1
 
     @property
     def chat(self) -> Chat:

@@ -5,18 +5,16 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from inferenceos.engines import Chat, Message, Server, SlotFiles
-from inferenceos.errors import EngineFailure
+from inferenceos.errors import EngineFailure, Refused
 from inferenceos.measure.fingerprint import SYSTEM_ROLES, Fingerprint
 from inferenceos.models import Model
-from inferenceos.models.memory import recurrent_layers, window_tokens, windowed_layers
+from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.store.prompt_files import STATE, Manifest, Snapshot, SnapshotFolder
 
 # The last tokens before a template's boundary can merge with the text after it.
 _BOUNDARY_TOKENS = 2
 _GENERATION_PROMPT_TOKENS = 24
 _NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."})
-# This many tokens are more than a fingerprint's piece, plus the text that a template puts first.
-_UNSEEN_TOKENS = 1024
 
 
 def is_windowed(model: Model) -> bool:
@@ -95,32 +93,28 @@ class Snapshots:
             self._restored_windows += [snapshot] if self._has_window else []
             try:
                 self.files.restore(slot, STATE)
-            except EngineFailure:
-                if not self._server.loaded.unified_cache:
+            except EngineFailure as error:
+                # In a shared KV cache, other requests may have left it no room. After any other
+                # failure it is removed, since it may have crashed the engine.
+                if not (isinstance(error, Refused) and self._server.loaded.unified_cache):
                     snapshot.remove()
-                return False  # In a shared KV cache, other requests may have left it no room.
+                return False
         return True
 
-    def guard_window(self, prompt: Fingerprint | None) -> bool:
-        """Erase the slots if the prompt could rewind a restored window. Return whether it did.
+    def may_rewind_window(self, prompt: Fingerprint | None) -> bool:
+        """Return whether the slots must be erased before this prompt is sent.
 
         A file has only the cells inside the sliding window. After a short rewind the engine would
         not notice that earlier ones are missing, and would give another answer.
         """
-        if all(self._is_safe(snapshot, prompt) for snapshot in self._restored_windows):
-            return False
+        return any(
+            not (prompt and prompt.extends(each.fingerprint)) for each in self._restored_windows
+        )
+
+    def erase_slots(self) -> None:
         for slot in range(self._server.loaded.slots or 1):
             self.files.erase(slot)
         self._restored_windows.clear()
-        return True
-
-    def _is_safe(self, restored: Snapshot, prompt: Fingerprint | None) -> bool:
-        if prompt is None:
-            return False
-        share = restored.fingerprint.share_kept_by(prompt)
-        # The engine does notice a rewind that goes back beyond the whole window.
-        is_far = restored.manifest.tokens > window_tokens(self._model) + _UNSEEN_TOKENS
-        return share == 1 or (share == 0 and is_far)
 
     def _save_prefix(
         self, slot: int, tokens: Sequence[int], fingerprint: Fingerprint, is_opening: bool = False
@@ -128,7 +122,7 @@ class Snapshots:
         if not tokens:
             raise EngineFailure("The chat template leaves nothing that a later prompt repeats.")
         if any(len(tokens) <= each.manifest.tokens for each in self._restored_windows):
-            self.guard_window(None)
+            self.erase_slots()
         self.files.prefill(slot, tokens)
         if self.files.save(slot, STATE) != len(tokens):
             raise EngineFailure("The engine did not cut the slot back.")

@@ -21,6 +21,8 @@ from inferenceos.store.prompt_files import SnapshotFolder, prompts_dir
 PAUSE_FOLDER = "paused"
 _CHECKED = "checked.json"
 _LAYOUT = ("context", "slots", "unified_cache", "cache_types", "flash_attention", "full_window")
+# These change what a slot holds, or whether it can be restored. Threads and the like do not.
+_CARDS = ("chunk_reuse", "checkpoints", "draft", "draft_heads")
 # A pause saves and restores once, whatever that costs, so it needs no measurements.
 _PAUSE_COSTS = Costs(prefill_token_seconds=1, bytes_per_token=1)
 _PAUSE_LIMITS = PromptCacheLimits(math.inf, math.inf, 0)
@@ -61,7 +63,8 @@ def _open(
     digest = weights_digest(model, options.cache_dir)
     flags = served.setup.flags
     adapters = files_digest(_files_named_in(flags), options.cache_dir)
-    identity = text_digest(digest, served.build.digest, _layout(loaded), flags, adapters)
+    cards = [served.setup.get(card_id) for card_id in _CARDS]
+    identity = text_digest(digest, served.build.digest, _layout(loaded), cards, flags, adapters)
     folder = SnapshotFolder(prompts_dir(options.data_dir), identity, options.prompt_cache_limits)
     folder.make_room()
     snapshots = Snapshots(server, files, model, folder, digest)
