@@ -23,8 +23,8 @@ from inferenceos.options import Goal
 from inferenceos.record import Record
 from inferenceos.setup import Setup
 
-# A request class, or generation as a whole, counts as slower if its estimated gain is below this.
-MIN_CLASS_GAIN = 0.95
+# A setup, a class of requests or generation counts as slower if its gain is below this.
+SLOWER_BELOW = 0.95
 # A class is proven slower if it lost over 1% with 95% confidence. The timings cannot resolve a
 # smaller loss.
 _SLOWER_RISK, _RESOLUTION = 0.05, 0.99
@@ -88,7 +88,7 @@ class Comparison(Record):
         """
         contrast = self.metrics.get(_GENERATION) if self.concurrency == 1 else None
         gain = contrast.gain.estimate if contrast else 1
-        return 1 - gain if gain < MIN_CLASS_GAIN else None
+        return 1 - gain if gain < SLOWER_BELOW else None
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def conclude(
         for name in weights
     }
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
-    maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < MIN_CLASS_GAIN]
+    maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < SLOWER_BELOW]
     decision = decide(ratios, criteria.minimum_gain)
     is_lost = proven_slower and criteria.stops_at_a_slower_class and len(blocks) >= FIRST_FULL_LOOK
     if decision is None and is_lost:

@@ -59,6 +59,7 @@ class Trial(Record):
     cache_check: CacheCheck = Field(default_factory=CacheCheck)
     load_seconds: float | None = None
     seconds: float = 0.0
+    """The whole trial's time, with its load. Setups that ran together share it equally."""
     replies: dict[str, tuple[Reply, ...]] = Field(default_factory=dict)
     """The replies of each class, in the order that the requests were sent."""
     batch_seconds: dict[int, float] = Field(default_factory=dict)

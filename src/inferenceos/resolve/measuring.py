@@ -25,7 +25,7 @@ class StartingPoint:
 
 
 def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
-    """Return the setup that `start` would serve, if the user named no model and no flags."""
+    """Return what `inferenceos start` would serve, if the user named no model and no flags."""
     if not given.supplying_tune or given.request.flags:
         return None
     return setup_for_model(store, given.model, given.request, given.builds, given.cache, dialogue)

@@ -26,7 +26,7 @@ _NO_TUNE = "No tune matches. Run `inferenceos tune` first, or see `knowledge`."
 
 @dataclass(frozen=True)
 class InUse:
-    """The setup that `start` serves for one model, context and workload."""
+    """The setup that `inferenceos start` serves for one model, context and workload."""
 
     tune: Subject
     """The latest matching tune."""

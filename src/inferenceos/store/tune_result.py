@@ -40,7 +40,7 @@ class Verdict(Record):
     reason: str
     quality: Quality | None = None
     comparison: Comparison | None = None
-    """The comparison with the setup that the user has now."""
+    """The comparison with the baseline."""
     against_defaults: Comparison | None = None
     sustained_gain: float | None = None
     trade_offs: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ class Payoff(Record):
     break_even_requests: int | None
 
 
-class SearchEffort(Record):
+class SearchSpending(Record):
     policy: Policy
     estimated_seconds: float
     search_seconds: float
@@ -74,7 +74,7 @@ class TuneResult(Report):
     outcome: Outcome
     reason: str
     speedup: Interval | None
-    """The gain on the goal, against the setup that the tune started from."""
+    """The gain on the goal, against the baseline."""
     saved: bool
     loads: int
     seconds: float
@@ -94,7 +94,7 @@ class TuneResult(Report):
     steps: tuple[Step, ...]
     skipped: dict[str, str]
     notes: tuple[str, ...]
-    accounts: SearchEffort
+    accounts: SearchSpending
     """The time, trials and retries that were spent."""
     ran_out_of_time: bool = False
     """Whether the search ran out of time while a change was still worth trying."""

@@ -16,7 +16,7 @@ from inferenceos.store.tune_result import Policy, Verdict
 from inferenceos.tuning.experiment_planner import ExperimentPlanner
 from inferenceos.tuning.gpu_placement import GpuPlacer, placer_for
 from inferenceos.tuning.inputs import TuneInputs
-from inferenceos.tuning.pilot import PILOT, pace_of, pilot_seconds
+from inferenceos.tuning.pilot import PILOT, pace_of, pilot_request_seconds
 from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.quality_check import QualityCheck
 from inferenceos.tuning.search import SearchResult
@@ -127,7 +127,7 @@ class Confirmer:
             outcome="improved",
             reason="",
             stress=trial.stress,
-            pilot_seconds=pilot_seconds(trial),
+            pilot_seconds=pilot_request_seconds(trial),
         )
         if trial.stress and trial.stress.free_bytes < self.placer.reserve_bytes:
             reason = (

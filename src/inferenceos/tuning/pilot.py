@@ -6,7 +6,7 @@ from dataclasses import replace
 from inferenceos.cards import ChosenBy, supported_part
 from inferenceos.engines import Build
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import CacheMatch, Trial
 from inferenceos.measure.workloads.documents import document
@@ -31,7 +31,7 @@ _GPU_PREFILL_FACTOR, _MIN_GPU_TOKENS_PER_SECOND = 4, 5
 _LOW_MEMORY_SETTINGS = {"micro_batch": 128, "slots": 1, "host_cache": 0}
 
 
-def pilot_seconds(trial: Trial) -> float:
+def pilot_request_seconds(trial: Trial) -> float:
     """Return the pilot request's time, extrapolated to its full number of tokens.
 
     The answer may have ended early, since not every engine can ignore the end-of-sequence token.
@@ -41,7 +41,10 @@ def pilot_seconds(trial: Trial) -> float:
 
 
 def pace_of(trial: Trial) -> Pace:
-    """Return the trial's prefill and decode speeds, in tokens per second."""
+    """Return the trial's prefill and decode speeds, in tokens per second.
+
+    For a pilot trial on a GPU, the prefill speed is scaled up to what longer prompts would get.
+    """
     replies = [reply for each in trial.replies.values() for reply in each]
     prefill_seconds = sum(reply.first_token_seconds for reply in replies)
     decode_seconds = sum(reply.seconds for reply in replies) - prefill_seconds
@@ -64,7 +67,8 @@ def first_that_loads(inputs: TuneInputs, search_log: SearchLog) -> Trial:
     """Return the pilot trial of the starting setup, or of the first fallback that runs."""
     failures: list[str] = []
     for setup in dict.fromkeys(_fallbacks(inputs)):
-        trial = search_log.trial(setup, PILOT, "Loading the current setup")
+        title = "Loading a fallback setup" if failures else "Loading the current setup"
+        trial = search_log.trial(setup, PILOT, title)
         if not trial.failure:
             if failures:
                 changes = changes_text(setup.changes_from(inputs.start))
@@ -123,10 +127,12 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
         tried.add(setup)
         changes = setup.changes_from(best.setup)
         plan = replace(
-            PILOT, limits={"pilot": 3 * pilot_seconds(best) + 1}, load_limit=load_limit(best)
+            PILOT,
+            limits={"pilot": 3 * pilot_request_seconds(best) + 1},
+            load_limit=load_limit(best),
         )
         trial = search_log.trial(setup, plan, f"Trying {changes_text(changes)}")
-        gain = None if trial.failure else pilot_seconds(best) / pilot_seconds(trial)
+        gain = None if trial.failure else pilot_request_seconds(best) / pilot_request_seconds(trial)
         if gain is None:
             outcome = StepOutcome.FAILED
             if ENGINE in changes:
@@ -138,7 +144,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
         elif setup == best.setup.defaults() and not inputs.start.settings and gain < _BEYOND_NOISE:
             # The user set nothing, so this only removes the settings that came with a change of
             # engine (`Card.first_value_on`). They usually help, so a small lead is ignored.
-            outcome = StepOutcome.NO_GAIN if gain > MIN_CLASS_GAIN else StepOutcome.SLOWER
+            outcome = StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER
         elif 1 / _clear_difference(best) < gain < LARGE_GAIN:
             outcome = StepOutcome.TOO_CLOSE
         else:
@@ -158,7 +164,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
 
 def _clear_difference(pilot: Trial) -> float:
     """Return the factor by which a change must lose, so that the race need not try it again."""
-    return _BEYOND_NOISE if pilot_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
+    return _BEYOND_NOISE if pilot_request_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
 
 
 def _is_better_start(new: Build, old: Build, gain: float) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from inferenceos.cards import Situation
 from inferenceos.errors import EngineFailure
-from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.pairing import reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class
@@ -214,7 +214,7 @@ class Race:
         return trials, result
 
     def _take_the_lead(self, trials: list[Trial], gain: float) -> None:
-        if gain < MIN_CLASS_GAIN:  # The old leader was faster overall, but generated more slowly.
+        if gain < SLOWER_BELOW:  # The old leader was faster overall, but generated more slowly.
             self.trade_offs[self.leader] = self.gain
         self.candidates.mark_kept(
             self.leader, trials[0].setup, gain, self.projected_speeds(trials[0])

@@ -130,12 +130,12 @@ class RaceCandidates:
             if self._returns_to_beaten_engine(setup, situation.setup):
                 continue
             predicted = self.costs.gain(card, offer)
-            is_placed = card.id in CHOSEN_WITH_PLACEMENT and self.placement_kept
+            chosen_with_placement = card.id in CHOSEN_WITH_PLACEMENT and self.placement_kept
             is_hinted = card.id in self.hints.cards and predicted >= MIN_RACE_GAIN
             is_worthwhile = is_hinted or predicted >= enough
-            if self.policy.tries_everything or (is_worthwhile and not is_placed):
+            if self.policy.tries_everything or (is_worthwhile and not chosen_with_placement):
                 candidates.append(Candidate(setup, offer.why, predicted))
-            elif is_placed:
+            elif chosen_with_placement:
                 passed_over.setdefault(card.id, "chosen together with the GPU placement")
             else:
                 small_gains[card.id] = max(predicted - 1, small_gains.get(card.id, 0))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.trial import Trial, cost
@@ -42,13 +42,13 @@ class RaceJudge:
         if gain * generation_credit < required_gain:
             if gain >= required_gain:
                 return Judgement(gain, StepOutcome.SLOWS_A_CLASS, "slows generation")
-            is_slower = gain < MIN_CLASS_GAIN
+            is_slower = gain < SLOWER_BELOW
             return Judgement(gain, StepOutcome.SLOWER if is_slower else StepOutcome.NO_GAIN)
         if had_no_effect(leader[0], candidate[0]):
             return Judgement(gain, StepOutcome.NO_EFFECT)
         old, new = self._seconds_by_class(leader), self._seconds_by_class(candidate)
         worst_gain, name = min((old[name] / new[name], name) for name in old)
-        if worst_gain * max(1, generation_credit) < MIN_CLASS_GAIN:
+        if worst_gain * max(1, generation_credit) < SLOWER_BELOW:
             return Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
         return Judgement(gain, StepOutcome.KEPT)
 

@@ -30,7 +30,7 @@ from inferenceos.store.tune_result import Policy, State
 from inferenceos.tuning.gpu_placement import GpuPlacer
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import offered_changes, without_speculation
-from inferenceos.tuning.pilot import LARGE_GAIN, fix_large_faults, pace_of, pilot_seconds
+from inferenceos.tuning.pilot import LARGE_GAIN, fix_large_faults, pace_of, pilot_request_seconds
 from inferenceos.tuning.policy import after_large_gain, policy_for
 from inferenceos.tuning.race import Race
 from inferenceos.tuning.race_candidates import RaceCandidates
@@ -110,7 +110,7 @@ def search(
 ) -> SearchResult:
     """Search for setups that are faster than the one whose pilot trial is `baseline`."""
     pilot = fix_large_faults(inputs, search_log, baseline)
-    pilot_gain = pilot_seconds(baseline) / pilot_seconds(pilot)
+    pilot_gain = pilot_request_seconds(baseline) / pilot_request_seconds(pilot)
     if pilot_gain >= LARGE_GAIN and pilot.setup == inputs.defaults_of(pilot.setup):
         policy = after_large_gain(policy)
     pace = pace_of(pilot)

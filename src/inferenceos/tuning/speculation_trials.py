@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inferenceos.errors import Unsupported
-from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
@@ -23,7 +23,7 @@ from inferenceos.tuning.speculation_forecast import SpeculationForecaster
 # The cautious fallback must have a predicted gain of at least this in every class.
 _CAUTIOUS_CLASS_GAIN = 0.992
 # A trial has only a request or two of each class, so only a large loss is more than noise.
-_CLEAR_CLASS_LOSS = MIN_CLASS_GAIN**3
+_CLEAR_CLASS_LOSS = SLOWER_BELOW**3
 _CLEAR_LEAD = 1.02  # A setting must beat another by this factor to be preferred.
 # This many trials are allowed beyond the policy's limit, in case the first settings gain less than
 # was predicted.

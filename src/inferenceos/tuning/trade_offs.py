@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from inferenceos.measure.comparison import MIN_CLASS_GAIN, Comparison
+from inferenceos.measure.comparison import SLOWER_BELOW, Comparison
 from inferenceos.measure.trial import figures
 from inferenceos.prediction.pass_cost import PassCost, tally_of_counters
 from inferenceos.tuning.search import SearchResult
@@ -29,7 +29,7 @@ def trade_offs_in(
     from_the_rest = min(search_result.gain_without_speculation, max(1.0, unexplained))
     for name in comparison.classes:
         gain = from_drafts[name] * from_the_rest
-        if gain < MIN_CLASS_GAIN and name not in comparison.slower_classes:
+        if gain < SLOWER_BELOW and name not in comparison.slower_classes:
             yield (
                 f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "
                 "(predicted from the engine's draft counters)"

@@ -13,7 +13,7 @@ from inferenceos.settings import Settings
 from inferenceos.setup import Setup
 from inferenceos.store import write_report
 from inferenceos.store.tune_result import State
-from inferenceos.tuning.pilot import first_that_loads, pace_of, pilot_seconds
+from inferenceos.tuning.pilot import first_that_loads, pace_of, pilot_request_seconds
 from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.search import search_plan, sized_workload
 from inferenceos.tuning.search_log import SearchLog
@@ -46,7 +46,7 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
     with open_job(settings, flags, dialogue) as job, job.measuring("baseline") as (runner, run):
         pilot = first_that_loads(job.inputs, SearchLog(runner, run))
         policy, pace = policy_for(settings.effort, state_of(job, run, pilot)), pace_of(pilot)
-        run.remember(baseline_key(job, pilot.setup), str(pilot_seconds(pilot)))
+        run.remember(baseline_key(job, pilot.setup), str(pilot_request_seconds(pilot)))
         workload = sized_workload(job.inputs, pace, policy.pass_seconds)
         plan = search_plan(job.inputs, workload, pace, policy.pass_seconds)
         plan = replace(

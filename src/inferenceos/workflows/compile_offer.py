@@ -16,7 +16,10 @@ from inferenceos.resolve.given import Given
 def with_compiled_engine(
     given: Given, machine: Machine, wanted: bool, dialogue: Dialogue
 ) -> list[Build]:
-    """Compile at most one engine, the one with the larger gain, since each takes minutes."""
+    """Return the builds, with at most one new one, since each compile takes minutes.
+
+    That is llama.cpp if the present builds leave hardware unused, or else ik_llama.cpp.
+    """
     builds, ik = given.builds, False
     compilable = [build for build in builds if build.capabilities.can_be_compiled]
     if unused := _unused_hardware(compilable, machine):

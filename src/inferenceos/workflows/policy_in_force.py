@@ -1,7 +1,7 @@
 """The `optimization-policy` command: it reports the effort's limits and the fixed rules."""
 
 from inferenceos.dialogue import Dialogue
-from inferenceos.measure.comparison import MIN_CLASS_GAIN
+from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.quality.answers import MAX_DIVERGENCE
 from inferenceos.measure.statistics import LOOKS, MIN_CONFIRMED_GAIN
 from inferenceos.models.find import find_model
@@ -15,7 +15,7 @@ from inferenceos.tuning.policy import policy_for
 class PolicyInForce(Policy):
     minimum_gain: float = MIN_CONFIRMED_GAIN
     false_gain_risk: float = round(sum(LOOKS.values()), 6)
-    worst_class_gain: float = MIN_CLASS_GAIN
+    worst_class_gain: float = SLOWER_BELOW
     max_divergence: float = MAX_DIVERGENCE
     validity: dict[str, bool | int | float]
 

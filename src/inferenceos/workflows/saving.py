@@ -10,7 +10,7 @@ from inferenceos.resolve.digests import draft_digest
 from inferenceos.setup import Setup
 from inferenceos.store import Run, Saved
 from inferenceos.store.tune_result import State, Verdict
-from inferenceos.tuning.pilot import pilot_seconds
+from inferenceos.tuning.pilot import pilot_request_seconds
 from inferenceos.tuning.policy import performance_state
 from inferenceos.workflows.job import Job
 
@@ -23,8 +23,8 @@ def state_of(job: Job, run: Run, pilot: Trial) -> State:
     """Compare the pilot's speed with the setup's stored baseline. Store one if there is none."""
     key = baseline_key(job, pilot.setup)
     if (stored := run.recall(key)) is None:
-        run.remember(key, str(pilot_seconds(pilot)))
-    return performance_state(float(stored) / pilot_seconds(pilot) if stored else None)
+        run.remember(key, str(pilot_request_seconds(pilot)))
+    return performance_state(float(stored) / pilot_request_seconds(pilot) if stored else None)
 
 
 def finish_run(

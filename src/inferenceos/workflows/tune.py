@@ -15,7 +15,7 @@ from inferenceos.prediction.siblings import sibling_of
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup, Value, changes_text
 from inferenceos.store import Run, Saved, Step, StepOutcome, parsed, write_report
-from inferenceos.store.tune_result import SearchEffort, TuneResult, Verdict
+from inferenceos.store.tune_result import SearchSpending, TuneResult, Verdict
 from inferenceos.tuning.confirm import Confirmer
 from inferenceos.tuning.gpu_placement import placer_for
 from inferenceos.tuning.pilot import PILOT, first_that_loads, pace_of
@@ -185,8 +185,8 @@ class _Tune:
         if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
         if _had_very_slow_baseline(last):
-            # Confirmation can spare a very slow baseline most of its work only if a search has just
-            # fixed the large faults.
+            # Search again. Confirmation's shortcuts for such a baseline need `pilot_after_fixes`,
+            # which only a search gives.
             return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
@@ -257,7 +257,7 @@ class _Tune:
             steps=tuple(search_log.steps),
             skipped=search_log.skipped,
             notes=tuple(search_log.notes),
-            accounts=SearchEffort(
+            accounts=SearchSpending(
                 policy=self.policy,
                 estimated_seconds=self.estimated_seconds,
                 search_seconds=self.search_seconds,

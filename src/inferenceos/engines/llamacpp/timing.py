@@ -23,7 +23,7 @@ def timing_in(ends: bytes, stream_seconds: float) -> Timing | None:
             drafted=int(timings.get("draft_n", 0)),
             accepted=int(timings.get("draft_n_accepted", 0)),
             cached=prompt_length(timings) - int(timings["prompt_n"]),
-            prefill_seconds=timings["prompt_ms"] / 1000,
+            prefill_seconds=timings.get("prompt_ms", 0) / 1000 or None,
         )
     return _from_usage(ends, stream_seconds)
 
