@@ -1,10 +1,13 @@
 """The same behaviour from each build, learned from the build itself."""
 
+from pathlib import Path
+
 import httpx
 import pytest
 from support import synthetic
 
 from inferenceos.cards import all_cards, check_effect, launch_for, read_flags, supported_part
+from inferenceos.engines.llamacpp.build import LlamaBuild
 from inferenceos.errors import EngineFailure, Unsupported
 from inferenceos.measure.workloads.workload import ask
 from inferenceos.models import open_model
@@ -110,3 +113,10 @@ def test_a_failed_load_names_the_engines_reason(engine, tmp_path):
         serve(engine, model, defaults(engine)),
     ):
         pass
+
+
+def test_a_probe_whose_log_is_lost_still_asks_for_the_load_log(each_engine, tmp_path, monkeypatch):
+    run = LlamaBuild._run
+    monkeypatch.setattr(LlamaBuild, "_run", lambda self, *a: run(self, *a) if "--help" in a else "")
+    probed = LlamaBuild("lossy", Path(each_engine.program), tmp_path)._probed
+    assert probed.log_flags == each_engine._probed.log_flags

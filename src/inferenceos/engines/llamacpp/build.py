@@ -34,7 +34,8 @@ _SHARED_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd).*\.(so[.\d]*|dylib|dll)")
 _DEVICE = re.compile(r"^ +(\S+): (.+) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _ESTIMATE_SECONDS = 60
 _SLOT_SAVE_PATH = "--slot-save-path"
-_VERBOSE_LOG_FLAGS = ("-lv", "4")
+_VERBOSE_LOG_FLAGS, _VERBOSITY_HINT = ("-lv", "4"), "adjust with the `-lv N`"
+_PROBE_VERSION = 2  # Earlier probes could miss the hint, and their results must not be reused.
 # These forks accept llama-server's main flags, but log and behave differently. Each is recognised
 # by a string in its --help.
 _FORKS = {
@@ -50,10 +51,10 @@ def program_in(folder: Path, name: str = "llama-server") -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
-def holds_string(program: Path, text: str) -> bool:
-    """Return whether the text is one of the C strings in a program or library."""
+def holds_string(program: Path, text: str, whole: bool = True) -> bool:
+    """Return whether the text is a C string in a program or library, or else is part of one."""
     with program.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(text.encode() + b"\0") >= 0
+        return data.find(text.encode() + b"\0" * whole) >= 0
 
 
 def _option_variables() -> list[str]:
@@ -103,7 +104,7 @@ class LlamaBuild:
         self._files = _program_files(program.resolve())
         self.digest = files_digest(self._files, cache)
         self._probed = self._probe_once(
-            cache / "probes" / text_digest(self.digest, host.cpu_name())
+            cache / "probes" / text_digest(self.digest, host.cpu_name(), _PROBE_VERSION)
         )
         self.cpu_features = self._probed.cpu_features
 
@@ -135,7 +136,11 @@ class LlamaBuild:
         # -lv. In older builds, verbosity 4 floods the log.
         no_model = ("--model", os.devnull, "--host", LOOPBACK, "--port", "0")
         plain = self._run(*no_model)
-        log_flags = _VERBOSE_LOG_FLAGS if "adjust with the `-lv N`" in plain else ()
+        # On a busy machine it can exit before its log is written, so its files are searched too.
+        has_hint = _VERBOSITY_HINT in plain or any(
+            holds_string(path, _VERBOSITY_HINT, whole=False) for path in self._files
+        )
+        log_flags = _VERBOSE_LOG_FLAGS if has_hint else ()
         features = log.cpu_features(plain) or log.cpu_features(self._run(*no_model, *log_flags))
         return Probed(flags=known, cpu_features=features, log_flags=log_flags)
 
