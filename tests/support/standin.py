@@ -52,7 +52,7 @@ RULES = {
 for rule in json.loads(Path(sys.argv[0]).with_suffix(".json").read_text()):
     RULES.update(rule if rule.get("when", "") in ARGUMENTS else {})
 FAULT = RULES.get("fault")
-last_code, last_prompt = [], []
+last_code, held_prompts = [], []
 
 
 def flag(name, default):
@@ -102,6 +102,16 @@ def answer(prompt, cached=False):
 def generated(words):
     """Faults of drafting show in generation, and never in forced tokens."""
     return [*words[:2], "bananas", *words[3:]] if FAULT == "bad drafts" and words[2:] else words
+
+
+def take_slot(prompt):
+    """Return the cached words. There is no host cache, and by default only one prompt is held."""
+    shared = [sum(takewhile(bool, map(eq, held, prompt[:-1]))) for held in held_prompts]
+    others = [
+        held for held, count in zip(held_prompts, shared, strict=True) if count < len(held) / 2
+    ]
+    held_prompts[:] = [prompt, *others][: int(flag("--parallel", 1))]
+    return max(shared, default=0)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -186,8 +196,7 @@ class Handler(BaseHTTPRequestHandler):
             speeds["token_ms"] *= RULES.get("slows", 1)
         with Path(sys.argv[0]).with_suffix(".requests").open("a") as log:
             log.write(json.dumps([os.getpid(), ARGUMENTS, body]) + "\n")
-        cached = sum(takewhile(bool, map(eq, last_prompt, prompt[:-1])))
-        last_prompt[:] = prompt
+        cached = take_slot(prompt)
         # Up to 1% of noise, which is the same whenever the test is run.
         noise = 1 + zlib.crc32(f"{prompt}{speeds['token_ms']}".encode()) / 2**32 / 100
         token_ms = noise * (speeds["token_ms"] + speeds["depth_ms"] * len(prompt))

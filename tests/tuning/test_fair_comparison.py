@@ -54,8 +54,8 @@ def test_a_faster_setting_wins_on_a_growing_conversation(standin, seed):
 @pytest.fixture
 def lucky_reuse(standin):
     """Chunk reuse looks twice as fast here, though the engine reuses no more with it."""
-    rules = {"when": "--cache-reuse", "token_ms": 0.5, "prompt_ms": 0.025}
-    return {**standin(rules), "workload": write_conversation(0)}
+    rules = {"prompt_ms": 1}, {"when": "--cache-reuse", "token_ms": 0.5, "prompt_ms": 0.5}
+    return {**standin(*rules), "workload": write_conversation(0)}
 
 
 def test_the_search_drops_a_change_that_reused_nothing(lucky_reuse):

@@ -10,6 +10,8 @@ from inferenceos.models import Model
 from inferenceos.options import Goal
 from inferenceos.setup import Setup
 
+_MAX_NEEDLESS_SHARE = 0.9
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -23,6 +25,15 @@ class Demand:
     """The GPU memory that the user wants left free."""
     may_trim_history: bool = False
     """Whether conversations may drop their old turns. Those in the built-in workloads never do."""
+    conversations: int = 0
+    """How many conversations take turns, in an agent's traffic."""
+    needless_prefill_share: float | None = None
+    """The share of prefill that this setup spent on tokens that it had seen, if that is known."""
+
+    def gain_from_caching(self, if_unknown: float) -> float:
+        """Predict the speedup of prefill, if no earlier turn had to be prefilled again."""
+        share = self.needless_prefill_share
+        return if_unknown if share is None else 1 / (1 - min(share, _MAX_NEEDLESS_SHARE))
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ class Checkpoints(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is not None and situation.demand.reuses_prompts:
-            yield Offer(None, "this workload reuses prompt prefixes", reading=2)
+            gain = situation.demand.gain_from_caching(if_unknown=2)
+            yield Offer(None, "this workload reuses prompt prefixes", reading=gain)
         yield Offer(4, "a few checkpoints cover recent turns", reading=1.02, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:

@@ -27,7 +27,8 @@ class FullWindow(Card):
         return situation.demand.reuses_prompts and any(windowed_layers(situation.model))
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "a sliding-window cache cannot be rewound", reading=1.5)
+        gain = situation.demand.gain_from_caching(if_unknown=1.5)
+        yield Offer(True, "a sliding-window cache cannot be rewound", reading=gain)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return bool(new)

@@ -10,6 +10,8 @@ from inferenceos.engines import Loaded
 from inferenceos.setup import Value
 from inferenceos.units import MIB
 
+_ENGINE_DEFAULT_MIB = 8192
+
 
 class HostCache(Card):
     """The engine keeps earlier prompts' KV cache in host memory for reuse. Too large a limit causes
@@ -30,15 +32,18 @@ class HostCache(Card):
         # Use at most half of the spare memory, in steps of 256 MiB.
         room_mib = max(0, spare // 2 // MIB // 256 * 256)
         current_mib = situation.loaded.host_cache_mib
-        if current_mib == 0 and situation.demand.reuses_prompts and room_mib:
-            yield Offer(min(room_mib, 8192), "this workload reuses prompt prefixes", reading=2)
+        larger_mib = min(room_mib, max(_ENGINE_DEFAULT_MIB, 2 * (current_mib or 0)))
+        gain = situation.demand.gain_from_caching(if_unknown=1 if current_mib else 2)
+        can_grow = current_mib is not None and 0 <= current_mib < larger_mib
+        if can_grow and gain > 1 and situation.demand.reuses_prompts:
+            yield Offer(larger_mib, "this workload reuses prompt prefixes", reading=gain)
         elif current_mib and current_mib > room_mib:
             yield Offer(room_mib, f"{current_mib} MiB is over half of the free memory", memory=1.1)
         if current_mib and not situation.demand.reuses_prompts:
             yield Offer(0, "this workload never reuses a prompt", reading=1.05, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
-        return old == 0
+        return old is not None and 0 <= int(old) < int(_ENGINE_DEFAULT_MIB if new is None else new)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.host_cache_mib) if int(value) >= 0 else None

@@ -16,6 +16,8 @@ from inferenceos.cards._spelling import (
 from inferenceos.engines import Build, Loaded
 from inferenceos.setup import Value
 
+_MAX_CONVERSATIONS = 4
+
 
 class _Ollama(Spelling):
     variables = ("OLLAMA_NUM_PARALLEL",)
@@ -29,7 +31,7 @@ class _Ollama(Spelling):
 
 class Slots(Card):
     """With a slot each, concurrent requests are decoded in one batch and each has the full context.
-    Every slot needs a whole KV cache.
+    Conversations that take turns no longer push each other out. Every slot needs a whole KV cache.
     """
 
     id = "slots"
@@ -37,18 +39,30 @@ class Slots(Card):
     acts_on = Acts.SERVER
     value_type = Annotated[int, Field(ge=1, le=256)]
     spellings = {**for_llama_servers(Option("--parallel", "-np")), "ollama": _Ollama()}
-    requires = "--concurrency above 1"
+    requires = "--concurrency above 1, or conversations that take turns"
     quality_risk = Risk.ROUNDING
     can_beat_bandwidth_limit = True
     automatic = ("default", "-1")
 
     def applies(self, situation: Situation) -> bool:
-        return situation.demand.concurrency > 1
+        return max(situation.demand.concurrency, situation.demand.conversations) > 1
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        wanted = situation.demand.concurrency
-        gain = max(1.15, wanted / (situation.loaded.slots or 1))
-        yield Offer(wanted, "one slot for each concurrent request", reading=1.15, generating=gain)
+        demand, current = situation.demand, situation.loaded.slots or 1
+        if demand.concurrency > 1:
+            gain, why = (
+                max(1.15, demand.concurrency / current),
+                "one slot for each concurrent request",
+            )
+            yield Offer(demand.concurrency, why, reading=1.15, generating=gain)
+        wanted = min(demand.conversations, _MAX_CONVERSATIONS) * demand.concurrency
+        more_bytes = situation.loaded.size_of("cache", on_host=True) * (wanted / current - 1)
+        if (
+            wanted > max(current, demand.concurrency)
+            and more_bytes < situation.free_memory_bytes / 2
+        ):
+            why = "conversations that take turns then keep their KV cache"
+            yield Offer(wanted, why, reading=demand.gain_from_caching(if_unknown=1))
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.slots)

@@ -217,10 +217,10 @@ def _by_length(classes: Iterable[RequestClass]) -> list[Chat]:
     """Return a sample of the requests by length, which puts a conversation's turns in order."""
     purposes: tuple[Purpose, ...] = ("search", "confirm")
     requests = (
-        each.task(purpose, index)[0]
+        turn
         for each in classes
         for purpose in purposes
-        for index in range(min(_PAIRS // 2, each.distinct[purpose]))
+        for turn in itertools.islice(each.turns(purpose), _PAIRS // 2)
     )
     return sorted(requests, key=_tokens_in)
 

@@ -33,6 +33,8 @@ class Reply(Record):
     prompt_tokens: int
     """The length of the whole prompt, including the cached tokens."""
     cached_tokens: int = 0
+    repeated_tokens: int = 0
+    """In a trial, the length of the conversation's last prompt, all of which could be cached."""
     tokens: int
     """The number of tokens generated."""
     first_token_seconds: float

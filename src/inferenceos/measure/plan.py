@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from inferenceos.digests import text_digest
 from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
-from inferenceos.measure.workloads.workload import Purpose, Task, Workload
+from inferenceos.measure.workloads.workload import Purpose, Task, Workload, longest_turn
 
 _MAX_ROUNDS_SENT = 80  # Confirmation runs at most ten blocks of eight rounds.
 
@@ -62,13 +62,11 @@ class Plan:
 def longest_turns(workload: Workload, concurrency: int) -> dict[str, Chat]:
     """Return each class's longest request, so that an overlong one is found before the search."""
     return {
-        each.name: max(
-            (
-                each.task(purpose, index)[-1]
-                for purpose, count in each.distinct.items()
-                for index in range(min(count, _MAX_ROUNDS_SENT * concurrency))
-            ),
-            key=lambda turn: len(str(turn.messages)),
+        each.name: longest_turn(
+            turn
+            for purpose, count in each.distinct.items()
+            for index in range(min(count, _MAX_ROUNDS_SENT * concurrency))
+            for turn in each.task(purpose, index)
         )
         for each in workload.classes
     }

@@ -14,7 +14,7 @@ from inferenceos import clock
 from inferenceos.cards import check_effect, launch_for
 from inferenceos.cards.draft_policy import kind_of
 from inferenceos.dialogue import Dialogue
-from inferenceos.engines import Build, Endpoint, Estimate, Reply, Server, build_for
+from inferenceos.engines import Build, Chat, Endpoint, Estimate, Reply, Server, build_for
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
@@ -26,7 +26,7 @@ from inferenceos.measure.stress import stress
 from inferenceos.measure.trial import Transcript, Trial, check_cache
 from inferenceos.measure.validity import NoiseCheck, Spoiled, is_impossible
 from inferenceos.measure.workloads.documents import document
-from inferenceos.measure.workloads.workload import Task, ask
+from inferenceos.measure.workloads.workload import Task, ask, continues, longest_turn, primers_of
 from inferenceos.models import Model
 from inferenceos.options import Timeouts
 from inferenceos.setup import Setup
@@ -204,8 +204,9 @@ class TrialRunner:
                 endpoint.chat(plan.primers[name])
             for tasks in rounds:
                 for server, endpoint, own_replies, meter in order:
+                    primed = [(p, endpoint.chat(p)) for task in tasks for p in primers_of(task)]
                     with meter.watching():
-                        sent = self._send(server, endpoint, tasks, plan.limits.get(name))
+                        sent = self._send(server, endpoint, tasks, plan.limits.get(name), primed)
                     own_replies.setdefault(name, []).extend(sent)
                     if len(servers) > 1:
                         _wait_until_idle(server.process)
@@ -213,10 +214,20 @@ class TrialRunner:
         return replies
 
     def _send(
-        self, server: Server, endpoint: Endpoint, tasks: Sequence[Task], limit: float | None
+        self,
+        server: Server,
+        endpoint: Endpoint,
+        tasks: Sequence[Task],
+        limit: float | None,
+        primed: Sequence[tuple[Chat, Reply]],
     ) -> list[Reply]:
         def converse(task: Task) -> list[Reply]:
-            return [endpoint.chat(turn, limit) for turn in task]
+            sent = list(primed)
+            for turn in task:
+                repeated = [each.prompt_tokens for chat, each in sent if continues(turn, chat)]
+                update = {"repeated_tokens": max(repeated, default=0)}
+                sent.append((turn, endpoint.chat(turn, limit).model_copy(update=update)))
+            return [reply for _, reply in sent[len(primed) :]]
 
         replies: list[Reply] = []
         groups, started = _groups_that_fit(server, tasks, self.context), clock.now()
@@ -267,7 +278,8 @@ def _groups_that_fit(server: Server, tasks: Sequence[Task], context: int) -> lis
         return [list(tasks)]
     groups, room = list[list[Task]](), 0
     for task in tasks:
-        needed = len(server.prompt_tokens(task[-1])) + task[-1].max_tokens
+        longest = longest_turn(task)
+        needed = len(server.prompt_tokens(longest)) + longest.max_tokens
         if needed > room:
             groups.append([])
             room = context

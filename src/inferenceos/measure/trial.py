@@ -22,6 +22,8 @@ from inferenceos.units import MIB
 
 _CACHE_TOLERANCE = 0.05
 _LOG_ROUNDING_BYTES = 0.02 * MIB
+# A prompt ends by opening the answer, which the next prompt may write differently.
+_TURN_OPENING_TOKENS = 8
 
 
 class CacheMatch(StrEnum):
@@ -72,6 +74,21 @@ class Trial(Record):
     characters_per_token: float | None = None
     transcripts: tuple[Transcript, ...] = Field((), exclude=True)
     """Transcripts are never stored, because they hold the user's prompts."""
+
+    @property
+    def needless_prefill_share(self) -> float | None:
+        """The share of the prefilled tokens that an earlier turn had already sent.
+
+        It is None if no request continued a conversation.
+        """
+        replies = [reply for each in self.replies.values() for reply in each]
+        if not any(each.repeated_tokens for each in replies):
+            return None
+        lost = (
+            each.repeated_tokens - _TURN_OPENING_TOKENS - each.cached_tokens for each in replies
+        )
+        prefilled = sum(each.prompt_tokens - each.cached_tokens for each in replies)
+        return sum(max(0, tokens) for tokens in lost) / prefilled
 
     @property
     def memory_bytes(self) -> int | None:

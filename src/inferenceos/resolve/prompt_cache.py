@@ -51,10 +51,10 @@ def with_prompt_cache(
         f"The prompt cache keeps this model's conversations in {prompts_dir(data_dir)}. "
         "--no-prompt-cache turns it off."
     )
-    return _with_full_window(replace(served, keeps_prompts=True), dialogue)
+    return with_full_window(replace(served, keeps_prompts=True), dialogue)
 
 
-def _with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
+def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
     """llama.cpp reuses a restored sliding window only if its KV cache has the full size.
 
     Its host cache is turned off, since a window that it held could later be rewound unnoticed.

@@ -70,6 +70,20 @@ class SearchSpending(Record):
     retries: int
 
 
+class RestoreTiming(Record):
+    """The time to the first token of a short new turn, in an engine that has lost its cache."""
+
+    prompt_tokens: int
+    size_bytes: int
+    cold_seconds: float
+    restored_seconds: float
+    """This includes checking and loading the prompt cache's file."""
+
+    @property
+    def gain(self) -> float:
+        return self.cold_seconds / self.restored_seconds
+
+
 class TuneResult(Report):
     outcome: Outcome
     reason: str
@@ -99,3 +113,5 @@ class TuneResult(Report):
     ran_out_of_time: bool = False
     """Whether the search ran out of time while a change was still worth trying."""
     payoff: Payoff | None = None
+    prompt_cache: RestoreTiming | None = None
+    """What the prompt cache would gain, if the workload is an agent's and the cache was off."""

@@ -88,6 +88,7 @@ class TuneInputs:
                 options.goal,
                 options.reserve_bytes,
                 may_trim_history=self.workload.is_users_own,
+                conversations=self.workload.conversations,
             ),
             free_memory_bytes=host.available_memory_bytes(),
             builds=tuple(self.builds),

@@ -277,8 +277,10 @@ def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve = Curve(observed.batch_seconds)
     micro_batch = observed.loaded.micro_batch or DEFAULT_MICRO_BATCH
+    situation = inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating)
     return replace(
-        inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating),
+        situation,
+        demand=replace(situation.demand, needless_prefill_share=trial.needless_prefill_share),
         batch_overhead_tokens=batch_overhead_tokens(curve, speeds, micro_batch),
         attention_share=attention_share(curve, speeds),
     )

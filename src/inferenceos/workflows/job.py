@@ -162,7 +162,7 @@ def open_job(
         served = served_by_default(given, store, dialogue)
         if served and not request.workload:
             with contextlib.suppress(BadInput):  # The workload's file may be gone.
-                workload = load_workload(served.tune.workload)
+                workload = load_workload(served.tune.workload, settings.tune_options.concurrency)
         timeouts = settings.timeouts if measures else None
         start = starting_point(
             given, workload.name, served, store, timeouts, dialogue, saved_beats_flags=tuning
@@ -213,7 +213,7 @@ def _checked_options(settings: Settings, dialogue: Dialogue) -> tuple[Workload, 
             "--goal energy needs an energy counter, and neither NVML's nor RAPL's can be read "
             "here. Use --goal speed: the same work done sooner usually takes less energy."
         )
-    workload = load_workload(settings.workload or "mixed")
+    workload = load_workload(settings.workload or "mixed", settings.tune_options.concurrency)
     draft = find_model(settings.draft, settings.cache_dir, dialogue) if settings.draft else None
     return workload, draft
 

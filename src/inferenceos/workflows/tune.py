@@ -27,6 +27,7 @@ from inferenceos.workflows.draft_offer import offer_draft_model
 from inferenceos.workflows.hints import hints_for
 from inferenceos.workflows.job import Job, open_job
 from inferenceos.workflows.payoff import Stopwatch
+from inferenceos.workflows.prompt_cache_offer import offer_prompt_cache
 from inferenceos.workflows.saving import finish_run, saved_from, state_of
 
 
@@ -65,6 +66,15 @@ def run_tune(
         except Spoiled as error:
             attempt.early_outcome = ("inconclusive", str(error))
         finish_run(run, result := attempt.result(stopwatch), attempt.saved, job.dialogue)
+        if kind == "tune" and attempt.search_result and not attempt.early_outcome:
+            # This follows the save, so that an interruption here loses nothing.
+            setup, pace = (
+                result.setup if result.saved else attempt.baseline,
+                attempt.search_result.pace,
+            )
+            timing = offer_prompt_cache(job, runner, setup, pace)
+            spent = {"loads": runner.loads, "seconds": stopwatch.seconds} if timing else {}
+            result = result.model_copy(update={"prompt_cache": timing, **spent})
         # Write the report last, so that a killed tune never reports a save that did not happen.
         return write_report("tune", result, job.settings.report_policy, job.dialogue)
 

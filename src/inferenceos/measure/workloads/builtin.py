@@ -4,23 +4,18 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib import resources
 
-from inferenceos.engines import Chat, Message
+from inferenceos.measure.workloads.agent import coding_task
 from inferenceos.measure.workloads.documents import document
 from inferenceos.measure.workloads.workload import Purpose, RequestClass, Size, Task, Workload, ask
 
 _SEARCH_TEXTS = 3
 _CHAT_TOKENS, _EDIT_TOKENS, _SHORT_TOKENS = 96, 160, 32
 _ORDINARY_TEMPERATURE = 0.7
-_LONG_SHARE = 0.8
+_LONG_SHARE, _AGENT_SHARE = 0.8, 0.45
 # In `mixed`, a prompt that fills the context would take longer than all the other classes.
 _MIXED_DOCUMENT_TOKENS = 1280
 # Classes that are mostly prefill vary little, so on a slow model they may shrink further.
 _PREFILL_MIN_SCALE = 0.25
-_AGENT_STEPS = (
-    "Which place needs attention first?",
-    "What should the next repair be, and why?",
-    "Write a short status line for the team.",
-)
 
 
 @cache
@@ -59,19 +54,11 @@ def _long(max_prompt_tokens: float, purpose: Purpose, index: int, size: Size) ->
     )
 
 
-def _agent(max_prompt_tokens: float, purpose: Purpose, index: int, size: Size) -> Task:
-    seed = f"agent {purpose} {index}"
-    records = document(seed, size.characters(min(max_prompt_tokens, size.context * 0.4)))
-    system_prompt = f"{records}\n\nYou plan repairs for the town, using the records above."
-    history: list[Message] = [{"role": "system", "content": system_prompt}]
-    turns = []
-    for step, question in enumerate(_AGENT_STEPS):
-        result = document(f"{seed} {step}", size.characters(min(40, size.context * 0.02)))
-        history.append({"role": "user", "content": f"Tool result: {result}\n{question}"})
-        turns.append(Chat(messages=tuple(history), max_tokens=size.tokens(_SHORT_TOKENS)))
-        # The history is fixed, so that every setup gets exactly the same prompts.
-        history.append({"role": "assistant", "content": "Noted. I will check the next record."})
-    return tuple(turns)
+def _agent(
+    max_prompt_tokens: float, with_helpers: bool, purpose: Purpose, index: int, size: Size
+) -> Task:
+    tokens = min(max_prompt_tokens, size.context * _AGENT_SHARE)
+    return coding_task(f"agent {purpose} {index}", tokens, size, with_helpers)
 
 
 # The number of distinct prompts in a class that is read from texts/, and in a generated one.
@@ -86,13 +73,15 @@ _EDIT = (
     RequestClass("edit-prose", 1, partial(_edit, "prose"), _WRITTEN_COUNTS),
 )
 _LONG = RequestClass("long", 1, partial(_long, float("inf")), _GENERATED_COUNTS)
-_AGENT = RequestClass("agent", 1, partial(_agent, 8192), _GENERATED_COUNTS)
+_AGENT = RequestClass("agent", 1, partial(_agent, 8192, True), _GENERATED_COUNTS)
 _MIXED = (
     *_CHAT,
     *_EDIT,
     replace(_LONG, make=partial(_long, _MIXED_DOCUMENT_TOKENS), usual_min_scale=_PREFILL_MIN_SCALE),
     replace(
-        _AGENT, make=partial(_agent, _MIXED_DOCUMENT_TOKENS / 2), usual_min_scale=_PREFILL_MIN_SCALE
+        _AGENT,
+        make=partial(_agent, _MIXED_DOCUMENT_TOKENS / 2, False),
+        usual_min_scale=_PREFILL_MIN_SCALE,
     ),
 )
 
@@ -101,5 +90,5 @@ BUILT_IN = {
     "chat": Workload("chat", _CHAT),
     "edit": Workload("edit", _EDIT),
     "long": Workload("long", (_LONG,), time_multiplier=4),
-    "agent": Workload("agent", (_AGENT,), reuses_prompts=True, time_multiplier=2),
+    "agent": Workload("agent", (_AGENT,), reuses_prompts=True, conversations=3, time_multiplier=2),
 }

@@ -3,17 +3,30 @@
 import bisect
 import hashlib
 import json
+import math
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 
 from inferenceos.digests import text_digest
 from inferenceos.engines import Chat
 from inferenceos.errors import BadInput
+from inferenceos.measure.fingerprint import SYSTEM_ROLES
 from inferenceos.measure.workloads.builtin import BUILT_IN
+from inferenceos.measure.workloads.conversations import Recording
 from inferenceos.measure.workloads.records import read_records
 from inferenceos.measure.workloads.shapes import RECORDED, Request, is_request, request_of
-from inferenceos.measure.workloads.workload import Purpose, RequestClass, Size, Task, Workload
+from inferenceos.measure.workloads.workload import (
+    Purpose,
+    RequestClass,
+    Size,
+    Task,
+    Workload,
+    conversations_in,
+    primer_for,
+)
 from inferenceos.units import MIB, size_text
 
 __all__ = ["MAX_FILE_BYTES", "RECORDED", "is_request", "load_workload", "workload_name"]
@@ -21,6 +34,7 @@ __all__ = ["MAX_FILE_BYTES", "RECORDED", "is_request", "load_workload", "workloa
 MAX_FILE_BYTES = 128 * MIB
 MAX_CLASSES = 8
 _KEPT_REQUESTS = 256  # This many are kept for each class. No tune sends more.
+_SEARCH_GETS_ONE_IN = 3
 _COUNTED_EXACTLY = 1 << 15
 _ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
@@ -34,6 +48,7 @@ class _Sample:
 
     def __init__(self, first_place: str) -> None:
         self.first_place = first_place
+        self._recording = Recording()
         self._kept: list[tuple[int, Request]] = []
         self._counted: set[int] = set()
         self._counts_one_in = 1
@@ -42,6 +57,7 @@ class _Sample:
         text = _ENCODER.encode(request.messages).encode(errors="replace")
         rank = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
         self._count(rank)
+        self._recording.add(request, rank)
         if len(self._kept) == _KEPT_REQUESTS and rank > self._kept[-1][0]:
             return
         at = bisect.bisect_left(self._kept, rank, key=lambda each: each[0])
@@ -62,8 +78,14 @@ class _Sample:
     def distinct_prompts(self) -> int:
         return len(self._counted) * self._counts_one_in
 
-    def chats(self) -> list[Chat]:
-        return [request.chat() for _, request in self._kept]
+    @property
+    def holds_conversations(self) -> bool:
+        return self._recording.holds_conversations
+
+    def tasks(self, concurrency: int) -> list[Task]:
+        if self.holds_conversations:
+            return self._recording.tasks(at_least=_SEARCH_GETS_ONE_IN * concurrency)
+        return [(request.chat(),) for _, request in self._kept]
 
 
 def workload_name(reference: str) -> str:
@@ -73,21 +95,24 @@ def workload_name(reference: str) -> str:
     return str(Path(reference).expanduser().resolve())
 
 
-def load_workload(reference: str) -> Workload:
+def load_workload(reference: str, concurrency: int = 1) -> Workload:
     name = workload_name(reference)
     if name in BUILT_IN:
         return BUILT_IN[name]
     _check_file(path := Path(name))
     samples = _sample_classes(path)
     _check_classes(path, samples)
-    chats = {key: samples[key].chats() for key in sorted(samples)}
-    classes = [_request_class(key, samples[key].distinct_prompts, chats[key]) for key in chats]
-    openings = [str(chat.messages[0])[:1000] for found in chats.values() for chat in found]
+    tasks = {key: samples[key].tasks(concurrency) for key in sorted(samples)}
+    classes = [_request_class(key, samples[key], tasks[key]) for key in tasks]
+    turns = [turn for each in tasks.values() for task in each for turn in task]
+    openings = [str(turn.messages[0])[:1000] for turn in turns]
+    excerpts = [task for key in tasks if samples[key].holds_conversations for task in tasks[key]]
     return Workload(
         name,
         tuple(classes),
-        identity=text_digest(chats),
+        identity=text_digest(tasks),
         reuses_prompts=len(set(openings)) < len(openings),
+        conversations=median_high([conversations_in(task) for task in excerpts] or [0]),
         time_multiplier=4,
     )
 
@@ -133,11 +158,13 @@ def _check_classes(path: Path, samples: dict[str, _Sample]) -> None:
             )
 
 
-def _request_class(name: str, weight: int, chats: list[Chat]) -> RequestClass:
-    split = max(1, len(chats) // 3)
-    pools: dict[Purpose, list[Chat]] = {"search": chats[:split], "confirm": chats[split:]}
+def _request_class(name: str, sample: _Sample, tasks: list[Task]) -> RequestClass:
+    split = max(1, len(tasks) // _SEARCH_GETS_ONE_IN)
+    pools: dict[Purpose, list[Task]] = {"search": tasks[:split], "confirm": tasks[split:]}
     counts = {purpose: len(pool) for purpose, pool in pools.items()}
-    return RequestClass(name, weight, partial(_task, pools), counts, primer=_primer(chats))
+    # An excerpt of a conversation has primers of its own.
+    primer = None if sample.holds_conversations else _primer([task[0] for task in tasks])
+    return RequestClass(name, sample.distinct_prompts, partial(_task, pools), counts, primer=primer)
 
 
 def _primer(chats: list[Chat]) -> Chat | None:
@@ -145,13 +172,20 @@ def _primer(chats: list[Chat]) -> Chat | None:
     openings = [json.dumps([chat.messages[0], chat.options.get("tools")]) for chat in chats]
     ((commonest, count),) = Counter(openings).most_common(1)
     first, tools = json.loads(commonest)
-    if 2 * count <= len(chats) or first["role"] not in ("system", "developer"):
-        return None
-    messages = (first, {"role": "user", "content": "Hello."})
-    return Chat(messages=messages, max_tokens=1, options={"tools": tools} if tools else {})
+    is_shared = 2 * count > len(chats) and first["role"] in SYSTEM_ROLES
+    return primer_for([first], tools) if is_shared else None
 
 
-def _task(pools: dict[Purpose, list[Chat]], purpose: Purpose, index: int, size: Size) -> Task:
-    """Return one of the user's requests. Its answer may be shortened, but never its prompt."""
-    chat = pools[purpose][index % len(pools[purpose])]
-    return (chat.model_copy(update={"max_tokens": size.tokens(chat.max_tokens)}),)
+def _task(pools: dict[Purpose, list[Task]], purpose: Purpose, index: int, size: Size) -> Task:
+    """Return one of the user's tasks. Its prompts are never shortened.
+
+    An excerpt loses its last turns before any answer is cut, to keep its balance of prefill and
+    decode.
+    """
+    task = pools[purpose][index % len(pools[purpose])]
+    turns = math.ceil(len(task) * size.scale)
+    rest = replace(size, scale=len(task) * size.scale / turns)
+    return tuple(
+        turn.model_copy(update={"max_tokens": rest.tokens(turn.max_tokens)})
+        for turn in task[:turns]
+    )

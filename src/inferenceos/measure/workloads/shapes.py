@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from inferenceos.engines import Chat
-from inferenceos.engines.records import Message
+from inferenceos.engines.records import Message, without_billing_stamp
 from inferenceos.errors import BadInput
 from inferenceos.measure.workloads.messages import (
     chat_messages,
@@ -105,6 +105,14 @@ class Request(NamedTuple):
     messages: list[Message]
     tokens: int
     options: dict[str, Any]
+    limit: int | None = None
+    """The client's own limit on the answer's tokens."""
+
+    def answered_in(self, tokens: int) -> "Request":
+        """Return the request with the length of an answer that it is known to have had."""
+        if self.limit and self.options.get("ignore_eos"):
+            return self
+        return self._replace(tokens=min(tokens, self.limit or tokens))
 
     def chat(self) -> Chat:
         text = json.dumps([self.messages, self.options], ensure_ascii=False)
@@ -153,9 +161,12 @@ def request_of(record: Any) -> Request | None:
         answer.append(messages.pop())
     if not any(message["content"] for message in messages):
         return None
-    options = _options(fields)
-    tokens = _answer_tokens(fields, answer, ignore_eos=options.get("ignore_eos", False))
-    return Request(_class_name(fields), _system(fields, messages[0]) + messages, tokens, options)
+    limits = [each for key in _LIMITS if key in fields and (each := _limit(fields, key)) > 0]
+    messages, limit = _system(fields, messages[0]) + messages, min(limits, default=None)
+    request = Request(_class_name(fields), messages, limit or 0, _options(fields), limit)
+    # A limit is a poor guide to the length, since most answers end sooner.
+    saved: Any = answer or next(filter(None, map(fields.get, _ANSWERS)), None)
+    return request.answered_in(saved_answer_tokens(saved) or _DEFAULT_TOKENS)
 
 
 def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
@@ -212,6 +223,8 @@ def _system(fields: dict[str, Any], first: Message) -> list[Message]:
     if not (key := next((name for name in _SYSTEMS if name in fields), None)):
         return []
     system = chat_messages([{"role": "system", "content": fields[key]}], key)
+    if isinstance(text := system[0]["content"] if system else None, str):
+        system[0]["content"] = without_billing_stamp(text)
     # Some datasets have the same system prompt in both places.
     return [] if system == [first] else system
 
@@ -251,14 +264,12 @@ def _renamed_options(fields: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _answer_tokens(fields: dict[str, Any], answer: list[Message], ignore_eos: bool) -> int:
-    """Choose the answer length to time. A limit is a poor guide, since most answers end sooner."""
-    limits = [limit for key in _LIMITS if key in fields and (limit := _limit(fields, key)) > 0]
-    if limits and ignore_eos:
-        return min(limits)
-    saved = _text_bytes(answer or next(filter(None, map(fields.get, _ANSWERS)), ""))
-    tokens = min(max(saved // _BYTES_PER_TOKEN, _MIN_SAVED_TOKENS), _MAX_SAVED_TOKENS)
-    return min([tokens if saved else _DEFAULT_TOKENS, *limits])
+def saved_answer_tokens(answer: Any) -> int | None:
+    """Estimate the tokens of a saved answer, or return None if it is empty."""
+    size = _text_bytes(answer)
+    return (
+        min(max(size // _BYTES_PER_TOKEN, _MIN_SAVED_TOKENS), _MAX_SAVED_TOKENS) if size else None
+    )
 
 
 def _limit(fields: dict[str, Any], key: str) -> int:

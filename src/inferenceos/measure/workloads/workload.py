@@ -1,15 +1,16 @@
 """Weighted classes of requests, with separate prompts for the search and for confirmation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from inferenceos.engines import Chat
+from inferenceos.engines import Chat, Message
+from inferenceos.measure.fingerprint import SYSTEM_ROLES
 from inferenceos.record import Record
 
 Purpose = Literal["search", "confirm"]
 Task = tuple[Chat, ...]
-"""The turns of one conversation, sent in order."""
+"""Requests that are sent in order: one conversation's turns, and any others between them."""
 
 _TEMPLATE_TOKENS = 40
 _MIN_ANSWER_TOKENS = 8
@@ -29,6 +30,53 @@ class Pace(Record):
 
     def seconds(self, prompt_tokens: float, tokens: float) -> float:
         return prompt_tokens / self.reading + tokens / self.generating
+
+
+class FollowUp(Chat):
+    """A recorded request whose first messages were sent before the part that is replayed."""
+
+    known_messages: int
+
+
+def primer_for(messages: Sequence[Message], tools: object) -> Chat:
+    """Return a request that puts these messages in the prompt cache, and writes one token."""
+    if messages[-1]["role"] in SYSTEM_ROLES:
+        messages = (*messages, {"role": "user", "content": "Hello."})
+    return Chat(messages=tuple(messages), max_tokens=1, options={"tools": tools} if tools else {})
+
+
+def primers_of(task: Task) -> list[Chat]:
+    """Return the untimed requests that fill the cache as it was when the task was recorded.
+
+    The first turn's comes last, so that the others do not push it out.
+    """
+    return [
+        primer_for(turn.messages[: turn.known_messages], turn.options.get("tools"))
+        for turn in reversed(task)
+        if isinstance(turn, FollowUp)
+    ]
+
+
+def continues(turn: Chat, earlier: Chat) -> bool:
+    has_same_tools = turn.options.get("tools") == earlier.options.get("tools")
+    return has_same_tools and turn.messages[: len(earlier.messages)] == earlier.messages
+
+
+def conversations_in(task: Task) -> int:
+    return sum(
+        not any(continues(turn, earlier) for earlier in task[:number])
+        for number, turn in enumerate(task)
+    )
+
+
+def longest_turn(turns: Iterable[Chat]) -> Chat:
+    return max(turns, key=lambda turn: sum(map(len, _texts_of(turn))))
+
+
+def _texts_of(turn: Chat) -> list[str]:
+    calls = (each.get("tool_calls") for each in turn.messages)
+    contents = (each.get("content") for each in turn.messages)
+    return [str(each) for each in (turn.options.get("tools"), *calls, *contents) if each]
 
 
 @dataclass(frozen=True)
@@ -61,12 +109,16 @@ class RequestClass:
     def task(self, purpose: Purpose, index: int) -> Task:
         return self.make(purpose, index, self.size)
 
+    def turns(self, purpose: Purpose) -> Iterator[Chat]:
+        for index in range(self.distinct[purpose]):
+            yield from self.task(purpose, index)
+
     def token_counts(self) -> tuple[float, int]:
         """Estimate one task's prefill and decode tokens, assuming that earlier turns are cached."""
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
-        cached = self.primer.messages if self.primer else ()
-        uncached = (each for task in tasks for each in task[-1].messages if each not in cached)
-        characters = sum(len(str(message.get("content", ""))) for message in uncached)
+        cached = set(_texts_of(self.primer) if self.primer else ())
+        texts = ({text for turn in task for text in _texts_of(turn)} - cached for task in tasks)
+        characters = sum(len(text) for distinct in texts for text in distinct)
         written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
         return _TEMPLATE_TOKENS + characters / len(tasks) / self.size.characters_per_token, written
 
@@ -78,6 +130,8 @@ class Workload:
     identity: str = ""
     """A digest of the requests in a user's file. It is empty for a built-in workload."""
     reuses_prompts: bool = False
+    conversations: int = 0
+    """For an agent's traffic, how many conversations take turns in a task. It is 0 otherwise."""
     time_multiplier: float = 1.0
     """Multiplies the time that its requests may take before they are shortened."""
 

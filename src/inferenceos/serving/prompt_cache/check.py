@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from inferenceos import clock
 from inferenceos.engines import Chat, Server
 from inferenceos.errors import EngineFailure
 from inferenceos.measure.quality.answers import MAX_DIVERGENCE
@@ -9,6 +10,7 @@ from inferenceos.measure.quality.probes import Distribution, divergence, teacher
 from inferenceos.measure.workloads.documents import document
 from inferenceos.record import Record
 from inferenceos.serving.prompt_cache.snapshots import Snapshots
+from inferenceos.store.tune_result import RestoreTiming
 
 _CHARACTERS = 900
 _MIN_REUSED_SHARE = 0.7
@@ -35,9 +37,7 @@ def check_restores(server: Server, snapshots: Snapshots) -> Costs:
     slot, the probabilities of the password would change.
     """
     first, other = _opening_turn("marmalade"), _opening_turn("thunder")
-    turns = ({"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Say it."})
-    follow_up = first.model_copy(update={"messages": first.messages + turns})
-    reply = server.chat(first)
+    follow_up, reply = _follow_up(first), server.chat(first)
     snapshot = snapshots.save(first, reply.prompt_tokens)
     try:
         # Erasing keeps the conversation out of the engine's host cache, which would hide a restore
@@ -66,6 +66,30 @@ def check_restores(server: Server, snapshots: Snapshots) -> Costs:
         bytes_per_token=bytes_per_token,
         fixed_bytes=max(0, small.manifest.size_bytes - small.manifest.tokens * bytes_per_token),
     )
+
+
+def time_restore(server: Server, snapshots: Snapshots, characters: int) -> RestoreTiming:
+    """Time a short new turn of a generated conversation, from a file and with a cold prefill."""
+    first = _opening_turn("harbour", characters)
+    snapshot = snapshots.save(first, server.chat(first).prompt_tokens)
+    snapshots.erase_slots()
+    started = clock.now()
+    if not snapshots.restore(snapshot):
+        raise EngineFailure("the engine does not load the state that it saved")
+    restoring = clock.now() - started
+    restored = server.chat(follow_up := _follow_up(first))
+    snapshots.erase_slots()
+    return RestoreTiming(
+        prompt_tokens=restored.prompt_tokens,
+        size_bytes=snapshot.manifest.size_bytes,
+        restored_seconds=restoring + restored.first_token_seconds,
+        cold_seconds=server.chat(follow_up).first_token_seconds,
+    )
+
+
+def _follow_up(first: Chat) -> Chat:
+    turns = ({"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Say it."})
+    return first.model_copy(update={"messages": first.messages + turns})
 
 
 def _opening_turn(password: str, characters: int = _CHARACTERS) -> Chat:

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.digests import files_digest, text_digest
-from inferenceos.engines import Loaded, Server
+from inferenceos.engines import Loaded, Server, SlotFiles
 from inferenceos.errors import EngineFailure
 from inferenceos.options import PromptCacheLimits, ServiceOptions
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.resolve.serving import ServedSetup
 from inferenceos.serving.prompt_cache.cache import PromptCache
-from inferenceos.serving.prompt_cache.check import Costs, check_restores
+from inferenceos.serving.prompt_cache.check import Costs, check_restores, time_restore
 from inferenceos.serving.prompt_cache.snapshots import Snapshots, is_windowed
 from inferenceos.store.prompt_files import SnapshotFolder, prompts_dir
+from inferenceos.store.tune_result import RestoreTiming
 
 PAUSE_FOLDER = "paused"
 _CHECKED = "checked.json"
@@ -44,17 +45,7 @@ def open_prompt_cache(
 def _open(
     server: Server, served: ServedSetup, options: ServiceOptions, dialogue: Dialogue
 ) -> PromptCache:
-    model, loaded = served.model, server.loaded
-    if not (files := server.slot_files):
-        raise EngineFailure(
-            f"{served.build.name} cannot save its slots, or your flags give it a folder for them"
-        )
-    is_safe = loaded.full_window and loaded.host_cache_mib == 0
-    if is_windowed(model) and not (files.saves_whole_state or is_safe):
-        raise EngineFailure(
-            "a model with a sliding window needs `-- --swa-full --cache-ram 0`, which takes more "
-            "memory than this setup leaves"
-        )
+    model, loaded, files = served.model, server.loaded, _usable_slot_files(server, served)
     if not served.keeps_prompts:
         identity = text_digest(served.build.digest, _layout(loaded))
         folder = SnapshotFolder(files.folder / PAUSE_FOLDER, identity, _PAUSE_LIMITS)
@@ -70,6 +61,29 @@ def _open(
     snapshots = Snapshots(server, files, model, folder, digest)
     costs = _checked_once(server, snapshots, dialogue)
     return PromptCache(snapshots, loaded, costs, dialogue, lasting=True)
+
+
+def try_prompt_cache(server: Server, served: ServedSetup, characters: int) -> RestoreTiming:
+    """Check and time a restore with generated text, in the engine's own folder."""
+    files = _usable_slot_files(server, served)
+    folder = SnapshotFolder(files.folder / "tried", "tried", _PAUSE_LIMITS)
+    snapshots = Snapshots(server, files, served.model, folder, "")
+    check_restores(server, snapshots)
+    return time_restore(server, snapshots, characters)
+
+
+def _usable_slot_files(server: Server, served: ServedSetup) -> SlotFiles:
+    if not (files := server.slot_files):
+        raise EngineFailure(
+            f"{served.build.name} cannot save its slots, or your flags give it a folder for them"
+        )
+    is_safe = server.loaded.full_window and server.loaded.host_cache_mib == 0
+    if is_windowed(served.model) and not (files.saves_whole_state or is_safe):
+        raise EngineFailure(
+            "a model with a sliding window needs `-- --swa-full --cache-ram 0`, which takes more "
+            "memory than this setup leaves"
+        )
+    return files
 
 
 def _checked_once(server: Server, snapshots: Snapshots, dialogue: Dialogue) -> Costs:
