@@ -3,7 +3,13 @@
 from inferenceos.measure.statistics import interval, weighted_mean
 from inferenceos.measure.trial import figures
 from inferenceos.measure.workloads.documents import document
-from inferenceos.measure.workloads.workload import ask
+from inferenceos.measure.workloads.workload import ask, primers_of
+
+
+def replay(server, task):
+    for primer in primers_of(task):
+        server.chat(primer)
+    return list(map(server.chat, task))
 
 
 def interleave(loaders, workload, blocks):
@@ -14,9 +20,7 @@ def interleave(loaders, workload, blocks):
             with loaders[name]() as server:
                 server.chat(ask(document("warm-up", 160), 3))
                 tasks = {each.name: each.task("confirm", block) for each in workload.classes}
-                replies[name].append(
-                    {key: list(map(server.chat, task)) for key, task in tasks.items()}
-                )
+                replies[name].append({key: replay(server, task) for key, task in tasks.items()})
     counts = replies["defaults"]
     return {
         name: [

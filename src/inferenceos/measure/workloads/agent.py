@@ -94,7 +94,10 @@ def coding_task(seed: str, prompt_tokens: float, size: Size, with_helpers: bool)
 
 def _project(rng: random.Random, characters: int) -> _Project:
     noun, number = rng.choice(_NOUNS), rng.randrange(10**6)
-    system, room = f"Project {number}. Call a tool with one line of JSON.\n", _SYSTEM_SHARE * characters
+    system, room = (
+        f"Project {number}. Call a tool with one line of JSON.\n",
+        _SYSTEM_SHARE * characters,
+    )
     for tool in _TOOLS:
         system += f"{tool}\n" if len(system + tool) < room else ""
     system += _filled(rng, _RULES, round(room) - len(system))
