@@ -160,6 +160,29 @@ def test_a_stop_string_is_hidden_and_named_and_held_text_is_not_lost(service, te
         assert answer["stop_sequence"] == stop
 
 
+def test_a_stream_ends_even_if_its_whole_answer_is_a_part_of_a_character(service):
+    body = {"prompt": "One", "max_tokens": 1, "stream": True, "grammar": 'root ::= "\\U00013000"'}
+    with client(service.ready) as http:
+        assert http.post("/v1/completions", json=body, timeout=60).text.endswith("[DONE]\n\n")
+
+
+def test_an_answer_and_its_tool_calls_are_one_turn_in_the_responses_api(service):
+    def prompt_tokens(*items):
+        said = {"type": "message", "role": "assistant", "content": "I will look."}
+        turns = [
+            {"role": "user", "content": "Look."},
+            said,
+            *items,
+            {"role": "user", "content": "?"},
+        ]
+        with client(service.ready) as http:
+            answer = http.post("/v1/responses", json={"input": turns, "max_output_tokens": 1})
+        return answer.raise_for_status().json()["usage"]["input_tokens"]
+
+    call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+    assert prompt_tokens(call, call) == prompt_tokens()  # This template leaves the calls out.
+
+
 def test_a_running_server_is_diagnosed_and_an_export_says_what_it_loses(service, ik):
     found = cli(
         "diagnose", "--json", "--url", service.ready.url, "--api-key-file", service.ready.key_file

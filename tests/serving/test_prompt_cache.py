@@ -97,9 +97,13 @@ def test_a_real_model_is_reused_on_ik(start, ik, starter):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [synthetic.interval_hybrid, synthetic.windowed])
+@pytest.mark.parametrize(
+    "layout",
+    [synthetic.interval_hybrid(heads_for_drafts=0), synthetic.windowed()],
+    ids=["hybrid", "windowed"],
+)
 def test_other_layouts_are_reused_on_ik(start, ik, tmp_path, layout):
-    model = synthetic.write_model(tmp_path / "m.gguf", *layout())
+    model = synthetic.write_model(tmp_path / "m.gguf", *layout)
     with start(model, engine=[ik.program]) as service:
         send(service, conversation("a", 1))
     with start(model, engine=[ik.program]) as service:
@@ -132,6 +136,7 @@ def check_the_other_apis(start, model, **options):
             instructions=system["content"],
             input=[{"type": "message", **each} for each in messages],
             max_output_tokens=4,
+            tools=[{"type": "web_search"}],
         )
 
     with start(model, **options) as service:

@@ -171,13 +171,13 @@ def convolution_hybrid():
     return "lfm2", keys, blocks(6, layer, norm="token_embd_norm")
 
 
-def interval_hybrid():
+def interval_hybrid(heads_for_drafts=1):
     """With one multi-token head, which holds no main cache."""
     state, groups, heads = 128, 2, 4
     inner, mixed = state * heads, state * (2 * groups + heads)
     keys = {
-        "block_count": 9,
-        "nextn_predict_layers": 1,
+        "block_count": 8 + heads_for_drafts,
+        "nextn_predict_layers": heads_for_drafts,
         "attention.head_count_kv": 2,
         "rope.dimension_sections": [6, 5, 5, 0],
         "ssm.conv_kernel": 4,
@@ -208,7 +208,7 @@ def interval_hybrid():
             | (head if i == 8 else {})
         )
 
-    return "qwen35", keys, blocks(9, layer)
+    return "qwen35", keys, blocks(8 + heads_for_drafts, layer)
 
 
 def recurrent():

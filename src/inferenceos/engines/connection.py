@@ -82,9 +82,12 @@ class Connection:
         return _checked(self._client.post(path, json=body, timeout=timeout), body).json()
 
     def stream(
-        self, path: str, body: Mapping[str, object], limit_seconds: float | None
+        self, path: str, body: Mapping[str, object], limit_seconds: float | None, until: str = "\n"
     ) -> list[tuple[float, str]]:
-        """Return each line of the response with its arrival time, in seconds since the request."""
+        """Return each line of the response with its arrival time, in seconds since the request.
+
+        A line that contains `until` is the last that is read.
+        """
         timeout, arrivals = limit_seconds or self._stall_seconds, []
         started = clock.now()
         with self._client.stream("POST", path, json=body, timeout=timeout) as response:
@@ -93,6 +96,8 @@ class Connection:
                 arrivals.append((clock.now() - started, line))
                 if arrivals[-1][0] > (limit_seconds or math.inf):
                     raise httpx.ReadTimeout("too slow")
+                if until in line:
+                    break
         return arrivals
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from inferenceos.engines.ik.log import parse_load_log
+from inferenceos.engines.ik.requests import rewritten
 from inferenceos.engines.ik.slots import IkSlots
 from inferenceos.engines.llamacpp.client import WHOLE_CHARACTER, events_in
 from inferenceos.engines.llamacpp.server import TOP_TOKENS, LlamaServer, top_tokens
@@ -19,7 +20,6 @@ from inferenceos.engines.records import (
     Chat,
     Prompt,
     Reply,
-    without_billing_stamp,
 )
 from inferenceos.errors import Refused
 
@@ -75,12 +75,7 @@ class IkServer(LlamaServer):
             return None
         if fields.get("n") not in (None, 1):  # It would answer 500, which clients retry.
             raise Refused("This engine gives only one choice for a request. Leave n out.", 400)
-        admitted = {**self._bias_reset, **fields}
-        if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
-            admitted["max_tokens"] = limit
-        if path.endswith("/messages") and "system" in fields:
-            admitted["system"] = _without_stamp(fields["system"])
-        return json.dumps(admitted).encode()
+        return json.dumps(rewritten(path, {**self._bias_reset, **fields})).encode()
 
     def needs_length_check(self, path: str) -> bool:
         """It answers an overlong prompt with status 500, which clients would retry."""
@@ -134,8 +129,9 @@ class IkServer(LlamaServer):
         """Only OpenAI's route gives token ids, and only its stream copes with every token."""
         body = {"prompt": tokens, "n_predict": count, "temperature": 0, "stream": True}
         with self._http.failures():
+            # Some builds never end a stream whose only token is a part of a character.
             arrivals = self._http.stream(
-                "/v1/completions", {**body, **self._bias_reset, **options}, None
+                "/v1/completions", {**body, **self._bias_reset, **options}, None, '"timings":{'
             )
             events = [event for _, event in events_in(arrivals)]
             choices = [event["choices"][0] for event in events]
@@ -148,12 +144,3 @@ class IkServer(LlamaServer):
                 ],
                 timings=events[-1]["timings"],
             )
-
-
-def _without_stamp(system: Any) -> Any:
-    match system:
-        case str(text):
-            return without_billing_stamp(text)
-        case [{"text": str(text)} as first, *rest]:
-            return [{**first, "text": without_billing_stamp(text)}, *rest]
-    return system

@@ -27,9 +27,11 @@ class _Repair(NamedTuple):
     file: str
     old: str
     new: str
+    times: int = 1
 
 
 _CONTEXT, _COMMON = "examples/server/server-context.cpp", "examples/server/server-common.cpp"
+_SERVER = "examples/server/server.cpp"
 # None of these faults is in the model's arithmetic.
 _REPAIRS = (
     # A prompt that differed from the cached one only in whitespace was answered from the cache.
@@ -82,7 +84,7 @@ _REPAIRS = (
     ),
     # A request for probabilities failed if a listed token was part of a UTF-8 character.
     _Repair(
-        "examples/server/server.cpp",
+        _SERVER,
         "const json& data) {\n    res.set_content(data.dump(), ",
         "const json& data) {\n    res.set_content(safe_json_to_str(data), ",
     ),
@@ -103,6 +105,33 @@ _REPAIRS = (
         '{ "temperature", "top_p", "top_k", "stream" }',
         '{ "temperature", "top_p", "top_k", "stream", "speculative.n_max", "speculative.p_min" }',
     ),
+    # A stream never ended if its whole answer was a part of one character.
+    _Repair(
+        _SERVER,
+        "// receive subsequent results",
+        "if (!rd->has_next()) {"
+        "if (oaicompat == OAICOMPAT_TYPE_CHAT || oaicompat == OAICOMPAT_TYPE_COMPLETION)"
+        r'sink.write("data: [DONE]\n\n", 14);'
+        "sink.done(); return false; }",
+    ),
+    # The answer to a quick task, such as saving a slot, was lost if it came before the wait began.
+    _Repair(
+        _SERVER,
+        "const int id_task = ctx_server.queue_tasks.post(std::move(task));",
+        "const int id_task = task.id = ctx_server.queue_tasks.get_new_id();"
+        "ctx_server.queue_results.add_waiting_task_id(id_task);"
+        "ctx_server.queue_tasks.post(std::move(task));",
+        times=7,
+    ),
+    # The Responses API made a turn of each tool call, apart from the answer that held it.
+    _Repair(
+        _COMMON,
+        'if (!chatcmpl_messages.empty() && chatcmpl_messages.back().contains("reasoning_content"))',
+        'if (!chatcmpl_messages.empty() && chatcmpl_messages.back()["role"] == "assistant") {'
+        'json call = msg["tool_calls"][0]; msg = chatcmpl_messages.back();'
+        'msg["tool_calls"].push_back(call); chatcmpl_messages.pop_back();'
+        'if (msg.contains("content") && msg["content"].empty()) msg.erase("content"); } if (false)',
+    ),
 )
 
 
@@ -118,11 +147,10 @@ def is_predicted_to_pay(model: Model, machine: Machine) -> bool:
 def _repair(tree: Path) -> None:
     (script := tree / "common/cmake/build-info-gen-cpp.cmake").parent.mkdir(exist_ok=True)
     script.write_text(_BUILD_INFO_SCRIPT)
-    for file, old, new in _REPAIRS:
-        path = tree / file
-        # The package is pinned by its hash, so each text occurs exactly once.
-        before, after = path.read_bytes().split(old.encode())
-        path.write_bytes(before + new.encode() + after)
+    for file, old, new, times in _REPAIRS:
+        text = (path := tree / file).read_bytes()
+        assert text.count(old.encode()) == times, "The package is pinned by its hash."
+        path.write_bytes(text.replace(old.encode(), new.encode()))
 
 
 RECIPE = Recipe(
