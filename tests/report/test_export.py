@@ -119,6 +119,23 @@ def test_a_report_is_self_contained_and_names_stay_text(standin, tiny):
     assert "secret" not in page + text
 
 
+def test_an_agent_can_be_set_up_before_any_tune(standin):
+    def codex(*options):
+        written = tomllib.loads(cli("export", "--format", "codex", *options).stdout)
+        return written["model_providers"]["inferenceos"]["base_url"], written[
+            "model_context_window"
+        ]
+
+    options = {**standin(), "context": 768}
+    assert "`inferenceos start` first" in cli("export", "--format", "codex", status=2).stderr
+    with inferenceos.serve(**options, port=0) as service:
+        assert codex() == (f"{service.ready.url}/v1", 768)
+        assert codex("--model", options["model"], "--context", 640) == (
+            "http://127.0.0.1:8080/v1",
+            640,
+        )
+
+
 def test_an_agents_settings_have_our_address_and_the_real_context(tuned):
     def exported(form):
         done = cli("export", "--format", form, "--port", 8123)

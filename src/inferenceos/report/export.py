@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from inferenceos.cards import launch_for, supported_part
@@ -19,7 +18,6 @@ from inferenceos.models import Model
 from inferenceos.models.library import ollama_name
 from inferenceos.record import Record
 from inferenceos.report import quoting
-from inferenceos.report.clients import CLIENTS, Served
 from inferenceos.setup import Setup, changes_text
 
 
@@ -27,6 +25,10 @@ class Document(Record):
     format: str
     text: str
     path: str | None = None
+
+
+def plain_name(model: Model) -> str:
+    return re.sub(r"[^\w.-]+", "-", model.name, flags=re.ASCII).strip("-") or "model"
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Export:
 
     @property
     def name(self) -> str:
-        return re.sub(r"[^\w.-]+", "-", self.model.name, flags=re.ASCII).strip("-") or "model"
+        return plain_name(self.model)
 
     def launch(self, setup: Setup, build: Build) -> tuple[Launch, dict[str, str]]:
         """Return the launch and its environment. Name a GPU by index, never by its UUID."""
@@ -99,19 +101,6 @@ class Export:
         }
         return json.dumps(setup, indent=2) + "\n"
 
-    def client(self, name: str) -> str:
-        client, context = CLIENTS[name], self.setup.context
-        self.notes.append(
-            f"These settings belong in {client.file}. Serve with `inferenceos start --prompt-cache "
-            f"--api-key-file FILE`, and set {client.key_variable} to the key in that file."
-        )
-        if context < client.min_context:
-            self.notes.append(
-                f"A context of {context:,} tokens is too small for {name}. Tune with --context "
-                f"{client.min_context} or more."
-            )
-        return client.settings(Served(self.name, f"http://{LOOPBACK}:{self.port}", context))
-
     def _environment_comment(self, comment: str, environment: dict[str, str]) -> str:
         if not environment:
             return ""
@@ -126,14 +115,13 @@ FORMATS: dict[str, Callable[[Export], str]] = {
     "modelfile": Export.modelfile,
     "systemd": Export.systemd,
     "json": Export.json,
-    **{name: partial(Export.client, name=name) for name in CLIENTS},
 }
 
 
 def exported(setup: Export, form: str | None) -> Document:
     """With no format, use the one that suits the setup's engine."""
     form = form or ("command" if setup.build.capabilities.takes_flags else "modelfile")
-    if (policy := setup.setup.get("draft_policy")) and form not in ("modelfile", *CLIENTS):
+    if (policy := setup.setup.get("draft_policy")) and form != "modelfile":
         setup.notes.append(_lost_without_gateway(sizes_in(policy)))
     return Document(format=form, text=FORMATS[form](setup))
 

@@ -21,7 +21,10 @@ from inferenceos.resolve.users_setup import ollama_context
 from inferenceos.setup import Setup
 from inferenceos.store import Saved, Store, Subject
 
-_NO_TUNE = "No tune matches. Run `inferenceos tune` first, or see `knowledge`."
+
+class NoTune(BadInput):
+    def __init__(self) -> None:
+        super().__init__("No tune matches. Run `inferenceos tune` first, or see `knowledge`.")
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ def matching_tune(
     if not (
         tune := store.latest_tune(digest, request.context, named_workload(request), unapproved)
     ):
-        raise BadInput(_NO_TUNE)
+        raise NoTune
     return model, tune
 
 
@@ -140,5 +143,5 @@ def find_tuned(
     else:
         found = setup_in_use(store, tune.model_digest, tune.context, tune.workload)
     if not found:
-        raise BadInput(_NO_TUNE)
+        raise NoTune
     return model, found

@@ -2,18 +2,24 @@
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
+from inferenceos.engines.process import LOOPBACK
 from inferenceos.errors import BadInput
 from inferenceos.machine import assumed_power_source
-from inferenceos.report.export import FORMATS, Document, Export, exported
+from inferenceos.models import open_model
+from inferenceos.models.find import find_model
+from inferenceos.report.clients import CLIENTS, Served
+from inferenceos.report.export import FORMATS, Document, Export, exported, plain_name
 from inferenceos.resolve.runnable import runnable_setup
-from inferenceos.resolve.saved import find_tuned
+from inferenceos.resolve.saved import NoTune, find_tuned
 from inferenceos.settings import Settings
 from inferenceos.store import open_store
 
 
 def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> Document:
-    if form and form.lower() not in FORMATS:
-        raise BadInput(f"--format is {form!r}. It is one of {', '.join(FORMATS)}.")
+    if form and form.lower() not in (known := [*FORMATS, *CLIENTS]):
+        raise BadInput(f"--format is {form!r}. It is one of {', '.join(known)}.")
+    if form and form.lower() in CLIENTS:
+        return _agent_settings(form.lower(), settings, dialogue)
     cache = settings.cache_dir
     with open_store(settings.data_dir) as store:
         model, in_use = find_tuned(settings.setup_request(), store, cache, dialogue)
@@ -33,3 +39,50 @@ def export(settings: Settings, dialogue: Dialogue, form: str | None = None) -> D
     for note in subject.notes:
         dialogue.say(note)
     return document
+
+
+def _agent_settings(form: str, settings: Settings, dialogue: Dialogue) -> Document:
+    client = CLIENTS[form]
+    served = _running_now(settings, dialogue) or _served_later(settings, dialogue)
+    dialogue.say(
+        f"These settings are for {served.url}, and belong in {client.file}. Serve with "
+        f"`inferenceos start --prompt-cache --api-key-file FILE`, and set {client.key_variable} "
+        "to the key in that file."
+    )
+    if served.context < client.min_context:
+        dialogue.say(
+            f"A context of {served.context:,} tokens is too small for {form}. Serve with --context "
+            f"{client.min_context} or more."
+        )
+    return Document(format=form, text=client.settings(served))
+
+
+def _running_now(settings: Settings, dialogue: Dialogue) -> Served | None:
+    """Describe the newest service that agrees with the options that the user gave."""
+    from inferenceos.serving.control import running_services
+
+    named = find_model(settings.model, settings.cache_dir, dialogue) if settings.model else None
+    port = f":{settings.port}" if "port" in settings.model_fields_set else ""
+    for remote, status in running_services(settings.data_dir, settings.timeouts):
+        model = open_model(status.served.model_path, status.served.manifest)
+        context = status.served.setup.context
+        is_named = named is None or named.path == model.path
+        if is_named and remote.url.endswith(port) and settings.context in (None, context):
+            return Served(plain_name(model), remote.url, context)
+    return None
+
+
+def _served_later(settings: Settings, dialogue: Dialogue) -> Served:
+    cache, url = settings.cache_dir, f"http://{LOOPBACK}:{settings.port}"
+    if settings.model and settings.context:
+        model = find_model(settings.model, cache, dialogue)
+        return Served(plain_name(model), url, settings.context)
+    try:
+        with open_store(settings.data_dir) as store:
+            model, in_use = find_tuned(settings.setup_request(), store, cache, dialogue)
+    except NoTune:
+        raise BadInput(
+            "No running service or tune matches. Run `inferenceos start` first, or give both "
+            "--model and --context."
+        ) from None
+    return Served(plain_name(model), url, in_use.setup.context)
