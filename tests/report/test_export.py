@@ -152,6 +152,6 @@ def test_an_agents_settings_have_our_address_and_the_real_context(tuned):
     assert codex["model_context_window"] == 512
     variables = json.loads(exported("claude-code"))["env"]
     assert variables["ANTHROPIC_BASE_URL"] == url
-    assert variables["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "512"
+    assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "512"
     assert yaml.safe_load(aider := exported("aider"))["openai-api-base"] == f"{url}/v1"
     assert json.loads(aider.splitlines()[-1][2:])[f"openai/{name}"]["max_input_tokens"] == 512

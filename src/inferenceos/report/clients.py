@@ -65,7 +65,6 @@ def _claude_code(served: Served) -> str:
         "ANTHROPIC_BASE_URL": served.url,
         **dict.fromkeys(("ANTHROPIC_MODEL", *tiers), served.name),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": served.context,
-        "CLAUDE_CODE_AUTO_COMPACT_WINDOW": served.context,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": served.answer_tokens,
         "CLAUDE_CODE_ATTRIBUTION_HEADER": 0,  # It would change the start of every prompt.
         "API_TIMEOUT_MS": _WAIT_SECONDS * 1000,
