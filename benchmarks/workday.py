@@ -1,6 +1,6 @@
 """A working day of a coding agent, through the real clients, beside bare llama-server and a peer.
 
-python benchmarks/workday.py [--engine ENGINE] [--chat-only] [--hearth PROGRAM]
+python benchmarks/workday.py [--engine ENGINE] [--chat-only] [--hearth PROGRAM] [--tuned HOME]
 
 Three conversations share a system prompt, and grow past 6,000 tokens. The user works on
 each in turn, and the server is restarted twice. The history is fixed, so every server gets the
@@ -28,6 +28,7 @@ from inferenceos.engines.installed import open_build
 from inferenceos.engines.process import free_port
 from inferenceos.measure.workloads.documents import document
 from inferenceos.settings import Settings
+from inferenceos.store.prompt_files import all_snapshots, prompts_dir
 
 CONTEXT, ANSWER_TOKENS, PAUSE_SECONDS = 8192, 16, 1.0
 SYSTEM = f"You are a careful assistant with tools.\n{document('rules', 11_000)}"
@@ -96,18 +97,10 @@ def hearth(given, folder):
 
 
 @contextlib.contextmanager
-def started(given, folder):
-    command = [
-        sys.executable,
-        "-m",
-        "inferenceos",
-        "start",
-        "--json",
-        "--port",
-        "0",
-        "--prompt-cache",
-    ]
-    command += ["--engine", given.program, "--model", given.model, "--context", str(CONTEXT)]
+def started(given, folder, is_tuned=False):
+    command = [sys.executable, "-m", "inferenceos", "start", "--json", "--port", "0"]
+    command += ["--prompt-cache", "--model", given.model, "--context", str(CONTEXT)]
+    command += [] if is_tuned else ["--engine", given.program]
     environment = {**os.environ, "INFERENCEOS_HOME": folder}
     with process(command, env=environment, stdout=subprocess.PIPE) as start:
         ready = json.loads(start.stdout.readline())
@@ -117,6 +110,12 @@ def started(given, folder):
 @contextlib.contextmanager
 def ours(given, folder):
     with started(given, folder) as (_, ready, key):
+        yield ready["url"], key
+
+
+@contextlib.contextmanager
+def tuned(given, _folder):
+    with started(given, given.tuned, is_tuned=True) as (_, ready, key):
         yield ready["url"], key
 
 
@@ -140,9 +139,12 @@ def sitting(server, given, folder, histories, sizes):
 
 
 def compare(given):
-    servers = {"llama-server": bare, "InferenceOS": ours} | (
-        {"hearth": hearth} if given.hearth else {}
-    )
+    servers = {"llama-server": bare, "cache only": ours}
+    if given.tuned:
+        assert not all_snapshots(prompts_dir(Path(given.tuned))), "Run `cache clear` there first."
+        servers["tuned, cache"] = tuned
+    if given.hearth:
+        servers["hearth"] = hearth
     with contextlib.ExitStack() as stack:
         folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in servers}
         histories, waits = {name: [[], [], []] for name in servers}, {name: [] for name in servers}
@@ -153,7 +155,9 @@ def compare(given):
     for name, each in waits.items():
         resumed, cached = ([s for k, s in each if k == kind] for kind in ("resumed", "cached"))
         print(
-            f"{name:13} total {sum(s for _, s in each):6.1f}; resumed {median(resumed):6.2f} "
+            f"{name:13} total {sum(s for _, s in each):6.1f}, of which "
+            f"{sum(s for k, s in each if k == 'long'):.1f} for long new texts; "
+            f"resumed {median(resumed):6.2f} "
             f"({min(resumed):.2f}-{max(resumed):.2f}); a short cached turn {median(cached):.3f}"
         )
 
@@ -164,6 +168,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", default="135M")
     parser.add_argument("--chat-only", action="store_true", help="the peer caches only that API")
     parser.add_argument("--hearth", help="the program of hearth-llm")
+    parser.add_argument("--tuned", help="a home with a tune of this model at this context")
     arguments = parser.parse_args()
     build = open_build(arguments.engine, Settings().cache_dir)
     arguments.program, arguments.model = build.program, str(smollm(arguments.size, "Q8_0", build))

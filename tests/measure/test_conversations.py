@@ -1,22 +1,28 @@
 """A recording's conversations are replayed in order, with the cache as it was."""
 
 import json
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import synthetic
 from support.harness import User, measuring_job
 
 import inferenceos
 from inferenceos.measure.plan import plan_for
 from inferenceos.measure.workloads.documents import document
 from inferenceos.measure.workloads.file import load_workload
-from inferenceos.measure.workloads.workload import Pace, continues, primers_of
+from inferenceos.measure.workloads.messages import chat_messages
+from inferenceos.measure.workloads.workload import Pace, continues, conversations_in, primers_of
+from inferenceos.models import open_model
+from inferenceos.resolve.prompt_cache import remember_choice
 from inferenceos.settings import load_settings
 from inferenceos.store.prompt_files import all_snapshots, enabled_marks
 from inferenceos.tuning.pilot import pace_of
 from inferenceos.tuning.search import SearchResult
+from inferenceos.workflows.job import open_job
 from inferenceos.workflows.tune import tune
 
 
@@ -38,7 +44,7 @@ def tasks_of(workload):
 
 
 def number_of(turn):
-    return int(turn.messages[-1]["content"].split(":")[0])
+    return int(turn.messages[-1]["content"].split(":")[0].split()[-1])
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -88,6 +94,62 @@ def test_requests_that_share_only_a_system_prompt_stay_apart():
     assert (workload.conversations, {*map(len, tasks_of(workload))}) == (0, {1})
 
 
+def test_few_shot_prompts_are_not_conversations():
+    example = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
+    requests = ({"messages": [*example, {"role": "user", "content": f"{n}+2"}]} for n in range(60))
+    Path("w.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    workload = load_workload("w.jsonl")
+    assert (workload.conversations, len(tasks_of(workload))) == (0, 60)
+
+
+def test_no_excerpt_caches_another_and_many_clients_get_one_each():
+    tasks = tasks_of(load_workload(record("a" * 240, size=1), concurrency=12))
+    assert len(tasks) >= 36
+    assert not any(continues(one[-1], other[0]) for one, other in permutations(tasks, 2))
+
+
+def test_the_search_gets_a_usual_excerpt_whose_primers_come_in_the_recorded_order():
+    options = {"chat_template_kwargs": {"enable_thinking": False}}
+    for speakers in ("a" * 6 + "ab" * 6, "ab" * 3 + "a" * 6 + "ab" * 3, "ab" * 6 + "a" * 6):
+        workload = load_workload(record(speakers, **options))
+        assert conversations_in(workload.classes[0].task("search", 0)) == 2
+    (second,) = (task for task in tasks_of(workload) if number_of(task[0]) == 6)
+    assert [(number_of(each), each.options) for each in primers_of(second)] == [
+        (4, options),
+        (5, options),
+    ]
+
+
+def test_a_long_history_or_an_image_costs_an_excerpt_none_of_its_turns():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 300_000}}
+    history = [{"role": "user", "content": [image, {"type": "text", "text": "x" * 80_000}]}]
+    for number in range(60):
+        history += [
+            {"role": "assistant", "content": "OK"},
+            {"role": "user", "content": f"{number}"},
+        ]
+    requests = ({"messages": history[: 3 + 2 * n], "max_tokens": 8} for n in range(54))
+    Path("w.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    (sized,) = load_workload("w.jsonl").sized(Pace(reading=30, generating=30), 32768, 12).classes
+    assert len(sized.task("search", 0)) == 6
+    assert 20_000 < sized.token_counts()[0] < 21_000
+
+
+def test_the_parts_of_an_answer_are_one_turn_in_each_api():
+    call = {"name": "look", "arguments": "{}", "call_id": "1", "type": "function_call"}
+    responses = [
+        {"type": "reasoning", "summary": [], "content": [{"text": "Hm."}]},
+        {"type": "message", "role": "assistant", "content": [{"text": "Wait."}]},
+        call,
+        call,
+    ]
+    use = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
+    blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Wait."}, use, use]
+    (answer,) = chat_messages(responses, "input")
+    assert [answer] == chat_messages([{"role": "assistant", "content": blocks}], "messages")
+    assert (answer["reasoning_content"], len(answer["tool_calls"])) == ("Hm.", 2)
+
+
 def test_a_slow_engine_gets_fewer_turns_before_shorter_answers():
     workload = load_workload(record("a" * 18, max_tokens=16))
     slow = workload.sized(Pace(reading=1e6, generating=1.01), 8192, 12)
@@ -114,6 +176,16 @@ def test_slots_are_tuned_only_if_conversations_push_each_other_out(standin, work
     takes_turns = workload != "a" * 36
     assert result.saved == takes_turns
     assert result.setup.get("slots") == {"agent": 3, "ab" * 18: 2}.get(workload, 1)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_tune_leaves_alone_what_the_prompt_cache_would_override(engine, tmp_path, home, is_on):
+    path = synthetic.write_model(tmp_path / "m.gguf", *synthetic.windowed())
+    settings = load_settings(engine=[engine.program], model=path, context=512)
+    home.mkdir(exist_ok=True)
+    remember_choice(open_model(path), is_on, home, settings.cache_dir)
+    with open_job(settings, (), User(), measures=False) as job:
+        assert ("host_cache" in job.inputs.options.skipped_cards) == is_on
 
 
 @pytest.mark.parametrize("agrees", [False, True])

@@ -10,7 +10,7 @@ from inferenceos.engines import Loaded
 from inferenceos.models.memory import recurrent_layers, windowed_layers
 from inferenceos.setup import Value
 
-_ENGINE_DEFAULT = 32
+_ENGINE_DEFAULT, _MAX = 32, 4096
 
 
 class Checkpoints(Card):
@@ -21,7 +21,7 @@ class Checkpoints(Card):
     id = "checkpoints"
     setting = "checkpoints per slot, for rewinding a sliding-window or recurrent cache"
     acts_on = Acts.CACHE
-    value_type = Annotated[int, Field(ge=0, le=4096)]
+    value_type = Annotated[int, Field(ge=0, le=_MAX)]
     spellings = for_llama_servers(Option("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"))
     requires = "a model with sliding-window or recurrent layers"
     quality_risk = Risk.ROUNDING
@@ -31,9 +31,12 @@ class Checkpoints(Card):
         return any(windowed_layers(situation.model)) or any(recurrent_layers(situation.model))
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        if situation.setup.get(self.id) is not None and situation.demand.reuses_prompts:
-            gain = situation.demand.gain_from_caching(if_unknown=2)
-            yield Offer(None, "this workload reuses prompt prefixes", reading=gain)
+        current = situation.setup.get(self.id)
+        is_lowered = self.caches_more(current, None)
+        gain = situation.demand.gain_from_caching(if_unknown=2 if is_lowered else 1)
+        if situation.demand.reuses_prompts and gain > 1:
+            more = None if is_lowered else min(2 * int(current or _ENGINE_DEFAULT), _MAX)
+            yield Offer(more, "this workload reuses prompt prefixes", reading=gain)
         yield Offer(4, "a few checkpoints cover recent turns", reading=1.02, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:

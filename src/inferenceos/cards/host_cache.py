@@ -43,7 +43,8 @@ class HostCache(Card):
             yield Offer(0, "this workload never reuses a prompt", reading=1.05, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
-        return old is not None and 0 <= int(old) < int(_ENGINE_DEFAULT_MIB if new is None else new)
+        before, after = (int(_ENGINE_DEFAULT_MIB if each is None else each) for each in (old, new))
+        return 0 <= before < after
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.host_cache_mib) if int(value) >= 0 else None

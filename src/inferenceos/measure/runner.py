@@ -204,7 +204,7 @@ class TrialRunner:
                 endpoint.chat(plan.primers[name])
             for tasks in rounds:
                 for server, endpoint, own_replies, meter in order:
-                    primed = [(p, endpoint.chat(p)) for task in tasks for p in primers_of(task)]
+                    primed = self._prime(server, endpoint, tasks)
                     with meter.watching():
                         sent = self._send(server, endpoint, tasks, plan.limits.get(name), primed)
                     own_replies.setdefault(name, []).extend(sent)
@@ -212,6 +212,19 @@ class TrialRunner:
                         _wait_until_idle(server.process)
                 order.reverse()
         return replies
+
+    def _prime(
+        self, server: Server, endpoint: Endpoint, tasks: Sequence[Task]
+    ) -> list[tuple[Chat, Reply]]:
+        """Concurrent tasks are primed together, so that each gets a slot of its own."""
+
+        def prime(task: Task) -> list[tuple[Chat, Reply]]:
+            return [(primer, endpoint.chat(primer)) for primer in primers_of(task)]
+
+        if not any(map(primers_of, tasks)):
+            return []
+        groups = _groups_that_fit(server, tasks, self.context)
+        return [pair for group in groups for each in concurrently(prime, group) for pair in each]
 
     def _send(
         self,

@@ -14,11 +14,19 @@ from inferenceos.resolve.serving import ServedSetup
 from inferenceos.store.prompt_files import enabled_mark, enabled_marks, prompts_dir
 from inferenceos.units import size_text
 
+_FOR_WINDOWS = {"full_window": True, "host_cache": 0}
+
 
 def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
     root, size = prompts_dir(data_dir), model.path.stat().st_size
     marks = enabled_marks(root, size)
     return bool(marks) and enabled_mark(root, size, weights_digest(model, cache)) in marks
+
+
+def cards_set_by_prompt_cache(model: Model, data_dir: Path, cache: Path) -> frozenset[str]:
+    """Return the cards that a tune must leave alone, since `start` would override them."""
+    sets_them = any(windowed_layers(model)) and keeps_prompts(model, data_dir, cache)
+    return frozenset(_FOR_WINDOWS if sets_them else ())
 
 
 def remember_choice(model: Model, wanted: bool, data_dir: Path, cache: Path) -> None:
@@ -60,7 +68,7 @@ def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
     Its host cache is turned off, since a window that it held could later be rewound unnoticed.
     """
     model, setup = served.model, served.setup
-    wanted = setup.changed({"full_window": True, "host_cache": 0})
+    wanted = setup.changed(_FOR_WINDOWS)
     if not any(windowed_layers(model)) or supported_part(wanted, served.build)[1]:
         return served
     sizes = [cache_bytes(model, CacheShape(setup.context, full_window=f)) for f in (True, False)]
@@ -68,6 +76,9 @@ def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
     # The engine's own fitting makes room on a GPU, but a tuned placement has none to spare.
     if extra and (is_placed(setup) or extra > host.available_memory_bytes() / 2):
         return served
-    if extra:
-        dialogue.say(f"It needs a full-size sliding window, which takes {size_text(extra)} more.")
+    if wanted != setup:
+        dialogue.say(
+            "For this model's sliding window, the prompt cache turns off the engine's host cache"
+            + (f", and needs {size_text(extra)} more memory." if extra else ".")
+        )
     return replace(served, setup=wanted)

@@ -45,9 +45,9 @@ def _agent_settings(form: str, settings: Settings, dialogue: Dialogue) -> Docume
     client = CLIENTS[form]
     served = _running_now(settings, dialogue) or _served_later(settings, dialogue)
     dialogue.say(
-        f"These settings are for {served.url}, and belong in {client.file}. Serve with "
-        f"`inferenceos start --prompt-cache --api-key-file FILE`, and set {client.key_variable} "
-        "to the key in that file."
+        f"These settings belong in {client.file}. They need `inferenceos start` at {served.url}, "
+        f"with --context {served.context}. Give it --prompt-cache and --api-key-file FILE, and set "
+        f"{client.key_variable} to the key in that file."
     )
     if served.context < client.min_context:
         dialogue.say(

@@ -25,6 +25,7 @@ from inferenceos.resolve.digests import is_hashed, weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
 from inferenceos.resolve.measuring import StartingPoint, served_by_default, starting_point
+from inferenceos.resolve.prompt_cache import cards_set_by_prompt_cache
 from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup
@@ -229,6 +230,7 @@ def _job(
     loader: Loader,
 ) -> Job:
     options, cache = settings.tune_options, settings.cache_dir
+    skipped = options.skipped_cards | cards_set_by_prompt_cache(model, settings.data_dir, cache)
     inputs = TuneInputs(
         machine=describe_machine(),
         model=model,
@@ -238,7 +240,7 @@ def _job(
         workload=workload,
         start=start.setup,
         users_own=start.users_own,
-        options=options,
+        options=replace(options, skipped_cards=skipped),
     )
     subject = Subject(
         model_path=str(model.path),

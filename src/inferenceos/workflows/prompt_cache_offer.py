@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import replace
 
 from inferenceos.cards import launch_for
-from inferenceos.dialogue import Dialogue
 from inferenceos.errors import EngineFailure
 from inferenceos.machine.owned import owned_path, remove, sweep
 from inferenceos.measure.fingerprint import Fingerprint
@@ -68,7 +67,7 @@ def _characters(job: Job, pace: Pace) -> int:
 def _measure(job: Job, runner: TrialRunner, setup: Setup, characters: int) -> RestoreTiming:
     """It uses generated text, because the user has not yet agreed to have prompts on disk."""
     model, build = job.inputs.model, job.inputs.build_of(setup)
-    served = with_full_window(ServedSetup(model, build, setup, "", tuned=False), Dialogue())
+    served = with_full_window(ServedSetup(model, build, setup, "", tuned=False), job.dialogue)
     sweep(folder := keys_dir(job.settings.data_dir))
     with contextlib.ExitStack() as stack:
         (scratch := owned_path(folder, ".scratch")).mkdir(mode=0o700)

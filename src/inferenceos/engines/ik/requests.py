@@ -34,8 +34,10 @@ def _with_output_text(item: Any) -> Any:
     match item:
         case {"role": "assistant", "content": str(text)}:
             return {**item, "content": [{"type": "output_text", "text": text}]}
-        case {"role": "assistant", "content": [{"type": "input_text"} as only]}:
-            return {**item, "content": [{**only, "type": "output_text"}]}
+        case {"role": "assistant", "content": list(blocks)}:
+            return {**item, "content": list(map(_with_output_text, blocks))}
+        case {"type": "input_text"}:
+            return {**item, "type": "output_text"}
     return item
 
 

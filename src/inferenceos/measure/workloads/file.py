@@ -19,6 +19,7 @@ from inferenceos.measure.workloads.conversations import Recording
 from inferenceos.measure.workloads.records import read_records
 from inferenceos.measure.workloads.shapes import RECORDED, Request, is_request, request_of
 from inferenceos.measure.workloads.workload import (
+    TEMPLATE_OPTIONS,
     Purpose,
     RequestClass,
     Size,
@@ -46,9 +47,9 @@ class _Sample:
     confirmation get similar prompts even from a file that is sorted by length or date.
     """
 
-    def __init__(self, first_place: str) -> None:
+    def __init__(self, first_place: str, concurrency: int) -> None:
         self.first_place = first_place
-        self._recording = Recording()
+        self._recording = Recording(at_least=_SEARCH_GETS_ONE_IN * concurrency)
         self._kept: list[tuple[int, Request]] = []
         self._counted: set[int] = set()
         self._counts_one_in = 1
@@ -82,9 +83,9 @@ class _Sample:
     def holds_conversations(self) -> bool:
         return self._recording.holds_conversations
 
-    def tasks(self, concurrency: int) -> list[Task]:
+    def tasks(self) -> list[Task]:
         if self.holds_conversations:
-            return self._recording.tasks(at_least=_SEARCH_GETS_ONE_IN * concurrency)
+            return self._recording.tasks()
         return [(request.chat(),) for _, request in self._kept]
 
 
@@ -100,9 +101,9 @@ def load_workload(reference: str, concurrency: int = 1) -> Workload:
     if name in BUILT_IN:
         return BUILT_IN[name]
     _check_file(path := Path(name))
-    samples = _sample_classes(path)
+    samples = _sample_classes(path, concurrency)
     _check_classes(path, samples)
-    tasks = {key: samples[key].tasks(concurrency) for key in sorted(samples)}
+    tasks = {key: samples[key].tasks() for key in sorted(samples)}
     classes = [_request_class(key, samples[key], tasks[key]) for key in tasks]
     turns = [turn for each in tasks.values() for task in each for turn in task]
     openings = [str(turn.messages[0])[:1000] for turn in turns]
@@ -128,14 +129,14 @@ def _check_file(path: Path) -> None:
         )
 
 
-def _sample_classes(path: Path) -> dict[str, _Sample]:
+def _sample_classes(path: Path, concurrency: int) -> dict[str, _Sample]:
     samples: dict[str, _Sample] = {}
     for place, record in read_records(path):
         try:
             if not (request := request_of(record)):
                 continue
             if request.class_name not in samples:
-                samples[request.class_name] = _Sample(place)
+                samples[request.class_name] = _Sample(place, concurrency)
             if len(samples) > MAX_CLASSES:
                 raise BadInput(f"It adds one class too many. The limit is {MAX_CLASSES} classes.")
             samples[request.class_name].add(request)
@@ -169,18 +170,20 @@ def _request_class(name: str, sample: _Sample, tasks: list[Task]) -> RequestClas
 
 def _primer(chats: list[Chat]) -> Chat | None:
     """Return a request with the system prompt and tools that over half of the requests share."""
-    openings = [json.dumps([chat.messages[0], chat.options.get("tools")]) for chat in chats]
+    openings = [
+        json.dumps([chat.messages[0], {name: chat.options.get(name) for name in TEMPLATE_OPTIONS}])
+        for chat in chats
+    ]
     ((commonest, count),) = Counter(openings).most_common(1)
-    first, tools = json.loads(commonest)
+    first, options = json.loads(commonest)
     is_shared = 2 * count > len(chats) and first["role"] in SYSTEM_ROLES
-    return primer_for([first], tools) if is_shared else None
+    return primer_for([first], options) if is_shared else None
 
 
 def _task(pools: dict[Purpose, list[Task]], purpose: Purpose, index: int, size: Size) -> Task:
     """Return one of the user's tasks. Its prompts are never shortened.
 
-    An excerpt loses its last turns before any answer is cut, to keep its balance of prefill and
-    decode.
+    An excerpt loses whole turns first, to keep its balance of prefill and decode.
     """
     task = pools[purpose][index % len(pools[purpose])]
     turns = math.ceil(len(task) * size.scale)

@@ -36,10 +36,23 @@ def chat_messages(items: list[Any], field: str) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(items):
         try:
-            messages += _messages(fields_of(item) if isinstance(item, dict) else {})
+            fields = fields_of(item) if isinstance(item, dict) else {}
+            for message in _messages(fields):
+                # The Responses API gives the parts of one answer as items of their own.
+                is_part = "type" in fields and message["role"] == "assistant"
+                if is_part and messages and messages[-1]["role"] == "assistant":
+                    messages.append(_joined(messages.pop(), message))
+                else:
+                    messages.append(message)
         except BadInput as error:
             raise BadInput(f"{field}.{index}.{error}") from None
     return messages
+
+
+def _joined(answer: Message, part: Message) -> Message:
+    content = _content([b for each in (answer, part) for b in _blocks(each["content"] or None)])
+    calls = [*answer.get("tool_calls", ()), *part.get("tool_calls", ())]
+    return {**answer, **part, "content": content, **({"tool_calls": calls} if calls else {})}
 
 
 def _messages(item: dict[str, Any]) -> Iterator[Message]:
@@ -49,8 +62,10 @@ def _messages(item: dict[str, Any]) -> Iterator[Message]:
             yield {"role": "assistant", "content": "", "tool_calls": [_tool_call(item)]}
         case {"type": "function_call_output"}:
             yield _tool_result(item.get("call_id"), item.get("output"))
+        case {"type": "reasoning", "content": [{"text": str(text)}, *_]}:
+            yield {"role": "assistant", "content": "", "reasoning_content": text}
         case {"type": str(kind)} if kind != "message" and not is_message(item):
-            return  # Reasoning and hosted tools' calls are not part of a local model's prompt.
+            return  # Encrypted reasoning and hosted tools' calls never reach a local model.
         case _:
             yield from _turn(item)
 
@@ -70,6 +85,8 @@ def _turn(item: dict[str, Any]) -> Iterator[Message]:
     yield from (_tool_result(each.get("tool_use_id"), each.get("content")) for each in results)
     message = {"role": role, "content": _content(blocks)}
     message |= {key: item[key] for key in _KEPT_FIELDS if key in item}
+    if thinking := "".join(str(each.get("thinking", "")) for each in blocks):
+        message["reasoning_content"] = thinking
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     if message["content"] or not results:

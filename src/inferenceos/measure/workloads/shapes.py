@@ -40,7 +40,16 @@ _SYSTEMS = ("system", "instructions", "system_prompt", "system_message")
 _ANSWERS = ("completion", "output", "response", "solution", "answer", "assistant", "chosen")
 
 _ENVELOPES = ("body", "params", "request", "row", "options")
-_ANSWER_PARTS = ("choices", "message", "content", "text", "tool_calls", "function", "arguments")
+_ANSWER_PARTS = (
+    "choices",
+    "message",
+    "content",
+    "text",
+    "reasoning_content",
+    "tool_calls",
+    "function",
+    "arguments",
+)
 _PASSAGES = ("input", "context")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict")
 

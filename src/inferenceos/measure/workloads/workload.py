@@ -12,7 +12,12 @@ Purpose = Literal["search", "confirm"]
 Task = tuple[Chat, ...]
 """Requests that are sent in order: one conversation's turns, and any others between them."""
 
+TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
+"""The options of a request that change its prompt."""
+
 _TEMPLATE_TOKENS = 40
+_PRIMER_TOKENS = 4  # Some engines fail if a whole answer is only a part of one character.
+_MEDIA_CHARACTERS = 2000  # An image takes about as many tokens as a text of this length.
 _MIN_ANSWER_TOKENS = 8
 # Below about a third of their size, requests are mostly preamble and show no gain from speculation.
 # They shrink further only if they would still take five times the time allowed.
@@ -36,24 +41,24 @@ class FollowUp(Chat):
     """A recorded request whose first messages were sent before the part that is replayed."""
 
     known_messages: int
+    known_from: int
+    """The place in the recording of the last request that had sent them."""
 
 
-def primer_for(messages: Sequence[Message], tools: object) -> Chat:
-    """Return a request that puts these messages in the prompt cache, and writes one token."""
+def primer_for(messages: Sequence[Message], options: Mapping[str, Any]) -> Chat:
+    """Return a request that puts these messages in the prompt cache. `options` are their own."""
     if messages[-1]["role"] in SYSTEM_ROLES:
         messages = (*messages, {"role": "user", "content": "Hello."})
-    return Chat(messages=tuple(messages), max_tokens=1, options={"tools": tools} if tools else {})
+    kept = {name: options[name] for name in TEMPLATE_OPTIONS if options.get(name)}
+    return Chat(messages=tuple(messages), max_tokens=_PRIMER_TOKENS, options=kept)
 
 
 def primers_of(task: Task) -> list[Chat]:
-    """Return the untimed requests that fill the cache as it was when the task was recorded.
-
-    The first turn's comes last, so that the others do not push it out.
-    """
+    """Return the untimed requests that fill the cache as it was when the task was recorded."""
+    follow_ups = (turn for turn in task if isinstance(turn, FollowUp))
     return [
-        primer_for(turn.messages[: turn.known_messages], turn.options.get("tools"))
-        for turn in reversed(task)
-        if isinstance(turn, FollowUp)
+        primer_for(turn.messages[: turn.known_messages], turn.options)
+        for turn in sorted(follow_ups, key=lambda turn: turn.known_from)
     ]
 
 
@@ -76,7 +81,13 @@ def longest_turn(turns: Iterable[Chat]) -> Chat:
 def _texts_of(turn: Chat) -> list[str]:
     calls = (each.get("tool_calls") for each in turn.messages)
     contents = (each.get("content") for each in turn.messages)
-    return [str(each) for each in (turn.options.get("tools"), *calls, *contents) if each]
+    parts = (part for each in contents for part in (each if isinstance(each, list) else [each]))
+    texts = (turn.options.get("tools"), *calls, *map(_text_of, parts))
+    return [str(each) for each in texts if each]
+
+
+def _text_of(part: Any) -> Any:
+    return part.get("text", str(part)[-_MEDIA_CHARACTERS:]) if isinstance(part, dict) else part
 
 
 @dataclass(frozen=True)
@@ -113,11 +124,16 @@ class RequestClass:
         for index in range(self.distinct[purpose]):
             yield from self.task(purpose, index)
 
-    def token_counts(self) -> tuple[float, int]:
+    def token_counts(self, with_primers: bool = True) -> tuple[float, int]:
         """Estimate one task's prefill and decode tokens, assuming that earlier turns are cached."""
+
+        def new_texts(task: Task) -> set[str]:
+            cached = filter(None, [self.primer, *(() if with_primers else primers_of(task))])
+            sent = {text for turn in task for text in _texts_of(turn)}
+            return sent.difference(*map(_texts_of, cached))
+
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
-        cached = set(_texts_of(self.primer) if self.primer else ())
-        texts = ({text for turn in task for text in _texts_of(turn)} - cached for task in tasks)
+        texts = map(new_texts, tasks)
         characters = sum(len(text) for distinct in texts for text in distinct)
         written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
         return _TEMPLATE_TOKENS + characters / len(tasks) / self.size.characters_per_token, written
@@ -154,7 +170,8 @@ class Workload:
         for each in self.classes:
             full = replace(each, size=Size(1.0, context, pace.characters_per_token))
             read, written = full.token_counts()
-            scale_for_time = class_seconds / pace.seconds(read, written)
+            # Shorter requests would need the same primers, so those do not count here.
+            scale_for_time = class_seconds / pace.seconds(*full.token_counts(with_primers=False))
             scale = max(
                 scale_for_time, min(each.usual_min_scale, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
             )
