@@ -128,7 +128,7 @@ def test_a_long_history_or_an_image_costs_an_excerpt_none_of_its_turns():
             {"role": "assistant", "content": "OK"},
             {"role": "user", "content": f"{number}"},
         ]
-    requests = ({"messages": history[: 3 + 2 * n], "max_tokens": 8} for n in range(54))
+    requests = ({"messages": history[: 3 + 2 * n], "max_tokens": 8} for n in range(60))
     Path("w.jsonl").write_text("\n".join(map(json.dumps, requests)))
     (sized,) = load_workload("w.jsonl").sized(Pace(reading=30, generating=30), 32768, 12).classes
     assert len(sized.task("search", 0)) == 6

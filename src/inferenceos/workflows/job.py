@@ -240,7 +240,7 @@ def _job(
         workload=workload,
         start=start.setup,
         users_own=start.users_own,
-        options=replace(options, skipped_cards=skipped),
+        options=options._replace(skipped_cards=skipped),
     )
     subject = Subject(
         model_path=str(model.path),

@@ -133,6 +133,8 @@ class RequestClass:
             return sent.difference(*map(_texts_of, cached))
 
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
+        if not with_primers:  # A recording's first excerpt has none, and is unlike the others.
+            tasks = list(filter(primers_of, tasks)) or tasks
         texts = map(new_texts, tasks)
         characters = sum(len(text) for distinct in texts for text in distinct)
         written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
