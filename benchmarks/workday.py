@@ -44,7 +44,7 @@ def first_token_seconds(api, url, key, system, turns):
         fields = {"system": system, "messages": turns, "max_tokens": limit}
     elif api == "responses":
         create = openai.OpenAI(base_url=f"{url}/v1", api_key=key, timeout=900).responses.create
-        items = [{"type": "message", **turn} for turn in turns]
+        items = [{"type": "message", **turn} for turn in turns]  # The bare engine needs the type.
         fields = {"instructions": system, "input": items, "max_output_tokens": limit}
     else:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, timeout=900)

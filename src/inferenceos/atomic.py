@@ -121,4 +121,4 @@ def _is_text_file(path: Path) -> bool:
 
 
 def _already_exists(target: Path) -> BadInput:
-    return BadInput(f"{target} exists. Name another file, or overwrite this one with --force.")
+    return BadInput(f"{target} exists. Name another file, or use --force to replace all of it.")

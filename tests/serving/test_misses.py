@@ -39,8 +39,8 @@ def told(first, second, cached=0, engine=ENGINE):
     ("first", "second", "words"),
     [
         (
-            request(system=f"{RULES[:600]} It is 10:15. {RULES}"),
-            request(7, f"{RULES[:600]} It is 10:16. {RULES}"),
+            request(system=f"{RULES[:600]} It is 9:59. {RULES}"),
+            request(7, f"{RULES[:600]} It is 10:00. {RULES}"),
             "such as the time (between characters 512 and 1,024)",
         ),
         (request(), request(7, f"Be brief. {RULES}"), "the system prompt changes"),
@@ -65,6 +65,13 @@ def test_a_new_engine_has_dropped_the_conversation():
 def test_a_cached_follow_up_or_a_new_conversation_is_no_miss():
     assert not told(request(), request(7), cached=1990)
     assert not told(request(), request(messages=[{"role": "user", "content": "Hello."}]))
+
+
+def test_conversations_that_only_share_some_text_are_no_miss():
+    other = document("other rules", 3000)
+    assert not told(request(1), request(1, other))
+    another_question = [{"role": "user", "content": "Hello."}, *TURNS[1:7]]
+    assert not told(request(), request(system=other, messages=another_question))
 
 
 def test_repairs_make_a_follow_up_extend_the_turn_before():

@@ -134,7 +134,7 @@ def check_the_other_apis(start, model, **options):
         return openai.OpenAI(base_url=f"{service.ready.url}/v1", api_key=key).responses.create(
             model="m",
             instructions=system["content"],
-            input=[{"type": "message", **each} for each in messages],
+            input=messages,
             max_output_tokens=4,
             tools=[{"type": "web_search"}],
         )
@@ -145,6 +145,20 @@ def check_the_other_apis(start, model, **options):
         for count, api in enumerate(("messages", "responses"), 1):
             ask(service, api, 2)
             eventually(lambda n=count: "".join(service.user.heard).count("Restored") == n, 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["engine", "ik"])
+def test_a_conversation_that_left_its_slot_is_saved_as_it_was_forwarded(
+    start, starter, home, family, request
+):
+    engine = [request.getfixturevalue(family).program]
+    with start(starter.path, engine=engine, context=1024) as service:
+        for name in "ab":
+            items = conversation(name, 2, system=name, size=500)
+            body = {"input": items, "tools": [{"type": "web_search"}], "max_output_tokens": 2}
+            service.http.post("/v1/responses", json=body).raise_for_status()
+    assert len(stored(home)) == 2, service.user.heard
 
 
 @pytest.mark.slow
@@ -212,6 +226,7 @@ def test_a_damaged_or_stale_file_is_a_miss(start, home, damage):
             (snapshot.path / "manifest.json").write_text("{")
     with start(flags=["-ctk", "q8_0"] * (damage == "other cache type")) as service:
         assert send(service, conversation("a", 2))[0] < 0.05
+        assert service.user.was_told("was damaged") == (damage in ("cut", "altered", "gone"))
 
 
 def test_it_is_off_until_asked_for_and_then_remembered(start, home):

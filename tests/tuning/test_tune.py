@@ -54,6 +54,22 @@ def arguments(options):
     return ["--engine", options["engine"][0], "--model", options["model"], "--workload", "chat"]
 
 
+def test_a_search_that_returns_to_its_start_says_that_the_machine_changed(standin):
+    options = standin({**SLOW, "slows": 4}, {"when": "--flash-attn off", "token_ms": 3})
+    (busy := Path(options["engine"][0]).with_suffix(".slow")).touch()
+
+    class UserWhoseBuildEnds(User):
+        def status(self, title, *_):
+            if title.startswith("Trying flash_attention"):
+                busy.unlink(missing_ok=True)
+
+    result = run(options, user := UserWhoseBuildEnds(), effort="thorough")
+    assert (result.setup, result.saved, result.verdicts) == (result.start, False, ())
+    assert user.was_told("the machine's speed changed")
+    gained = [step for step in result.steps if step.has_gained]
+    assert {result.verdict_on(step) for step in gained} == {"not in the final setup"}
+
+
 def test_a_gain_is_saved_with_what_it_replaced_and_a_repeat_is_quick(standin, home):
     options = standin(SLOW, NO_FLASH)
     result = run(options, flags=["--lora", "style.gguf"])

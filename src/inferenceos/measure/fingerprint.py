@@ -12,7 +12,7 @@ from inferenceos.engines import Chat, Message
 
 SYSTEM_ROLES = ("system", "developer")
 _PIECE_CHARACTERS = 512
-_DIGITS = re.compile(r"\d")
+_NUMBER = re.compile(r"\d+")
 _TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort")
 
 
@@ -70,9 +70,10 @@ def texts_of(chat: Chat) -> Iterator[tuple[str, int, Any]]:
         yield from ((text, number, part) for text in _split(_message_text(message)))
 
 
-def digests_without_digits(chat: Chat) -> tuple[int, ...]:
-    """Hash each piece so that a changed time, date or counter makes no difference."""
-    return tuple(_hash(_DIGITS.sub("0", text)) for text, *_ in texts_of(chat))
+def system_digest_without_numbers(chat: Chat) -> int:
+    """Hash the system prompt so that a changed time, date or counter makes no difference."""
+    system = "".join(text for text, _, part in texts_of(chat) if part == "system")
+    return _hash(_NUMBER.sub("0", system))
 
 
 def _message_text(message: Message) -> str:

@@ -9,12 +9,9 @@ from inferenceos.measure.comparison import Comparison
 from inferenceos.measure.figures_text import METRICS, factor, span, times
 from inferenceos.measure.trial import Trial
 from inferenceos.setup import ENGINE, Changes, changes_text
-from inferenceos.store import Step, StepOutcome, Subject
+from inferenceos.store import Step, Subject
 from inferenceos.store.tune_result import TuneResult
 from inferenceos.units import duration_text, size_text
-
-_GAINED = (StepOutcome.KEPT, StepOutcome.FASTER)
-_NOT_FINAL = "it gained, but is not in the final setup"
 
 
 class Section(NamedTuple):
@@ -50,11 +47,7 @@ def sections(result: TuneResult, subject: Subject, trials: Sequence[Trial]) -> I
     yield Section("The run", "", (), list(facts.items()))
     if verdict and verdict.comparison:
         yield from _comparison(verdict.comparison, kept=result.speedup is not None)
-    kept_steps = [
-        step
-        for step in result.steps
-        if step.outcome in _GAINED and result.setup.changed(step.changes) == result.setup
-    ]
+    kept_steps = list(filter(result.has_kept, result.steps))
     yield Section(
         "What each change gave",
         "Each gain is from the search's short trials, relative to the best setup before it."
@@ -68,7 +61,7 @@ def sections(result: TuneResult, subject: Subject, trials: Sequence[Trial]) -> I
     yield _limit(result)
     yield _memory(result, trials)
     rejected = [
-        (_short(s.changes), factor(s.measured), _NOT_FINAL if s.outcome in _GAINED else s.verdict)
+        (_short(s.changes), factor(s.measured), result.verdict_on(s))
         for s in result.steps
         if s not in kept_steps
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Chat, Server, Timing
-from inferenceos.measure.fingerprint import SYSTEM_ROLES, Fingerprint, digests_without_digits
+from inferenceos.measure.fingerprint import SYSTEM_ROLES, Fingerprint, system_digest_without_numbers
 from inferenceos.serving.client_request import ClientRequest
 from inferenceos.units import duration_text
 
@@ -50,13 +50,26 @@ class Cause(Enum):
 
 class _Seen(NamedTuple):
     fingerprint: Fingerprint
-    without_digits: tuple[int, ...]
+    system_without_numbers: int
     tool_set: int
     messages: frozenset[int]
     """The hashes of the pieces after the system prompt, by which a conversation is recognised."""
+    first_question: int | None
+    answers: frozenset[int]
     system_messages: int
     prompt_tokens: int
     engine: int
+
+    def is_follow_up_of(self, before: "_Seen") -> bool:
+        """A follow-up repeats most messages, adds an answer, and keeps part of the beginning."""
+        return (
+            2 * len(before.messages & self.messages) > len(before.messages)
+            and bool(self.answers - before.answers)
+            and (
+                self.system_without_numbers == before.system_without_numbers
+                or self.first_question == before.first_question
+            )
+        )
 
 
 class MissWatch:
@@ -74,17 +87,10 @@ class MissWatch:
             prefilled = timing.depth - (timing.cached or 0)
             if timing.prefill_seconds and prefilled >= _MIN_LOST_TOKENS:
                 self._prefill_token_seconds = timing.prefill_seconds / prefilled
-            if before := self._previous_turn(now):
+            if before := next(filter(now.is_follow_up_of, reversed(self._seen)), None):
                 self._compare(before, now, timing, follows_directly=before is self._seen[-1])
                 self._seen.remove(before)
             self._seen.append(now)
-
-    def _previous_turn(self, now: _Seen) -> _Seen | None:
-        """Find the latest request that has most of its messages repeated in this one."""
-        repeated = (
-            s for s in reversed(self._seen) if 2 * len(s.messages & now.messages) > len(s.messages)
-        )
-        return next(repeated, None)
 
     def _compare(self, before: _Seen, now: _Seen, timing: Timing, follows_directly: bool) -> None:
         cached = timing.cached
@@ -107,11 +113,15 @@ class MissWatch:
 
 def _seen(chat: Chat, prompt_tokens: int, engine: int) -> _Seen:
     fingerprint, tools = Fingerprint.of(chat), chat.options.get("tools")
+    pieces = [each for each in fingerprint.pieces if each.part == "conversation"]
+    answers = (each for each in pieces if chat.messages[each.message].get("role") == "assistant")
     return _Seen(
         fingerprint=fingerprint,
-        without_digits=digests_without_digits(chat),
+        system_without_numbers=system_digest_without_numbers(chat),
         tool_set=hash(frozenset(map(json.dumps, tools if isinstance(tools, list) else ()))),
-        messages=frozenset(p.digest for p in fingerprint.pieces if p.part == "conversation"),
+        messages=frozenset(each.digest for each in pieces),
+        first_question=pieces[0].digest if pieces else None,
+        answers=frozenset(hash((each.message, each.digest)) for each in answers),
         system_messages=sum(message.get("role") in SYSTEM_ROLES for message in chat.messages),
         prompt_tokens=prompt_tokens,
         engine=engine,
@@ -134,6 +144,6 @@ def _cause(before: _Seen, now: _Seen, follows_directly: bool) -> tuple[Cause, st
     if "system" not in parts:
         return Cause.HISTORY, f" (from message {piece.message + 1})"
     start = sum(each.characters for each in shared if each.part == "system")
-    at = slice(len(shared), len(shared) + 1)
-    cause = Cause.CLOCK if before.without_digits[at] == now.without_digits[at] else Cause.SYSTEM
+    is_clock = before.system_without_numbers == now.system_without_numbers
+    cause = Cause.CLOCK if is_clock else Cause.SYSTEM
     return cause, f" (between characters {start:,} and {start + piece.characters:,})"

@@ -36,6 +36,10 @@ class Step(Record):
     predicted_acceptance: float | None = None
     measured_acceptance: float | None = None
 
+    @property
+    def has_gained(self) -> bool:
+        return self.outcome in (StepOutcome.KEPT, StepOutcome.FASTER)
+
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, fields: Any) -> Any:

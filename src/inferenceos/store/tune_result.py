@@ -115,3 +115,13 @@ class TuneResult(Report):
     payoff: Payoff | None = None
     prompt_cache: RestoreTiming | None = None
     """What the prompt cache would gain, if the workload is an agent's and the cache was off."""
+
+    def has_kept(self, step: Step) -> bool:
+        """Return whether the step gained, and its change is part of the final setup."""
+        is_change = self.setup != self.start and self.setup.changed(step.changes) == self.setup
+        return step.has_gained and is_change
+
+    def verdict_on(self, step: Step) -> str:
+        """A later step, the quality gate or confirmation can overrule a step that gained."""
+        is_overruled = step.has_gained and not self.has_kept(step)
+        return "not in the final setup" if is_overruled else step.verdict

@@ -95,6 +95,12 @@ class Race:
         undo_changes = self._try_changes()
         self.candidates.log_what_was_not_tried(self._situation)
         self._drop_needless_changes(undo_changes[:-1])
+        if self.leader == first.setup and self.gain >= CLEAR_GAIN:
+            self._search_log.note(
+                f"The same setup ran {self.gain:.1f} times as fast later in the search, so the "
+                "machine's speed changed. Tune again when nothing else is running."
+            )
+            self.gain = 1.0
         return self.leader
 
     def _time_first_leader(self, first: Trial, first_plan: Plan) -> Trial:

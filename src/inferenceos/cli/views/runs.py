@@ -95,7 +95,7 @@ def tune(result: TuneResult) -> View:
                     changes_text(step.changes),
                     factor(step.predicted),
                     factor(step.measured),
-                    step.verdict[:80],
+                    result.verdict_on(step)[:80],
                 )
                 for step in result.steps
             ),

@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from inferenceos.engines.llamacpp.requests import with_typed_items
 from inferenceos.engines.records import without_billing_stamp
 
 
 def rewritten(path: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    changed = dict(fields)
+    changed = dict(with_typed_items(path, fields))
     if limit := fields.get("max_completion_tokens"):  # It knows only the older name.
         changed["max_tokens"] = limit
     if path.endswith("/messages") and "system" in fields:
         changed["system"] = _without_stamp(fields["system"])
     if path.endswith("/responses"):
-        if isinstance(items := fields.get("input"), list):
+        if isinstance(items := changed.get("input"), list):
             changed["input"] = list(map(_with_output_text, items))
         if isinstance(tools := fields.get("tools"), list):
             changed["tools"] = [tool for tool in tools if not _is_skipped(tool)]

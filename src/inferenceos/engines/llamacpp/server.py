@@ -1,6 +1,7 @@
 """A llama-server that we started."""
 
 import contextlib
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from inferenceos.engines.connection import Connection
 from inferenceos.engines.llamacpp.client import WHOLE_CHARACTER, LlamaClient, chat_body
 from inferenceos.engines.llamacpp.log import cause_of_exit, parse_load_log
+from inferenceos.engines.llamacpp.requests import with_typed_items
 from inferenceos.engines.llamacpp.slots import LlamaSlots
 from inferenceos.engines.llamacpp.timing import timing_in
 from inferenceos.engines.process import LOOPBACK, Child
@@ -90,8 +92,9 @@ class LlamaServer(LlamaClient):
         return self._http.headers
 
     def admit(self, method: str, path: str, fields: Mapping[str, Any] | None) -> bytes | None:
-        """Change nothing: llama-server ignores unknown fields, and none makes it reload."""
-        return None
+        """Refuse nothing: llama-server ignores unknown fields, and none makes it reload."""
+        changed = fields and with_typed_items(path, fields)
+        return None if changed is fields else json.dumps(changed).encode()
 
     def needs_length_check(self, path: str) -> bool:
         return False

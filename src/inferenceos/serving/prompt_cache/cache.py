@@ -186,7 +186,9 @@ class PromptCache:
             self._save_or_report(in_slot)
         if snapshot and self.snapshots.restore(snapshot):
             turn.restored, turn.prefilled_before = snapshot, self.snapshots.files.tokens_prefilled()
-        elif source and in_slot and source is not in_slot:
+        elif snapshot and not snapshot.path.exists():
+            self._say_once("A saved prompt was damaged, so it was removed and is prefilled again.")
+        if not turn.restored and source and in_slot and source is not in_slot:
             self._make_way(in_slot, turn)
         if cut:
             self._held.drop(cut)
@@ -289,7 +291,7 @@ class PromptCache:
             if in_slot := self._held.in_slot:
                 self._make_way(in_slot, turn)
             self._held.in_slot = None
-            self.snapshots.files.replay(turn.request.path, turn.request.fields or {})
+            self.snapshots.replay(turn.request)
             self._held.add(turn, ran_alone=not self._running)
         replaced = self._earlier_snapshots(turn)
         saved = self.snapshots.save(turn.chat, turn.prompt_tokens, turn.awaits_tool)

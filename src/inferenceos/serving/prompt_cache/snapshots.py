@@ -1,6 +1,7 @@
 """Moves a conversation's state between the engine and the disk, in the way that the model needs."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -9,6 +10,7 @@ from inferenceos.errors import EngineFailure, Refused
 from inferenceos.measure.fingerprint import SYSTEM_ROLES, Fingerprint
 from inferenceos.models import Model
 from inferenceos.models.memory import recurrent_layers, windowed_layers
+from inferenceos.serving.client_request import ClientRequest
 from inferenceos.store.prompt_files import STATE, Manifest, Snapshot, SnapshotFolder
 
 # The last tokens before a template's boundary can merge with the text after it.
@@ -50,6 +52,11 @@ class Snapshots:
         return (
             0 if self.needs_exact_prefix and share < 1 else round(share * snapshot.manifest.tokens)
         )
+
+    def replay(self, request: ClientRequest) -> None:
+        """Bring a conversation back into a slot, by sending its request as the gateway did."""
+        body = self._server.admit(request.method, request.path, request.fields)
+        self.files.replay(request.path, json.loads(body or request.body))
 
     def save(self, chat: Chat, prompt_tokens: int, awaits_tool: bool = False) -> Snapshot:
         """Save the slot that last answered, whose prompt was `chat`."""
