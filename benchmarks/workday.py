@@ -3,8 +3,8 @@
 python benchmarks/workday.py [--engine ENGINE] [--chat-only] [--hearth PROGRAM] [--tuned HOME]
 
 Three conversations share a system prompt, and grow past 6,000 tokens. The user works on
-each in turn, and the server is restarted twice. The history is fixed, so every server gets the
-same prompts.
+each in turn, and the server is restarted twice. Every server gets the same questions. Its own
+answers go back into the history, as an agent's do.
 """
 
 import argparse
@@ -37,7 +37,15 @@ APIS = ("chat", "messages", "responses")
 SITTINGS = ((4000, 2500, 100), (100, 4500, 100), (100, 4800, 100))
 
 
-def first_token_seconds(api, url, key, system, turns):
+def text_of(event):
+    if choices := getattr(event, "choices", None):
+        return choices[0].delta.content or ""
+    delta = getattr(event, "delta", "")
+    return delta if isinstance(delta, str) else getattr(delta, "text", "")
+
+
+def ask(api, url, key, system, turns):
+    """Return the seconds to the first token, and the answer."""
     limit = ANSWER_TOKENS
     if api == "messages":
         create = anthropic.Anthropic(base_url=url, api_key=key, timeout=900).messages.create
@@ -52,8 +60,9 @@ def first_token_seconds(api, url, key, system, turns):
         fields = {"messages": [{"role": "system", "content": system}, *turns], "max_tokens": limit}
     sent_at = time.perf_counter()
     # Each API's first event comes with the first token.
-    arrivals = [time.perf_counter() for _ in create(model="m", stream=True, **fields)]
-    return arrivals[0] - sent_at
+    events = create(model="m", stream=True, extra_body={"temperature": 0}, **fields)
+    arrivals, texts = zip(*((time.perf_counter(), text_of(each)) for each in events), strict=True)
+    return arrivals[0] - sent_at, "".join(texts)
 
 
 @contextlib.contextmanager
@@ -129,11 +138,12 @@ def sitting(server, given, folder, histories, sizes):
                 kind = "resumed" if history and not turn else "cached" if size < 200 else "long"
                 text = document(f"{number} {len(history)}", size)
                 history.append({"role": "user", "content": f"{text}\nWhat comes next?"})
-                waits.append((kind, first_token_seconds(api, url, key, SYSTEM, history)))
-                history.append({"role": "assistant", "content": document(text, 80)})
+                seconds, answer = ask(api, url, key, SYSTEM, history)
+                waits.append((kind, seconds))
+                history.append({"role": "assistant", "content": answer})
                 if len(history) == 2:  # Agents ask for a title after the first turn.
                     title = [{"role": "user", "content": text[:300]}]
-                    waits.append(("title", first_token_seconds(api, url, key, "Name this.", title)))
+                    waits.append(("title", ask(api, url, key, "Name this.", title)[0]))
                 time.sleep(PAUSE_SECONDS)
     return waits
 

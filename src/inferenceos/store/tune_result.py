@@ -123,5 +123,7 @@ class TuneResult(Report):
 
     def verdict_on(self, step: Step) -> str:
         """A later step, the quality gate or confirmation can overrule a step that gained."""
-        is_overruled = step.has_gained and not self.has_kept(step)
-        return "not in the final setup" if is_overruled else step.verdict
+        if not step.has_gained or self.has_kept(step):
+            return step.verdict
+        is_partly_kept = step.changes.items() & self.setup.changes_from(self.start).items()
+        return f"{'partly' if is_partly_kept else 'not'} in the final setup"
