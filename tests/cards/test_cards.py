@@ -7,8 +7,11 @@ import inferenceos
 from inferenceos import cards
 from inferenceos.cards import Acts, Option, all_cards, card_named, launch_for, read_flags
 from inferenceos.cards._registry import register
+from inferenceos.cards._situation import Demand, Situation
 from inferenceos.cards.threads import Threads
+from inferenceos.engines import Loaded
 from inferenceos.errors import BadInput, InferenceOSError
+from inferenceos.machine import describe_machine
 from inferenceos.setup import Setup
 from inferenceos.tuning.pilot import PILOT
 
@@ -43,6 +46,18 @@ def dropped_in(tmp_path, monkeypatch):
 def test_a_new_card_is_tuned_with_no_other_edit(dropped_in, standin):
     options = standin({"token_ms": 2}, {"when": "--turbo 9", "token_ms": 0.5})
     assert inferenceos.tune(**options, effort="quick").setup.get("turbo") == 9
+
+
+@pytest.mark.slow
+def test_a_quantised_cache_promises_faster_prefill_only_for_long_prompts_on_ik(engine, ik, starter):
+    def gain(build, prompt_tokens):
+        setup, demand = Setup(engine=build.program, context=8192), Demand(prompt_tokens)
+        situation = Situation(describe_machine(), starter, setup, build, Loaded(), demand, 0)
+        (offer,) = card_named("kv_type").offers(situation)
+        return offer.reading
+
+    assert gain(engine, 5000) == 1 < gain(ik, 100) < 1.02
+    assert 1.1 < gain(ik, 5000) < 1.3
 
 
 def test_cards_refer_only_to_cards_that_exist():

@@ -8,10 +8,12 @@ from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Arguments, FlagValues, Spelling, for_llama_servers, take
 from inferenceos.engines import Build, Loaded
 from inferenceos.errors import Unsupported
-from inferenceos.models.memory import CACHE_TYPES, head_sizes
+from inferenceos.models.memory import CACHE_TYPES, head_sizes, kv_heads
 from inferenceos.setup import Value
 
 _TYPE = "|".join(CACHE_TYPES)
+# Kernels for a q8_0 cache save about this share of attention's time in prefill.
+_Q8_PREFILL_SAVING = 0.4
 _KEY, _VALUE = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
 
 
@@ -51,7 +53,7 @@ class _Ollama(Spelling):
 
 class KvType(Card):
     """q8_0 halves the size of the KV cache, and so the bytes that attention reads for each token.
-    Dequantising takes time, above all during prefill on a CPU.
+    Dequantising takes time, above all during prefill on a CPU, unless the engine has no need to.
     """
 
     id = "kv_type"
@@ -74,12 +76,24 @@ class KvType(Card):
         cache, features = situation.loaded.size_of("cache"), situation.build.cpu_features or ()
         # Without half-precision instructions, converting f16 takes most of attention's time.
         in_software = not situation.uses_gpu and not {"F16C", "NEON"} & set(features)
+        is_direct = situation.build.capabilities.has_q8_attention and not situation.uses_gpu
         yield Offer(
             "q8_0",
             "this build converts f16 in software" if in_software else "half as much cache to read",
+            reading=1 / (1 - is_direct * _Q8_PREFILL_SAVING * _prefill_attention_share(situation)),
             generating=1 / (1 - situation.attention_share * (0.8 if in_software else 0.3)),
             memory=1 + cache / 2 / (situation.model.weight_bytes + cache / 2),
         )
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(key_and_value(value), loaded.cache_types)
+
+
+def _prefill_attention_share(situation: Situation) -> float:
+    """Return attention's share of the operations that prefill the workload's longest prompt."""
+    model = situation.model
+    layers = sum(map(bool, kv_heads(model)))
+    width = model.number("attention.head_count") * sum(head_sizes(model))
+    # On average a token attends to half of the prompt, with a multiply and an add for each element.
+    attention = layers * width * situation.demand.longest_prompt
+    return attention / (attention + model.operations_per_token or 1)

@@ -173,6 +173,8 @@ class Capabilities(NamedTuple):
     """Whether it reads the preset files of llama.cpp's router."""
     flash_attention_can_lose: bool = True
     """Whether some CPUs are known to run it faster without flash attention."""
+    has_q8_attention: bool = False
+    """Whether its CPU kernels multiply a q8_0 KV cache as it is, which speeds up prefill."""
     draft_fields: tuple[str, str] | None = None
     """The request fields for the most tokens to draft and for their minimum probability.
 

@@ -39,6 +39,7 @@ class IkBuild(LlamaBuild):
         adapter_version="ik-llama-cpp-adapter-v1",
         max_profile_slots=256,
         flash_attention_can_lose=False,
+        has_q8_attention=True,
         draft_fields=("speculative.n_max", "speculative.p_min"),
     )
 
