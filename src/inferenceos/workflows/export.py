@@ -82,7 +82,7 @@ def _served_later(settings: Settings, dialogue: Dialogue) -> Served:
             model, in_use = find_tuned(settings.setup_request(), store, cache, dialogue)
     except NoTune:
         raise BadInput(
-            "No running service or tune matches the model, context and port. Leave those options "
-            "out while `inferenceos start` runs, or give both --model and --context."
+            "No running service or tune matches the model, context and port. Run `inferenceos "
+            "start` first and leave those options out, or give both --model and --context."
         ) from None
     return Served(plain_name(model), url, in_use.setup.context)
