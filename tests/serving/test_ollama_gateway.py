@@ -74,3 +74,26 @@ def test_hints_do_not_load_the_model_again_and_sampling_options_pass(served):
     assert http.post("/api/generate", json={"options": {"num_ctx": 257}}).status_code == 400
     assert psutil.Process(service.ready.engine_pid).children() == runners
     assert http.get("/api/ps").json()["models"][0]["context_length"] == 256
+
+
+def test_its_own_api_is_recorded_with_tools_and_their_results(ollama, starter, tmp_path):
+    options = {"engine": [ollama.program], "model": starter.path, "context": 256}
+    stage_tune(options, {"threads": 1})
+    call = {"function": {"name": "read", "arguments": {"path": "notes.txt"}}}
+    history = [
+        {"role": "user", "content": "Read it."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Buy milk."},
+    ]
+    bodies = {"/api/chat": {"messages": history}, "/api/generate": {"prompt": "Say hello."}}
+    file = tmp_path / "recorded.jsonl"
+    with (
+        inferenceos.serve(**options, port=0, record=file) as service,
+        client(service.ready) as http,
+    ):
+        for path, body in bodies.items():
+            http.post(path, json={**body, "options": {"num_predict": 2}}).raise_for_status()
+    chat, generate = file.read_text().splitlines()
+    assert "notes.txt" in chat
+    assert "Buy milk." in chat
+    assert "Say hello." in generate
