@@ -68,8 +68,11 @@ def eventually(condition, seconds=120):
 
 
 def is_gone(process):
+    """A process shows as a zombie while its other threads, which hold its sockets, still end."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or (
+            process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        )
     except psutil.NoSuchProcess:
         return True
 
