@@ -1,12 +1,13 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 from support.harness import User
 
 from inferenceos.errors import BadInput
 from inferenceos.models.find import find_model, offer_model
-from inferenceos.models.hub import pick_files
+from inferenceos.models.hub import STARTER, _download, pick_files
 from inferenceos.models.library import drafts_for, local_models
 
 
@@ -63,3 +64,11 @@ def test_a_draft_must_be_far_smaller_and_share_the_tokenizer(tmp_path, home, tin
     large.path.symlink_to(starter.path)
     assert [draft.path for draft in drafts_for(large, home)] == [small]
     assert list(drafts_for(starter, home)) == []
+
+
+def test_a_download_works_with_a_timeout_of_many_years(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    for _ in range(2):
+        huggingface_hub.close_session()  # The timeout matters only to a new connection.
+        folder = _download(STARTER, ["config.json"], tmp_path, User())
+        assert json.loads((folder / "config.json").read_bytes())["model_type"] == "llama"

@@ -51,7 +51,8 @@ def test_a_failed_download_is_said_and_the_tune_goes_on(unreachable, home):
 def test_the_fetched_draft_is_small_and_must_share_the_tokenizer(starter, tiny, home):
     (cache := home / "cache").mkdir(parents=True)
     (cache / "hub").symlink_to(starter.path.parents[1] / "hub")
-    draft = offer(starter, cache, User(), wanted=True)
+    draft = offer(starter, cache, user := User(), wanted=True)
+    assert draft, user.heard
     assert draft.main_type == "q4_0"
     assert draft.weight_bytes < 0.7 * starter.weight_bytes
     assert offer(open_model(tiny), cache, user := User(), wanted=True) is None

@@ -16,6 +16,7 @@ REFERENCE = re.compile(r"(?:hf\.co/)?([\w][\w.-]*/[\w][\w.-]*)(?::([\w.-]+))?", 
 _CONVERTIBLE = re.compile(r"HuggingFaceTB/(SmolLM2-(?:135M|360M|1\.7B)-Instruct)")
 _CONVERTED_QUANTS = ("Q8_0", "Q4_0")
 _USUAL_QUANT = "Q4_K_M"  # This is llama.cpp's default too.
+_MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 def fetch(repository: str, quant: str | None, cache: Path, dialogue: Dialogue) -> Path:
@@ -65,14 +66,13 @@ def _published_files(repository: str, quant: str | None) -> list[str]:
 
 
 def _download(repository: str, files: Iterable[str], cache: Path, dialogue: Dialogue) -> Path:
-    import huggingface_hub
+    from huggingface_hub import constants, hf_hub_download
 
+    # Behind a mirror, this may be set to years. The HTTP client overflows beyond 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
     dialogue.say(f"Downloading {repository} from Hugging Face.")
     try:
-        paths = {
-            name: huggingface_hub.hf_hub_download(repository, name, cache_dir=cache / "hub")
-            for name in files
-        }
+        paths = {name: hf_hub_download(repository, name, cache_dir=cache / "hub") for name in files}
     except Exception as error:
         reason = str(error).splitlines()[0]
         raise InferenceOSError(f"Could not download {repository}: {reason}") from error
