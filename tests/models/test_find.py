@@ -66,9 +66,10 @@ def test_a_draft_must_be_far_smaller_and_share_the_tokenizer(tmp_path, home, tin
     assert list(drafts_for(starter, home)) == []
 
 
-def test_a_download_works_with_a_timeout_of_many_years(monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
-    for _ in range(2):
-        huggingface_hub.close_session()  # The timeout matters only to a new connection.
-        folder = _download(STARTER, ["config.json"], tmp_path, User())
-        assert json.loads((folder / "config.json").read_bytes())["model_type"] == "llama"
+@pytest.mark.parametrize("timeout", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_download_works_with_a_timeout_of_many_years(monkeypatch, tmp_path, timeout):
+    monkeypatch.setattr(f"huggingface_hub.constants.{timeout}", 1_500_000_000)
+    # The overflow happens only while connecting, so no connection may be reused.
+    monkeypatch.setitem(huggingface_hub.get_session().headers, "Connection", "close")
+    folder = _download(STARTER, ["config.json"], tmp_path, User())
+    assert json.loads((folder / "config.json").read_bytes())["model_type"] == "llama"

@@ -68,8 +68,9 @@ def _published_files(repository: str, quant: str | None) -> list[str]:
 def _download(repository: str, files: Iterable[str], cache: Path, dialogue: Dialogue) -> Path:
     from huggingface_hub import constants, hf_hub_download
 
-    # Behind a mirror, this may be set to years. The HTTP client overflows beyond 24 days.
+    # Behind a mirror, these may be set to years. The HTTP client overflows beyond 24 days.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT_SECONDS)
     dialogue.say(f"Downloading {repository} from Hugging Face.")
     try:
         paths = {name: hf_hub_download(repository, name, cache_dir=cache / "hub") for name in files}
