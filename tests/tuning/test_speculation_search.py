@@ -8,13 +8,16 @@ from support.harness import User
 from support.replay import replay
 
 from inferenceos.cards import all_cards
+from inferenceos.engines import Reply
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial
+from inferenceos.measure.workloads.workload import ask
+from inferenceos.prediction.cost import Objective
 from inferenceos.setup import Setup
 from inferenceos.store import StepOutcome
 from inferenceos.tuning.policy import policy_for
-from inferenceos.tuning.search import _trade_off_finalists
 from inferenceos.tuning.speculation_trials import SpeculationTrials
+from inferenceos.tuning.trade_off_finalist import trade_off_finalists
 
 RECORDING = Path(__file__).parents[1] / "fixtures/edit-135m.json.gz"
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -98,7 +101,8 @@ def test_the_current_speculation_stays_when_there_is_no_time_to_compare_it():
     assert all(each.gain < 1 for each in choices[1:])
 
 
-def test_a_gain_from_speculation_does_not_hide_a_trade_off_that_can_have_it_too():
+@pytest.mark.parametrize(("seconds", "is_offered"), [(1.5, True), (2.3, False)])
+def test_a_trade_off_is_offered_only_if_it_still_leads_with_speculation(seconds, is_offered):
     start = Setup(engine="llama-server", context=4096).changed({"flash_attention": False})
     race = SimpleNamespace(
         trade_offs={start.defaults(): 1.48},
@@ -106,7 +110,22 @@ def test_a_gain_from_speculation_does_not_hide_a_trade_off_that_can_have_it_too(
         candidates=SimpleNamespace(inputs=SimpleNamespace(start=start)),
     )
     user, ngram = User(), {"ngram": "simple:3:47"}
-    search_log = SimpleNamespace(runner=SimpleNamespace(dialogue=user), note=user.say)
-    finalists = _trade_off_finalists(race, start.changed(ngram), search_log)
-    assert finalists == [start.defaults().changed(ngram)]
-    assert user.was_told("flash_attention=default looks 1.48 times as fast")
+    winner, trade_off = start.changed(ngram), start.defaults().changed(ngram)
+
+    def trial(setup, *_):
+        taken = {start: 3, winner: 2, trade_off: seconds}[setup]
+        reply = Reply(prompt_tokens=9, tokens=9, first_token_seconds=1, seconds=taken)
+        return Trial(setup=setup, purpose="search", replies={"turns": (reply,)})
+
+    search_log = SimpleNamespace(
+        runner=SimpleNamespace(dialogue=user), note=user.say, trial=trial, has_time_for=bool
+    )
+    speculation = SpeculationTrials(
+        SimpleNamespace(search_log=search_log, objective=Objective({"turns": 1}, "speed")),
+        trial(start),
+        trial(start),
+        Plan("search", {"turns": [[(ask("Hi", 9),)]]}),
+        SimpleNamespace(fitted=lambda setup: setup),
+    )
+    assert trade_off_finalists(race, winner, speculation, search_log) == [trade_off] * is_offered
+    assert user.was_told("looks 1.33 times as fast") == is_offered

@@ -112,18 +112,21 @@ def conclude(
     if len(blocks) not in LOOKS:
         return None
     figure_pairs = [[figures_by_class(trial, block.before) for trial in block] for block in blocks]
+    plans = [block.before.plan for block in blocks]
     class_gains = {
         name: interval(
-            [old[name].seconds / new[name].seconds for old, new in figure_pairs], _SLOWER_RISK
+            [old[name].seconds / new[name].seconds for old, new in figure_pairs],
+            _SLOWER_RISK,
+            plans,
         )
         for name in weights
     }
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
     maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < SLOWER_BELOW]
-    decision = decide(ratios, criteria.minimum_gain)
+    decision = decide(ratios, criteria.minimum_gain, plans)
     is_lost = proven_slower and criteria.stops_at_a_slower_class and len(blocks) >= FIRST_FULL_LOOK
     if decision is None and is_lost:
-        decision = "retained", interval(ratios, LOOKS[len(blocks)])
+        decision = "retained", interval(ratios, LOOKS[len(blocks)], plans)
     if decision is None:
         return None
     comparison = Comparison(
@@ -132,8 +135,8 @@ def conclude(
         outcome=decision[0],
         speedup=decision[1],
         ratios=tuple(ratios),
-        metrics=_contrasts(figure_pairs, weights) | _resource_contrasts(blocks, weights),
-        classes={name: _contrasts(figure_pairs, {name: 1}) for name in weights},
+        metrics=_contrasts(figure_pairs, weights, plans) | _resource_contrasts(blocks, weights),
+        classes={name: _contrasts(figure_pairs, {name: 1}, plans) for name in weights},
         slower_classes=tuple(dict.fromkeys(proven_slower + maybe_slower)),
         idle_cards=idle_cards(*zip(*blocks, strict=True)),
         concurrency=criteria.concurrency,
@@ -153,16 +156,16 @@ def _resource_contrasts(
     blocks: Sequence[Block], weights: Mapping[str, float]
 ) -> dict[str, Contrast]:
     """Compare the memory and the energy, if every trial has a reading of them."""
-    contrasts = {}
+    contrasts, plans = {}, [block.before.plan for block in blocks]
     peaks = [[trial.memory_bytes or 0 for trial in block] for block in blocks]
     if all(map(all, peaks)):
-        contrasts["peak_memory_bytes"] = _contrast(peaks, more_is_better=False)
+        contrasts["peak_memory_bytes"] = _contrast(peaks, plans, more_is_better=False)
     if all(trial.watts for block in blocks for trial in block):
         joules = [
             [cost(each, figures_by_class(each, block.before), weights, "energy") for each in block]
             for block in blocks
         ]
-        contrasts["joules"] = _contrast(joules, more_is_better=False)
+        contrasts["joules"] = _contrast(joules, plans, more_is_better=False)
     return contrasts
 
 
@@ -173,7 +176,9 @@ def block_gain(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
 
 
 def _contrasts(
-    figure_pairs: Sequence[Sequence[Mapping[str, Figures]]], weights: Mapping[str, float]
+    figure_pairs: Sequence[Sequence[Mapping[str, Figures]]],
+    weights: Mapping[str, float],
+    plans: Sequence[str],
 ) -> dict[str, Contrast]:
     contrasts = {}
     for metric, (value_of, more_is_better) in _METRICS.items():
@@ -191,13 +196,16 @@ def _contrasts(
                 ]
                 for pair in figure_pairs
             ]
-            contrasts[metric] = _contrast(pairs, more_is_better)
+            contrasts[metric] = _contrast(pairs, plans, more_is_better)
     return contrasts
 
 
-def _contrast(pairs: Sequence[Sequence[float]], more_is_better: bool) -> Contrast:
+def _contrast(
+    pairs: Sequence[Sequence[float]], plans: Sequence[str], more_is_better: bool
+) -> Contrast:
+    gains = [new / old if more_is_better else old / new for old, new in pairs]
     return Contrast(
-        before=interval([old for old, _ in pairs]),
-        after=interval([new for _, new in pairs]),
-        gain=interval([new / old if more_is_better else old / new for old, new in pairs]),
+        before=interval([old for old, _ in pairs], plans=plans),
+        after=interval([new for _, new in pairs], plans=plans),
+        gain=interval(gains, plans=plans),
     )

@@ -25,7 +25,7 @@ from inferenceos.prediction.cost import (
 )
 from inferenceos.prediction.pass_cost import PassCost
 from inferenceos.prediction.siblings import PayingSibling
-from inferenceos.setup import Setup, changes_text
+from inferenceos.setup import Setup
 from inferenceos.store.tune_result import Policy, State
 from inferenceos.tuning.gpu_placement import GpuPlacer
 from inferenceos.tuning.inputs import TuneInputs
@@ -38,17 +38,16 @@ from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster, pass_cost
 from inferenceos.tuning.speculation_trials import RankedSetup, SpeculationTrials, plan_seconds
+from inferenceos.tuning.trade_off_finalist import trade_off_finalists
 
 _MAX_ROUNDS = 3
 _MIN_RACE_TOKENS, _MIN_RACE_SECONDS = 24, 0.35
 _RACE_BATCH_SIZES = (1, 4, 8, 16, 32, 64)
 # Confirmation requires a gain of 5%, so a setup that measured well under that is not confirmed.
 _WORTH_CONFIRMING = 1.035
-# A setup with a trade-off is offered only if it beats the best other setup by this factor.
-_WORTH_A_TRADE_OFF = 1.15
 
 DraftOffer = Callable[[PayingSibling | None], Model | None]
-"""Takes the missing draft model that would pay, if any, and returns it if it was fetched."""
+"""Offers the user a draft model to download, and returns the model if it was fetched."""
 
 
 @dataclass(frozen=True)
@@ -123,13 +122,17 @@ def search(
     stages = _Search(inputs, search_log, policy, placer, workload, pilot)
     stages.simulate_speculation(offer_draft)
     race = stages.race(hints)
-    choices, plain_trial = stages.add_speculation(race)
+    speculation = stages.speculation_trials_for(race.leader_trials[0])
+    if speculation:
+        choices, plain_trial = speculation.choices(pilot.setup), speculation.plain_trial
+    else:
+        choices, plain_trial = [RankedSetup(race.leader, 1.0)], race.leader_trials[0]
     # The total gain without speculation is the race's, times that of fixing the large faults.
     gain = race.gain * pilot_gain
     finalists = [each.setup for each in choices if gain * each.gain >= _WORTH_CONFIRMING]
     curve_trial = plain_trial if plain_trial.batch_seconds else stages.observed
     return SearchResult(
-        finalists=_trade_off_finalists(race, choices[0].setup, search_log) + finalists,
+        finalists=trade_off_finalists(race, choices[0].setup, speculation, search_log) + finalists,
         pace=pace_of(plain_trial),
         pass_cost=pass_cost(curve_trial, stages.forecaster.situation),
         bandwidth_share=stages.costs.bandwidth_share,
@@ -198,29 +201,28 @@ class _Search:
         race.run(observed, self._observation_plan)
         return race
 
-    def add_speculation(self, race: Race) -> tuple[list[RankedSetup], Trial]:
-        """Try speculation on the race's winner.
-
-        Return the setups to choose from, best first, and a trial of the winner without speculation.
-        """
-        observed, winner, plan = self.observed, race.leader_trials[0], self._full_plan
+    def speculation_trials_for(self, winner: Trial) -> SpeculationTrials | None:
+        """Prepare to try speculation on the race's winner, or return None if none is worth it."""
+        observed, plan = self.observed, self._full_plan
         started_with_speculation = self._setup_after_fixes != observed.setup
         if not (
             started_with_speculation or any(map(self.forecaster.has_candidates, (observed, winner)))
         ):
-            return [RankedSetup(winner.setup, 1.0)], winner
-        # The race's answers were cut short, and speculation must be compared on whole ones.
-        is_users_own, is_new = self._inputs.workload.is_users_own, winner.setup != observed.setup
-        plain_trial = observed
+            return None
+        # The race cut its answers short, but speculation must be compared on whole answers. If the
+        # race changed nothing, the first trial of the workload may already hold them.
+        is_users_own = self._inputs.workload.is_users_own
+        is_unchanged = winner.setup == observed.setup
         reference = reusable_part(plan, observed, self._observation_plan, is_users_own)
-        if is_new or not reference:
-            with_curve = replace(plan, batch_sizes=CURVE_SIZES)
-            timed = self._trial(winner.setup, with_curve, "Timing the fastest setup so far")
-            plain_trial = timed if is_new else observed
-            reference = reusable_part(plan, timed, with_curve, is_users_own)
+        if is_unchanged and reference:
+            return SpeculationTrials(self.forecaster, observed, reference, plan, self._placer)
+        with_curve = replace(plan, batch_sizes=CURVE_SIZES)
+        fresh_trial = self._trial(winner.setup, with_curve, "Timing the fastest setup so far")
+        reference = reusable_part(plan, fresh_trial, with_curve, is_users_own)
         assert reference
-        trials = SpeculationTrials(self.forecaster, plain_trial, reference, plan, self._placer)
-        return trials.choices(self._setup_after_fixes), plain_trial
+        # The first trial has more prompts, so it is the better basis for forecasts.
+        plain_trial = observed if is_unchanged else fresh_trial
+        return SpeculationTrials(self.forecaster, plain_trial, reference, plan, self._placer)
 
     def _situation_of(self, trial: Trial) -> Situation:
         return situation_of(self._inputs, trial, self.observed)
@@ -251,26 +253,6 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
     )
 
 
-def _trade_off_finalists(race: Race, winner: Setup, search_log: SearchLog) -> list[Setup]:
-    """Return a setup that has a trade-off but is much faster overall, if the user can be asked.
-
-    It gets the winner's speculation settings, which the race left out on both sides.
-    """
-    setup = max(race.trade_offs, key=race.trade_offs.__getitem__, default=None)
-    if setup is None or race.trade_offs[setup] < _WORTH_A_TRADE_OFF * race.gain:
-        return []
-    can_ask = search_log.runner.dialogue.can_ask
-    changes = changes_text(setup.changes_from(race.candidates.inputs.start))
-    search_log.note(
-        f"{changes} looks {race.trade_offs[setup]:.2f} times as fast overall, but slows generation "
-        "or a class of requests."
-        f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
-    )
-    if setup.engine == winner.engine:
-        setup = setup.changed(winner.changes_from(without_speculation(winner)))
-    return [setup] if can_ask else []
-
-
 def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
     """Return the situation of `trial`, with the prompt sizes and batch costs of `observed`."""
     speeds = figures_by_class(observed, observed)
@@ -299,7 +281,8 @@ def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
     Without speculation every token takes about the same time to decode, so timing a few tokens is
     enough to predict the whole answer's time.
     """
-    # A trial pays for a load anyway, so its classes together may decode for about as long.
+    # Where loading is slow, longer answers add little to a trial's time and steady its timings. So
+    # the answers of all classes together get as much time as one load takes.
     class_count = len(full_plan.rounds)
     seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / class_count)
     tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from inferenceos.errors import Unsupported
@@ -39,11 +39,12 @@ class RankedSetup(NamedTuple):
 class SpeculationTrials:
     forecaster: SpeculationForecaster
     plain_trial: Trial
-    """A trial of the best setup without speculation, on at least the prompts of `plan`."""
+    """A trial of the best setup without speculation. The forecasts are based on it."""
     reference: Trial
-    """A trial of the same setup on exactly the requests of `plan`."""
+    """That setup on exactly the requests of `plan`. The trials here are compared with it."""
     plan: Plan
     placer: GpuPlacer
+    _trials: dict[Setup, Trial] = field(default_factory=dict)
 
     def choices(self, current: Setup) -> list[RankedSetup]:
         """Return up to three setups for confirmation, best first.
@@ -57,10 +58,10 @@ class SpeculationTrials:
         gains: dict[Setup, float] = {}
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
-            # Forecasts tend to err together, so a small error does not change their order. A later
-            # setting is tried only if the best gain so far is below the square root of its
-            # forecast, such as 1.2 for a forecast of 1.44.
-            if policy.tries_everything or forecast.gain**0.5 > max(gains.values(), default=0):
+            # The settings come in order of their forecasts, so the first usually wins. Another is
+            # tried only if those before it fell far short: under about half of its predicted gain.
+            half_the_predicted_gain = forecast.gain**0.5
+            if policy.tries_everything or max(gains.values(), default=0) < half_the_predicted_gain:
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
         for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:
@@ -100,6 +101,31 @@ class SpeculationTrials:
             RankedSetup(setup, gain / current_gain) for setup, gain in (*fitted, (plain_setup, 1.0))
         ]
 
+    def measured_lead(self, setup: Setup, other: Setup) -> float | None:
+        """Return how many times as fast `setup` is as `other`, or None if one was not timed."""
+        seconds = []
+        for each in (setup, other):
+            if not (each in self._trials or self._has_time_for_a_trial()):
+                return None
+            if (trial := self._trial(each)).failure:
+                return None
+            seconds.append(
+                self.forecaster.objective.seconds(figures_by_class(trial, self.reference))
+            )
+        return seconds[1] / seconds[0]
+
+    def _trial(self, setup: Setup) -> Trial:
+        """Time the setup on the requests of `plan`, unless that has been done."""
+        if setup not in self._trials:
+            reference = self.reference
+            limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
+            plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
+            title = f"Trying {changes_text(setup.changes_from(reference.setup))}"
+            trial = self.forecaster.search_log.trial(self.placer.fitted(setup), plan, title)
+            require_same_requests(reference, trial)
+            self._trials[setup] = trial
+        return self._trials[setup]
+
     def _setup_with(self, changes: Mapping[str, Value]) -> Setup | None:
         """Add the changes to the setup without speculation, or return None if unsupported."""
         with contextlib.suppress(Unsupported):
@@ -126,9 +152,7 @@ class SpeculationTrials:
             search_log.ran_out_of_time = True
             search_log.skip_all(dict.fromkeys(changes, "no time was left"))
             return 0.0
-        limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
-        plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
-        trial = search_log.trial(self.placer.fitted(setup), plan, f"Trying {changes_text(changes)}")
+        trial = self._trial(setup)
         why = "the simulation predicts a gain" if forecast else "no simulation predicts its gain"
         if trial.failure:
             search_log.record(
@@ -141,7 +165,6 @@ class SpeculationTrials:
                 )
             )
             return 0.0
-        require_same_requests(reference, trial)
         before, after = figures_by_class(reference, reference), figures_by_class(trial, reference)
         gain = objective.seconds(before) / objective.seconds(after)
         worst_gain, name = worst_class(before, after)
