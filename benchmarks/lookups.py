@@ -60,7 +60,7 @@ def run(engine, blocks):
 
 
 def summary(defaults, tasks):
-    pairs = [(figures(a, a), figures(b, a)) for a, b in zip(defaults, tasks, strict=True)]
+    pairs = [(figures(a), figures(b, a)) for a, b in zip(defaults, tasks, strict=True)]
     parts = []
     for label, field in PARTS.items():
         gain = interval([getattr(old, field) / getattr(new, field) for old, new in pairs])

@@ -30,7 +30,8 @@ def random_search(job, runner, workload, seconds):
         )
     scored = (trial for trial in trials if not trial.failure)
     return min(
-        scored, key=lambda t: cost(t, figures_by_class(t, first), workload.weights, "speed")
+        scored,
+        key=lambda t: cost(t, figures_by_class(t, lengths_from=first), workload.weights, "speed"),
     ).setup
 
 

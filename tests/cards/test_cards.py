@@ -29,7 +29,7 @@ class Turbo(Card):
     can_beat_bandwidth_limit = True
 
     def offers(self, situation):
-        yield Offer(9, "why not", generating=1.5)
+        yield Offer(9, "why not", decode=1.5)
 """
 
 
@@ -54,7 +54,7 @@ def test_a_quantised_cache_promises_faster_prefill_only_for_long_prompts_on_ik(e
         setup, demand = Setup(engine=build.program, context=8192), Demand(prompt_tokens)
         situation = Situation(describe_machine(), starter, setup, build, Loaded(), demand, 0)
         (offer,) = card_named("kv_type").offers(situation)
-        return offer.reading
+        return offer.prefill
 
     assert gain(engine, 5000) == 1 < gain(ik, 100) < 1.02
     assert 1.1 < gain(ik, 5000) < 1.3

@@ -130,7 +130,7 @@ def test_a_long_history_or_an_image_costs_an_excerpt_none_of_its_turns():
         ]
     requests = ({"messages": history[: 3 + 2 * n], "max_tokens": 8} for n in range(60))
     Path("w.jsonl").write_text("\n".join(map(json.dumps, requests)))
-    (sized,) = load_workload("w.jsonl").sized(Pace(reading=30, generating=30), 32768, 12).classes
+    (sized,) = load_workload("w.jsonl").sized(Pace(prefill=30, decode=30), 32768, 12).classes
     assert len(sized.task("search", 0)) == 6
     assert 20_000 < sized.token_counts()[0] < 21_000
 
@@ -152,7 +152,7 @@ def test_the_parts_of_an_answer_are_one_turn_in_each_api():
 
 def test_a_slow_engine_gets_fewer_turns_before_shorter_answers():
     workload = load_workload(record("a" * 18, max_tokens=16))
-    slow = workload.sized(Pace(reading=1e6, generating=1.01), 8192, 12)
+    slow = workload.sized(Pace(prefill=1e6, decode=1.01), 8192, 12)
     assert [turn.max_tokens for turn in slow.classes[0].task("search", 0)] == [16] * 3
 
 

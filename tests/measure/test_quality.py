@@ -9,7 +9,7 @@ from inferenceos.measure.quality.probes import divergence
 from inferenceos.measure.quality.text import contains, flaw
 from inferenceos.measure.workloads.workload import Pace
 
-PACE = Pace(reading=500, generating=50, characters_per_token=4.5)
+PACE = Pace(prefill=500, decode=50, characters_per_token=4.5)
 
 
 def failures(quality):
@@ -32,9 +32,9 @@ def test_the_gate_tells_harm_from_rounding_on_a_real_model(engine, starter):
     ("fault", "check"),
     [
         ("unsure", "divergence"),
-        ("junk", "sound text"),
-        ("empty", "sound text"),
-        ("loop", "sound text"),
+        ("junk", "readable text"),
+        ("empty", "readable text"),
+        ("loop", "readable text"),
         ("short", "length"),
         ("forgets", "recall"),
         ("crash", "engine failure"),
@@ -140,4 +140,4 @@ def test_a_poor_answer_after_a_near_tie_fails_no_check(standin, near_ties):
     with measuring_job(**options) as (job, runner):
         quality = Gate(runner, job.start, PACE, "test").judge(job.start.changed({"threads": 1}))
     assert quality.passed == near_ties
-    assert near_ties or {"greedy path", "sound text", "similarity"} <= failures(quality)
+    assert near_ties or {"greedy path", "readable text", "similarity"} <= failures(quality)

@@ -32,7 +32,7 @@ def prompts(plan):
 def test_no_prompt_repeats_in_a_load_or_is_shared_with_the_search(
     name, speed, concurrency, rounds, block
 ):
-    workload = BUILT_IN[name].sized(Pace(reading=6 * speed, generating=speed), 4096, 15)
+    workload = BUILT_IN[name].sized(Pace(prefill=6 * speed, decode=speed), 4096, 15)
     search = prompts(plan_for(workload, "search", concurrency, rounds))
     confirm = prompts(plan_for(workload, "confirm", concurrency, rounds, block))
     assert len({*search, *confirm}) == len(search) + len(confirm)
@@ -58,7 +58,7 @@ def test_built_in_requests_fit_the_context_and_long_fills_most_of_it(engine, sta
 
 def test_requests_shrink_only_for_a_slow_engine():
     def edit_tokens(speed):
-        sized = BUILT_IN["edit"].sized(Pace(reading=6 * speed, generating=speed), 4096, 15)
+        sized = BUILT_IN["edit"].sized(Pace(prefill=6 * speed, decode=speed), 4096, 15)
         return sized.classes[0].task("search", 0)[0].max_tokens
 
     assert edit_tokens(70) == 160 > edit_tokens(6) > edit_tokens(0.3) >= 8

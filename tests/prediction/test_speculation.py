@@ -103,7 +103,7 @@ def test_the_engines_counters_predict_a_loss_that_acceptance_hides():
 
 def test_bandwidth_caps_what_a_flag_can_gain_but_not_what_speculation_can():
     at_the_limit = CostModel(SPEED, PLAIN, bytes_per_token=10**8, bandwidth=1e10)
-    doubling = Offer(1, "", generating=2)
+    doubling = Offer(1, "", decode=2)
     assert at_the_limit.gain(card_named("threads"), doubling) < 1.05
     assert at_the_limit.gain(card_named("ngram"), doubling) > 1.8
 

@@ -7,10 +7,10 @@ import inferenceos
 from inferenceos.errors import BadInput, InferenceOSError
 from inferenceos.models import open_model
 from inferenceos.models.hub import STARTER
-from inferenceos.prediction.siblings import PayingSibling, Sibling
+from inferenceos.prediction.siblings import DraftToDownload, Sibling
 from inferenceos.workflows import draft_offer
 
-PAYING = PayingSibling(Sibling(STARTER, 88 << 20), 1.2, "chat")
+PAYING = DraftToDownload(Sibling(STARTER, 88 << 20), 1.2, "chat")
 
 
 def offer(model, cache, user, wanted=False, paying=PAYING):

@@ -207,7 +207,7 @@ def test_the_defaults_are_a_candidate(standin):
 
 def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limit(standin):
     with measuring_job(**standin()) as (job, runner):
-        quick, policy = Pace(reading=500, generating=80), policy_for("balanced", "normal", time=1)
+        quick, policy = Pace(prefill=500, decode=80), policy_for("balanced", "normal", time=1)
         judge = Confirmer(
             job.inputs,
             runner,
@@ -216,7 +216,7 @@ def test_confirmation_is_shortened_for_a_crawling_start_but_not_for_a_short_limi
             SearchResult([], quick),
             None,
         )
-        paces = (quick, Pace(reading=5, generating=0.3))
+        paces = (quick, Pace(prefill=5, decode=0.3))
         chats = [
             judge.planner.against(pace).workload.classes[0].task("confirm", 0)[0] for pace in paces
         ]

@@ -6,7 +6,7 @@ Cards are registered automatically. Files that start with `_` hold the shared co
 from inferenceos.cards._apply import check_effect, launch_for, supported_part
 from inferenceos.cards._card import Acts, Card, ChosenBy, Counters, Offer, Risk
 from inferenceos.cards._flags import UserFlags, read_flags, read_variables
-from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, is_placed
+from inferenceos.cards._layout import ALL_LAYERS, PLACING_CARDS, Layout, has_explicit_placement
 from inferenceos.cards._registry import all_cards, card_named
 from inferenceos.cards._situation import Demand, Situation
 from inferenceos.cards._spelling import (
@@ -40,7 +40,7 @@ __all__ = [
     "card_named",
     "check_effect",
     "for_llama_servers",
-    "is_placed",
+    "has_explicit_placement",
     "launch_for",
     "read_flags",
     "read_variables",

@@ -60,9 +60,9 @@ class Offer:
     """The value to try. None goes back to the engine's default."""
     why: str
     """The reason for trying it, which is shown to the user."""
-    reading: float = 1.0
+    prefill: float = 1.0
     """The expected speedup of prefill."""
-    generating: float = 1.0
+    decode: float = 1.0
     """The expected speedup of decode."""
     memory: float = 1.0
     """The factor by which memory use is expected to shrink."""

@@ -69,7 +69,7 @@ class Layout:
         return Layout(tuple(layers), self.output * has_output)
 
 
-def is_placed(setup: Setup) -> bool:
+def has_explicit_placement(setup: Setup) -> bool:
     """Whether the setup sets the GPU placement itself, which turns off the engine's `--fit`."""
     return any(setup.get(card_id) is not None for card_id in PLACING_CARDS)
 

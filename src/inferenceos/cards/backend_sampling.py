@@ -22,4 +22,4 @@ class BackendSampling(Card):
         return not situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "avoids copying each token's logits to the host", generating=1.1)
+        yield Offer(True, "avoids copying each token's logits to the host", decode=1.1)

@@ -30,7 +30,7 @@ class Batch(Card):
         return int(situation.setup.get(self.id) or DEFAULT_BATCH) < DEFAULT_BATCH
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(None, "the default batch size allows a larger ubatch", reading=1.2)
+        yield Offer(None, "the default batch size allows a larger ubatch", prefill=1.2)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.batch)

@@ -36,8 +36,8 @@ class Checkpoints(Card):
         gain = situation.demand.gain_from_caching(if_unknown=2 if is_lowered else 1)
         if situation.demand.reuses_prompts and gain > 1:
             more = None if is_lowered else min(2 * int(current or _ENGINE_DEFAULT), _MAX)
-            yield Offer(more, "this workload reuses prompt prefixes", reading=gain)
-        yield Offer(4, "a few checkpoints cover recent turns", reading=1.02, memory=1.2)
+            yield Offer(more, "this workload reuses prompt prefixes", prefill=gain)
+        yield Offer(4, "a few checkpoints cover recent turns", prefill=1.02, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return int(_ENGINE_DEFAULT if new is None else new) > int(

@@ -37,4 +37,4 @@ class CpuExperts(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for count in range(1, situation.model.layer_count + 1):
             why = "attention on the GPU, experts on the CPU"
-            yield Offer(count, why, reading=3, together={"gpu_layers": ALL_LAYERS})
+            yield Offer(count, why, prefill=3, together={"gpu_layers": ALL_LAYERS})

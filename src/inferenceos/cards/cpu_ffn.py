@@ -31,4 +31,4 @@ class CpuFfn(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for count in range(1, situation.model.layer_count + 1):
             why = "attention on the GPU, feed-forward on the CPU"
-            yield Offer(count, why, reading=2, generating=1.3, together={"gpu_layers": ALL_LAYERS})
+            yield Offer(count, why, prefill=2, decode=1.3, together={"gpu_layers": ALL_LAYERS})

@@ -35,4 +35,4 @@ class CpuOutput(Card):
         return situation.splits_model and "output.weight" in names
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "prefill hardly uses the output layer", reading=1.02)
+        yield Offer(True, "prefill hardly uses the output layer", prefill=1.02)

@@ -22,4 +22,4 @@ class CudaStreams(Card):
         return situation.uses_backend("CUDA") and not situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "small kernels leave the GPU idle", generating=1.07)
+        yield Offer(True, "small kernels leave the GPU idle", decode=1.07)

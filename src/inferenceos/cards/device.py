@@ -35,14 +35,14 @@ class Device(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         reset_placement = dict.fromkeys((*PLACING_CARDS, "tensor_split"))
         if situation.setup.get(self.id):
-            yield Offer(None, "use every device", reading=1.5, generating=1.5)
+            yield Offer(None, "use every device", prefill=1.5, decode=1.5)
         if situation.uses_gpu:
             gain = situation.cpu_alone_gain
             # A discrete GPU that decodes a little slower than the CPU still prefills far faster.
             weak_gpu = situation.machine.unified_memory or gain > _VERY_WEAK_GPU_GAIN
-            reading = gain if weak_gpu else gain / 10
+            prefill_gain = gain if weak_gpu else gain / 10
             yield Offer(
-                "none", "the CPU alone may be faster", reading, gain, together=reset_placement
+                "none", "the CPU alone may be faster", prefill_gain, gain, together=reset_placement
             )
         for device in situation.devices if len(situation.devices) > 1 else ():
             gain = 1.2 if device.free_bytes > situation.loaded.device_bytes else 0.8

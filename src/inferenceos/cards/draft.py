@@ -103,7 +103,7 @@ class Draft(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for draft in situation.drafts:
             if method_of(draft) != "draft-simple":
-                yield Offer(str(draft.path), "a draft head trained for this model", generating=1.5)
+                yield Offer(str(draft.path), "a draft head trained for this model", decode=1.5)
                 continue
             for length, confidence in itertools.product(
                 (1, 2, 3, 5, 7, 11, 15), (0, 0.4, 0.6, 0.8)
@@ -111,7 +111,7 @@ class Draft(Card):
                 yield Offer(
                     str(Drafting(str(draft.path), length, confidence)),
                     f"{draft.name} can be the draft model",
-                    generating=1.3,
+                    decode=1.3,
                 )
 
     def normalise(self, text: str) -> str:

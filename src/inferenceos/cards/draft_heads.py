@@ -61,7 +61,7 @@ class DraftHeads(Card):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         # The heads need the model's hidden state, so they cannot be simulated and must be timed.
         for length, gain in ((3, 1.5), (2, 1.4), (1, 1.3)):
-            yield Offer(length, "the model has multi-token heads", generating=gain)
+            yield Offer(length, "the model has multi-token heads", decode=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return loaded.speculating if loaded.drafters is None else _METHOD in loaded.drafters

@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import Field
 
 from inferenceos.cards._card import Acts, Card, Offer, Risk
-from inferenceos.cards._layout import is_placed
+from inferenceos.cards._layout import has_explicit_placement
 from inferenceos.cards._situation import Situation
 from inferenceos.cards._spelling import Option
 from inferenceos.units import MIB
@@ -27,7 +27,7 @@ class FitMargin(Card):
     treats = ("gpu_underused", "vram_spill")
 
     def applies(self, situation: Situation) -> bool:
-        return situation.splits_model and not is_placed(situation.setup)
+        return situation.splits_model and not has_explicit_placement(situation.setup)
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         margin = situation.demand.reserve_bytes // MIB + 256

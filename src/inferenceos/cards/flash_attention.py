@@ -43,11 +43,11 @@ class FlashAttention(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if not situation.loaded.flash_attention:
-            yield Offer(True, "flash attention is off", reading=1.15, generating=1.05, memory=1.1)
+            yield Offer(True, "flash attention is off", prefill=1.15, decode=1.05, memory=1.1)
         else:
             can_lose = situation.build.capabilities.flash_attention_can_lose
             gain = 1.1 if can_lose and not situation.uses_gpu else 1.0
-            yield Offer(False, "some CPUs are faster without it", reading=gain, generating=gain)
+            yield Offer(False, "some CPUs are faster without it", prefill=gain, decode=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.flash_attention)

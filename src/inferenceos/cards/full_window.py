@@ -28,7 +28,7 @@ class FullWindow(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         gain = situation.demand.gain_from_caching(if_unknown=1.5)
-        yield Offer(True, "a sliding-window cache cannot be rewound", reading=gain)
+        yield Offer(True, "a sliding-window cache cannot be rewound", prefill=gain)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         return bool(new)

@@ -34,7 +34,7 @@ class GpuLayers(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         for count in range(situation.model.layer_count + 1, 0, -1):
-            yield Offer(count, "offload whole layers", generating=1.1)
+            yield Offer(count, "offload whole layers", decode=1.1)
 
     def normalise(self, text: str) -> str:
         return str(ALL_LAYERS) if text.lower() == "all" else text

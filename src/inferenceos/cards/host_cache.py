@@ -36,11 +36,11 @@ class HostCache(Card):
         gain = situation.demand.gain_from_caching(if_unknown=1 if current_mib else 2)
         can_grow = current_mib is not None and 0 <= current_mib < larger_mib
         if can_grow and gain > 1 and situation.demand.reuses_prompts:
-            yield Offer(larger_mib, "this workload reuses prompt prefixes", reading=gain)
+            yield Offer(larger_mib, "this workload reuses prompt prefixes", prefill=gain)
         elif current_mib and current_mib > room_mib:
             yield Offer(room_mib, f"{current_mib} MiB is over half of the free memory", memory=1.1)
         if current_mib and not situation.demand.reuses_prompts:
-            yield Offer(0, "this workload never reuses a prompt", reading=1.05, memory=1.2)
+            yield Offer(0, "this workload never reuses a prompt", prefill=1.05, memory=1.2)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
         before, after = (int(_ENGINE_DEFAULT_MIB if each is None else each) for each in (old, new))

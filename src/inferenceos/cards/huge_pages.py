@@ -41,4 +41,4 @@ class HugePages(Card):
         why = "copied weights can use huge pages, which a mapped file cannot"
         # With a GPU, the copy is in pinned memory, whose page size the driver chooses.
         gain = 1.0 if situation.uses_gpu else 1.08
-        yield Offer(True, why, generating=gain, together={"load_mode": "none"})
+        yield Offer(True, why, decode=gain, together={"load_mode": "none"})

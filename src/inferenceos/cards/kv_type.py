@@ -72,7 +72,7 @@ class KvType(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id):
-            yield Offer(None, "f16 has the fastest kernels", reading=1.2, generating=1.05)
+            yield Offer(None, "f16 has the fastest kernels", prefill=1.2, decode=1.05)
         cache, features = situation.loaded.size_of("cache"), situation.build.cpu_features or ()
         # Without half-precision instructions, converting f16 takes most of attention's time.
         in_software = not situation.uses_gpu and not {"F16C", "NEON"} & set(features)
@@ -80,8 +80,8 @@ class KvType(Card):
         yield Offer(
             "q8_0",
             "this build converts f16 in software" if in_software else "half as much cache to read",
-            reading=1 / (1 - is_direct * _Q8_PREFILL_SAVING * _prefill_attention_share(situation)),
-            generating=1 / (1 - situation.attention_share * (0.8 if in_software else 0.3)),
+            prefill=1 / (1 - is_direct * _Q8_PREFILL_SAVING * _prefill_attention_share(situation)),
+            decode=1 / (1 - situation.attention_share * (0.8 if in_software else 0.3)),
             memory=1 + cache / 2 / (situation.model.weight_bytes + cache / 2),
         )
 

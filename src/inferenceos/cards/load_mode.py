@@ -67,8 +67,8 @@ class LoadMode(Card):
         yield Offer(
             "none",
             "copy the weights instead of mapping them",
-            reading=1.5 if situation.uses_gpu else 1.0,
-            generating=1.02,
+            prefill=1.5 if situation.uses_gpu else 1.0,
+            decode=1.02,
             memory=1.5 if situation.loaded.repacked else 1.0,
         )
 

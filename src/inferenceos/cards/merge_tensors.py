@@ -42,4 +42,4 @@ class MergeTensors(Card):
         why = "fewer and larger matrix products"
         yield Offer("attention", why, gain, gain)
         if situation.model.number("expert_count") > 1:
-            yield Offer("attention+experts", why, reading=1.1, generating=gain)
+            yield Offer("attention+experts", why, prefill=1.1, decode=gain)

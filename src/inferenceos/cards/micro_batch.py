@@ -49,7 +49,7 @@ class MicroBatch(Card):
                 yield Offer(
                     None if size == DEFAULT_MICRO_BATCH else size,
                     f"{passes(size)} passes over the longest prompt, not {passes(current)}",
-                    reading=cost(current) / cost(size) * fits_cache,
+                    prefill=cost(current) / cost(size) * fits_cache,
                     memory=1.05 if size < current else 1.0,
                     together={"batch": size} if size > (situation.loaded.batch or size) else {},
                 )

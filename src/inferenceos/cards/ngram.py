@@ -129,7 +129,7 @@ class Ngram(Card):
         )
         singles = [*simple, *maps, *mods, *lookups("mod"), Lookup("cache")]
         for value in [*map(str, singles), *(f"{long}+{short}" for long, short in pairs)]:
-            yield Offer(value, "answers may repeat earlier text", generating=1.5)
+            yield Offer(value, "answers may repeat earlier text", decode=1.5)
 
     def normalise(self, text: str) -> str:
         return "+".join(map(str, lookups(text.strip().lower())))

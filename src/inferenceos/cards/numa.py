@@ -26,6 +26,6 @@ class Numa(Card):
         return (situation.machine.numa_nodes or 1) > 1 and situation.computes_on_cpu
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer("distribute", "use the bandwidth of every node", generating=1.4)
+        yield Offer("distribute", "use the bandwidth of every node", decode=1.4)
         one_node = max(1, len(situation.machine.fast_cores) // (situation.machine.numa_nodes or 1))
-        yield Offer("isolate", "stay on one node", generating=1.2, together={"threads": one_node})
+        yield Offer("isolate", "stay on one node", decode=1.2, together={"threads": one_node})

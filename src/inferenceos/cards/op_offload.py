@@ -24,7 +24,7 @@ class OpOffload(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is False:
-            yield Offer(None, "the GPU prefills long prompts faster", reading=3)
+            yield Offer(None, "the GPU prefills long prompts faster", prefill=3)
         else:
             gain = min(2.0, 128 / situation.demand.longest_prompt)
-            yield Offer(False, "short prompts may not repay copying the weights", reading=gain)
+            yield Offer(False, "short prompts may not repay copying the weights", prefill=gain)

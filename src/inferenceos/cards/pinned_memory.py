@@ -26,9 +26,9 @@ class PinnedMemory(Card):
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
         if situation.setup.get(self.id) is False:
-            yield Offer(None, "pinned weights reach the GPU faster", reading=3, generating=0.9)
+            yield Offer(None, "pinned weights reach the GPU faster", prefill=3, decode=0.9)
         else:
-            yield Offer(False, "repacked weights decode faster", reading=0.3, generating=1.15)
+            yield Offer(False, "repacked weights decode faster", prefill=0.3, decode=1.15)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         pinned = any(b.use == "weights" and b.place.endswith("_Host") for b in loaded.buffers)

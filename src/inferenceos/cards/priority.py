@@ -28,7 +28,7 @@ class Priority(Card):
         return host.may_raise_priority()
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(1, "one step above normal", generating=1.02)
+        yield Offer(1, "one step above normal", decode=1.02)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return False if loaded.has_complaint("priority") else None

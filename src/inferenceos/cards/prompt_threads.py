@@ -34,7 +34,7 @@ class PromptThreads(Card):
         for count in dict.fromkeys((usable, *situation.thread_counts[:2])):
             gain = 2.0 if current > usable else (count / current) ** 0.5
             if count != current:
-                yield Offer(count, f"{current} prefill threads run on {usable} CPUs", reading=gain)
+                yield Offer(count, f"{current} prefill threads run on {usable} CPUs", prefill=gain)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.prompt_threads)

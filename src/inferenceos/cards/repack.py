@@ -33,9 +33,9 @@ class Repack(Card):
         must_ask = self._must_be_asked_for(situation.build)
         if not situation.loaded.repacked:
             why = "repacked weights are usually faster"
-            yield Offer(must_ask or None, why, reading=1.3, generating=1.2)
+            yield Offer(must_ask or None, why, prefill=1.3, decode=1.2)
         elif not must_ask:
-            yield Offer(False, "the original layout may prefill faster", reading=1.4, memory=1.5)
+            yield Offer(False, "the original layout may prefill faster", prefill=1.4, memory=1.5)
 
     def first_value_on(self, build: Build, situation: Situation) -> Changes:
         wanted = self._must_be_asked_for(build) and _can_copy_weights(situation)

@@ -54,7 +54,7 @@ class Slots(Card):
                 max(1.15, demand.concurrency / current),
                 "one slot for each concurrent request",
             )
-            yield Offer(demand.concurrency, why, reading=1.15, generating=gain)
+            yield Offer(demand.concurrency, why, prefill=1.15, decode=gain)
         wanted = min(demand.conversations, _MAX_CONVERSATIONS) * demand.concurrency
         more_bytes = situation.loaded.size_of("cache", on_host=True) * (wanted / current - 1)
         if (
@@ -62,7 +62,7 @@ class Slots(Card):
             and more_bytes < situation.free_memory_bytes / 2
         ):
             why = "conversations that take turns then keep their KV cache"
-            yield Offer(wanted, why, reading=demand.gain_from_caching(if_unknown=1))
+            yield Offer(wanted, why, prefill=demand.gain_from_caching(if_unknown=1))
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         return matches(value, loaded.slots)

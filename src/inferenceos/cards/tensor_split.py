@@ -42,7 +42,7 @@ class TensorSplit(Card):
                 for each in situation.devices
             ]
             value = ",".join(str(round(100 * each)) for each in shares)
-            yield Offer(value, f"as much as fits on {favoured.id}", reading=1.25, generating=1.25)
+            yield Offer(value, f"as much as fits on {favoured.id}", prefill=1.25, decode=1.25)
 
     def took_effect(self, value: Value, loaded: Loaded) -> bool | None:
         shares = [float(share) for share in re.split("[,/]", str(value))]

@@ -33,10 +33,10 @@ class Threads(Card):
         current, usable = situation.loaded.threads or 0, situation.machine.usable_threads
         best, *others = situation.thread_counts
         if current > usable:
-            yield Offer(best, f"{current} threads share {usable} CPUs", reading=2, generating=2)
+            yield Offer(best, f"{current} threads share {usable} CPUs", prefill=2, decode=2)
         elif current != best:
             gain = max(1.15, best / max(current, 1))
-            yield Offer(best, "one thread for each fast core", reading=gain, generating=gain)
+            yield Offer(best, "one thread for each fast core", prefill=gain, decode=gain)
         for count in others:
             # With few cores, each adds bandwidth. With many, the last may add only waiting.
             gain = count / best
@@ -52,7 +52,7 @@ class Threads(Card):
                 yield Offer(
                     count,
                     "bandwidth may peak at this count",
-                    generating=gain,
+                    decode=gain,
                     together=keep_prefill,
                 )
 

@@ -23,4 +23,4 @@ class VulkanPrivateMemory(Card):
         return situation.uses_backend("Vulkan") and not situation.machine.unified_memory
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        yield Offer(True, "Resizable BAR may be off", generating=1.3)
+        yield Offer(True, "Resizable BAR may be off", decode=1.3)

@@ -12,7 +12,8 @@ from inferenceos.cli.invocation import current
 if TYPE_CHECKING:
     from inferenceos.settings import Settings
 
-_FLAGS_ONLY = ("json", "overrides", "evidence")
+# These options have no field in `Settings`, so a variable or a settings file cannot set them.
+_NOT_IN_SETTINGS = ("json", "overrides", "evidence")
 
 
 @Parameter(name="*")
@@ -26,22 +27,25 @@ class Output:
         from inferenceos.settings import load_settings
         from inferenceos.store.home import prepare_home
 
-        given = {name: value for name, value in asdict(self).items() if name not in _FLAGS_ONLY}
+        given = {
+            name: value for name, value in asdict(self).items() if name not in _NOT_IN_SETTINGS
+        }
         settings = load_settings(**given, **more)
         prepare_home(settings.data_dir)
         start_log(settings.data_dir, settings.log_mib, settings.log_backups)
-        _name_ignored_lines()
+        _report_ignored_dot_env_lines()
         return settings
 
 
 @cache  # A command says this once, however often it asks for its settings.
-def _name_ignored_lines() -> None:
-    from inferenceos.settings.files import read_dot_env, settings_file
+def _report_ignored_dot_env_lines() -> None:
+    from inferenceos.settings.files import HARMLESS, read_dot_env, settings_file
 
     if ignored := read_dot_env().ignored:
         current.get().terminal.say(
-            f"Ignored in this folder's .env: {', '.join(ignored)}. It may set only harmless "
-            f"values, with no ${{...}}. If the lines are yours, move them to {settings_file()}."
+            f"Ignored in this folder's .env: {', '.join(ignored)}. That file may be another "
+            f"project's, so it can set only {', '.join(sorted(HARMLESS))} and a built-in workload, "
+            f"with no ${{...}}. If the lines are yours, move them to {settings_file()}."
         )
 
 
@@ -51,7 +55,8 @@ class ModelOptions(Output):
     model: str | None = None
     """A GGUF file, a Hugging Face owner/repo:quant, or an installed Ollama model."""
     context: int | None = None
-    """Tokens of context; never changed by a tune. Default: 4096, or the model's limit."""
+    """Tokens of context, which a tune never changes. Default: what your engine flags or Ollama
+    model give, or else 4096 (less if the model's limit is lower)."""
 
 
 @Parameter(name="*")

@@ -76,7 +76,7 @@ class Observer:
 
     def _send_full_prompts(self, workload: Workload) -> None:
         """Time the workload's prompts in full, since speed depends on their length and text."""
-        pace = Pace(reading=self._reading, generating=self._generating)
+        pace = Pace(prefill=self._reading, decode=self._generating)
         sized = workload.sized(pace, self.endpoint.loaded.context or 4096, LIMIT_SECONDS)
         requests = [self._shortened(r, _ANSWER_SECONDS) for r in _typical_requests(sized)]
         self.short_speeds, self.sent = self.speeds, []

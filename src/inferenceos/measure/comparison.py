@@ -111,7 +111,9 @@ def conclude(
     ratios = [block_gain(block, weights, goal) for block in blocks]
     if len(blocks) not in LOOKS:
         return None
-    figure_pairs = [[figures_by_class(trial, block.before) for trial in block] for block in blocks]
+    figure_pairs = [
+        [figures_by_class(trial, lengths_from=block.before) for trial in block] for block in blocks
+    ]
     plans = [block.before.plan for block in blocks]
     class_gains = {
         name: interval(
@@ -162,7 +164,10 @@ def _resource_contrasts(
         contrasts["peak_memory_bytes"] = _contrast(peaks, plans, more_is_better=False)
     if all(trial.watts for block in blocks for trial in block):
         joules = [
-            [cost(each, figures_by_class(each, block.before), weights, "energy") for each in block]
+            [
+                cost(each, figures_by_class(each, lengths_from=block.before), weights, "energy")
+                for each in block
+            ]
             for block in blocks
         ]
         contrasts["joules"] = _contrast(joules, plans, more_is_better=False)
@@ -171,7 +176,10 @@ def _resource_contrasts(
 
 def block_gain(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
     require_same_requests(*block)
-    old, new = (cost(each, figures_by_class(each, block.before), weights, goal) for each in block)
+    old, new = (
+        cost(each, figures_by_class(each, lengths_from=block.before), weights, goal)
+        for each in block
+    )
     return old / new
 
 

@@ -71,7 +71,8 @@ class Experiment:
         comparisons: dict[Setup, Comparison] = {}
         baseline, number = next(iter(minimums)), 0
         while undecided := [before for before in minimums if before not in comparisons]:
-            # `after` goes between the others, so that it precedes each in half of the blocks.
+            # The order is: baseline, `after`, defaults. It is reversed in every other block, so
+            # `after` runs before each of them in half of the blocks.
             position = 1 if baseline in undecided else 0
             setups = [*undecided[:position], after, *undecided[position:]]
             self._announce_block(number, setups, has_baseline=baseline in undecided)
@@ -94,7 +95,8 @@ class Experiment:
         )
 
     def _announce_block(self, number: int, setups: Sequence[Setup], has_baseline: bool) -> None:
-        # Few experiments end at the first look, so the estimate starts with the second.
+        # The total that is shown is the next number of blocks at which the experiment may end. It
+        # rarely ends after two, so the first total shown is three.
         total = min(look for look in LOOKS if look > max(number, min(LOOKS)))
         seconds = (
             sum(self._first_trials[setup].seconds for setup in setups)

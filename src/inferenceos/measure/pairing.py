@@ -9,7 +9,8 @@ def reusable_part(wanted: Plan, trial: Trial, sent: Plan, classes_share_text: bo
 
     `sent` is the plan that the trial ran. A request's time depends on what the prompt cache holds,
     so the trial must have sent the same requests in the same order, with nothing in between that
-    could have changed the cache.
+    could have changed the cache. Set `classes_share_text` if one class's requests can leave text in
+    the cache that another class then reuses, as they can in a user's file.
     """
     if list(wanted.rounds) != list(sent.rounds):
         return None

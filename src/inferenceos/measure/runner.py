@@ -61,7 +61,11 @@ class TrialRunner:
     journal: Journal
     dialogue: Dialogue
     start: Setup | None = None
-    """The starting setup. A trial does not fail if the engine ignores one of its values."""
+    """The user's starting setup.
+
+    A trial fails if the engine ignores one of our changes. It does not fail if the engine ignores a
+    value from this setup, since that is how the user's setup already runs.
+    """
     gateway: Gateway | None = None
     loader: Loader = field(default_factory=Loader)
     retries: int = 0

@@ -22,8 +22,9 @@ from inferenceos.units import MIB
 
 _CACHE_TOLERANCE = 0.05
 _LOG_ROUNDING_BYTES = 0.02 * MIB
-# A prompt ends by opening the answer, which the next prompt may write differently.
-_TURN_OPENING_TOKENS = 8
+# A prompt ends with the template's header for the assistant's answer. The next turn may render
+# that header differently, so prefilling it again is not counted as a cache miss.
+_ASSISTANT_HEADER_TOKENS = 8
 
 
 class CacheMatch(StrEnum):
@@ -85,7 +86,7 @@ class Trial(Record):
         if not any(each.repeated_tokens for each in replies):
             return None
         lost = (
-            each.repeated_tokens - _TURN_OPENING_TOKENS - each.cached_tokens for each in replies
+            each.repeated_tokens - _ASSISTANT_HEADER_TOKENS - each.cached_tokens for each in replies
         )
         prefilled = sum(each.prompt_tokens - each.cached_tokens for each in replies)
         return sum(max(0, tokens) for tokens in lost) / prefilled
@@ -114,28 +115,31 @@ class Figures(NamedTuple):
         return self.first_token_seconds + self.decode_tokens * self.token_seconds
 
 
-def figures(replies: Sequence[Reply], counts: Sequence[Reply]) -> Figures:
-    """Apply the speeds of `replies` to the token counts of `counts`.
+def figures(replies: Sequence[Reply], lengths_from: Sequence[Reply] = ()) -> Figures:
+    """Average the replies' timings.
 
-    A setup therefore gains nothing by giving shorter answers.
+    `lengths_from` holds another setup's replies to the same requests. Their token counts are then
+    used with these speeds, so that a setup gains nothing by giving shorter answers.
     """
-    pairs = list(zip(replies, counts, strict=False))
-    decode_tokens = fmean(count.tokens - 1 for _, count in pairs)
+    pairs = list(zip(replies, lengths_from or replies, strict=False))
+    decode_tokens = fmean(other.tokens - 1 for _, other in pairs)
     decode_seconds = fmean(
-        (count.tokens - 1) * (reply.token_seconds or count.token_seconds or 0)
-        for reply, count in pairs
+        (other.tokens - 1) * (reply.token_seconds or other.token_seconds or 0)
+        for reply, other in pairs
     )
     return Figures(
         first_token_seconds=fmean(reply.first_token_seconds for reply, _ in pairs),
         token_seconds=decode_seconds / decode_tokens if decode_tokens > 0 else 0.0,
-        prefill_tokens=fmean(count.prompt_tokens - count.cached_tokens for _, count in pairs),
+        prefill_tokens=fmean(other.prompt_tokens - other.cached_tokens for _, other in pairs),
         decode_tokens=max(decode_tokens, 0.0),
-        depth=fmean(count.prompt_tokens for _, count in pairs),
+        depth=fmean(other.prompt_tokens for _, other in pairs),
     )
 
 
-def figures_by_class(trial: Trial, counts: Trial) -> dict[str, Figures]:
-    return {name: figures(replies, counts.replies[name]) for name, replies in trial.replies.items()}
+def figures_by_class(trial: Trial, lengths_from: Trial | None = None) -> dict[str, Figures]:
+    """Return each class's figures, with the token counts of `lengths_from` if it is given."""
+    others = (lengths_from or trial).replies
+    return {name: figures(replies, others[name]) for name, replies in trial.replies.items()}
 
 
 def mean_seconds(

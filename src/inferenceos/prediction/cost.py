@@ -93,13 +93,13 @@ class CostModel:
         """Predict the gain on the goal if the card takes the offered value."""
         if self.objective.goal == "memory":
             return offer.memory
-        generating = offer.generating
+        decode_gain = offer.decode
         if self.bandwidth_share and not card.can_beat_bandwidth_limit:
-            generating = min(generating, max(_MIN_HEADROOM, 1 / self.bandwidth_share))
+            decode_gain = min(decode_gain, max(_MIN_HEADROOM, 1 / self.bandwidth_share))
         changed = {
             name: each._replace(
-                first_token_seconds=each.first_token_seconds / offer.reading,
-                token_seconds=each.token_seconds / generating,
+                first_token_seconds=each.first_token_seconds / offer.prefill,
+                token_seconds=each.token_seconds / decode_gain,
             )
             for name, each in self.speeds.items()
         }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from inferenceos.cards import Layout, Situation, is_placed
+from inferenceos.cards import Layout, Situation, has_explicit_placement
 from inferenceos.cards.kv_type import key_and_value
 from inferenceos.models import Model
 from inferenceos.models.memory import (
@@ -143,7 +143,7 @@ class SpeedModel:
         If the engine fitted the model itself, it left experts on the host first, then whole layers.
         """
         layout, model = self.memory.layout, self.memory.model
-        if is_placed(self.situation.setup):
+        if has_explicit_placement(self.situation.setup):
             return self._host_weights(self.situation.setup)
         on_host = max(0, layout.total - self.situation.loaded.size_of("weights", on_host=False))
         experts = min(on_host, sum(layer.experts for layer in layout.layers))

@@ -32,7 +32,7 @@ class Sibling(NamedTuple):
         return f"{self.repository}:Q4_0"
 
 
-class PayingSibling(NamedTuple):
+class DraftToDownload(NamedTuple):
     sibling: Sibling
     gain: float
     """The further gain that is predicted for the class that gains most."""

@@ -55,12 +55,12 @@ def starting_point(
     )
     start = users_own = users_setup(given, context.tokens, timeouts, dialogue)
     builds = given.builds
-    should_continue = in_use and (in_use.is_customised or served)
-    flags_win = given.request.flags and not saved_beats_flags
+    starts_from_users_flags = given.request.flags and not saved_beats_flags
     if (
         in_use
-        and should_continue
-        and not (flags_win or is_for_another_kind(in_use.setup, given, dialogue))
+        and (in_use.is_customised or served)
+        and not starts_from_users_flags
+        and not is_for_another_kind(in_use.setup, given, dialogue)
     ):
         start, builds = _continue_from(in_use, users_own, given, dialogue)
         if users_own.engine == start.engine:  # Flags from an earlier tune are still the user's.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from inferenceos.cards import is_placed, supported_part
+from inferenceos.cards import has_explicit_placement, supported_part
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import BadInput
 from inferenceos.machine import host
@@ -74,7 +74,7 @@ def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
     sizes = [cache_bytes(model, CacheShape(setup.context, full_window=f)) for f in (True, False)]
     extra = 0 if setup.get("full_window") else (sizes[0] - sizes[1]) * int(setup.get("slots") or 1)
     # The engine's own fitting makes room on a GPU, but a tuned placement has none to spare.
-    if extra and (is_placed(setup) or extra > host.available_memory_bytes() / 2):
+    if extra and (has_explicit_placement(setup) or extra > host.available_memory_bytes() / 2):
         return served
     if wanted != setup:
         dialogue.say(

@@ -33,7 +33,7 @@ def points_of(trials: Iterable[Trial]) -> list[Point]:
     """Return the median depth and seconds per token of each request class."""
     by_class: dict[str, list[Figures]] = defaultdict(list)
     for trial in trials:
-        for name, each in figures_by_class(trial, trial).items():
+        for name, each in figures_by_class(trial).items():
             by_class[name] += [each] if each.token_seconds else []
     return [
         Point(median(f.depth for f in group), median(f.token_seconds for f in group))

@@ -30,7 +30,10 @@ class Step(Record):
     why: str
     outcome: StepOutcome
     verdict: str = ""
-    """The outcome as it is shown, which names the slower class or the failure."""
+    """The outcome as text for the user, such as "slows chat" or an error message.
+
+    The name is part of the report format. It is unrelated to the class `Verdict`.
+    """
     predicted: float | None = None
     measured: float | None = None
     predicted_acceptance: float | None = None

@@ -180,11 +180,12 @@ class Confirmer:
         return {before: experiment.run(before, setup)}
 
     def _shares_blocks(self, setup: Setup) -> bool:
-        """Return whether the defaults are timed in the same blocks as the baseline.
+        """Return whether the engine's defaults can be timed in the same blocks as the baseline.
 
-        Requests that are sized for a much slower baseline would be too short to time them.
+        A much slower baseline gets very short requests, and the defaults would finish those too
+        quickly for an accurate timing.
         """
-        slowdown = self.search_result.pace.generating / pace_of(self.baseline_pilot).generating
+        slowdown = self.search_result.pace.decode / pace_of(self.baseline_pilot).decode
         return self._defaults_differ(setup) and slowdown < _SIMILAR_SPEED
 
     def _against_defaults(self, setup: Setup) -> Comparison | None:
@@ -266,8 +267,8 @@ def _ineffective_cards(verdict: Verdict) -> tuple[str, ...]:
     """Return the changed cards that had no effect, if the setup was confirmed as faster."""
     comparison = verdict.comparison
     # A partial comparison's few tokens give speculation no chance to show an effect.
-    is_telling = comparison and comparison.outcome == "improved" and not comparison.is_partial
-    return comparison.idle_cards if comparison and is_telling else ()
+    is_reliable = comparison and comparison.outcome == "improved" and not comparison.is_partial
+    return comparison.idle_cards if comparison and is_reliable else ()
 
 
 def _only_slows_a_class(comparison: Comparison) -> bool:

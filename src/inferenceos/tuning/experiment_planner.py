@@ -28,7 +28,7 @@ class ExperimentPlanner:
 
         Requests are sized for the slower of the two.
         """
-        slower = min(other, self.search_result.pace, key=lambda pace: pace.generating)
+        slower = min(other, self.search_result.pace, key=lambda pace: pace.decode)
         return self._experiment(sized_workload(self.inputs, slower, self.pass_seconds), other)
 
     def against_baseline(self, setup: Setup) -> Experiment:
@@ -39,7 +39,7 @@ class ExperimentPlanner:
         """
         slow, fast = pace_of(self.baseline_pilot), self.search_result.pace
         whole = self.against(slow)
-        slowdown = min(fast.reading / slow.reading, fast.generating / slow.generating)
+        slowdown = min(fast.prefill / slow.prefill, fast.decode / slow.decode)
         takes_long = whole.workload.pass_seconds(slow) > self.pass_seconds
         if not (takes_long and slowdown > _CRAWLING_SLOWDOWN and self._includes_the_fixes(setup)):
             return whole

@@ -13,7 +13,7 @@ from inferenceos.cards import (
     ChosenBy,
     Situation,
     card_named,
-    is_placed,
+    has_explicit_placement,
 )
 from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
@@ -96,7 +96,7 @@ class GpuPlacer:
         A smaller ubatch leaves room for more weights on the GPU. Some hosts also read mapped
         weights faster than pinned ones.
         """
-        if not is_placed(setup):
+        if not has_explicit_placement(setup):
             return []
         variants = []
         if (half := micro_batch_of(setup) // 2) >= micro_batch_of(start):
@@ -119,7 +119,7 @@ class GpuPlacer:
                 offers = [
                     each
                     for each in card.offers(situation)
-                    if card_id == "kv_type" or each.reading > 1
+                    if card_id == "kv_type" or each.prefill > 1
                 ]
                 choices.append([{}, *({**each.together, card_id: each.value} for each in offers)])
         if "slots" not in self.skipped and not current.get("slots"):
@@ -197,7 +197,7 @@ class GpuPlacer:
         that a real run lacked. With `grow`, weights may also move to the GPU if there is room.
         """
         card_id = self._offload_card_of(setup)
-        if not is_placed(setup) or card_id in self.skipped:
+        if not has_explicit_placement(setup) or card_id in self.skipped:
             return setup
         max_bytes = None if grow else self.memory.device_bytes(setup) - shortfall_bytes
         for _ in range(_MAX_CORRECTIONS):

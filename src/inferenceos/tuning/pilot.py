@@ -49,16 +49,16 @@ def pace_of(trial: Trial) -> Pace:
     prefill_seconds = sum(reply.first_token_seconds for reply in replies)
     decode_seconds = sum(reply.seconds for reply in replies) - prefill_seconds
     prefill_tokens = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
-    generating = max(1, sum(reply.tokens - 1 for reply in replies)) / max(decode_seconds, 1e-6)
+    decode_speed = max(1, sum(reply.tokens - 1 for reply in replies)) / max(decode_seconds, 1e-6)
     if (
         trial.loaded.device_bytes
-        and generating > _MIN_GPU_TOKENS_PER_SECOND
+        and decode_speed > _MIN_GPU_TOKENS_PER_SECOND
         and "pilot" in trial.replies
     ):
         prefill_tokens *= _GPU_PREFILL_FACTOR
     return Pace(
-        reading=prefill_tokens / prefill_seconds,
-        generating=generating,
+        prefill=prefill_tokens / prefill_seconds,
+        decode=decode_speed,
         characters_per_token=trial.characters_per_token or 4.0,
     )
 
@@ -119,7 +119,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
             for change in offered_changes(
                 situation, inputs.options.skipped_cards, ChosenBy.RACE
             ).changes
-            if min(change.offer.reading, change.offer.generating) >= _MIN_PREDICTED_GAIN
+            if min(change.offer.prefill, change.offer.decode) >= _MIN_PREDICTED_GAIN
         }
         promising.setdefault(inputs.defaults_of(best.setup), "the engine's defaults")
         if (setup := next((each for each in promising if each not in tried), None)) is None:
@@ -139,16 +139,8 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 search_log.note(
                     f"{inputs.build_of(setup).name} does not run this model. {trial.failure}"
                 )
-        elif _is_better_start(inputs.build_of(setup), inputs.build_of(best.setup), gain):
-            outcome = StepOutcome.KEPT
-        elif setup == best.setup.defaults() and not inputs.start.settings and gain < _BEYOND_NOISE:
-            # The user set nothing, so this only removes the settings that came with a change of
-            # engine (`Card.first_value_on`). They usually help, so a small lead is ignored.
-            outcome = StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER
-        elif 1 / _clear_difference(best) < gain < LARGE_GAIN:
-            outcome = StepOutcome.TOO_CLOSE
         else:
-            outcome = StepOutcome.KEPT if gain > 1 else StepOutcome.SLOWER
+            outcome = _outcome_of_change(inputs, best, setup, gain)
         search_log.record(
             Step(
                 changes=changes,
@@ -162,9 +154,21 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
     return best
 
 
-def _clear_difference(pilot: Trial) -> float:
-    """Return the factor by which a change must lose, so that the race need not try it again."""
-    return _BEYOND_NOISE if pilot_request_seconds(pilot) > _STEADY_SECONDS else LARGE_GAIN
+def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: float) -> StepOutcome:
+    """Judge a setup by its pilot's gain over `best`. If it is too close, the race decides later."""
+    if gain >= LARGE_GAIN or _is_better_start(
+        inputs.build_of(setup), inputs.build_of(best.setup), gain
+    ):
+        return StepOutcome.KEPT
+    # When we switch engines, we also turn on settings that nearly always help on the new one, such
+    # as repacking. Unless turning them off clearly wins here, the race does not try that again.
+    turns_off_our_settings = setup == best.setup.defaults() and not inputs.start.settings
+    if turns_off_our_settings and gain < _BEYOND_NOISE:
+        return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER
+    # A quick request is noisier, so it must lose by more to count as slower.
+    is_steady = pilot_request_seconds(best) > _STEADY_SECONDS
+    decisive_slowdown = _BEYOND_NOISE if is_steady else LARGE_GAIN
+    return StepOutcome.SLOWER if gain <= 1 / decisive_slowdown else StepOutcome.TOO_CLOSE
 
 
 def _is_better_start(new: Build, old: Build, gain: float) -> bool:

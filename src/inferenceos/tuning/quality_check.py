@@ -62,9 +62,12 @@ class QualityCheck:
         if spot_check is None or not spot_check.passed:
             return spot_check
         quality = self._stand_in_gate.judge(setup)
-        # The gate excuses a fault that the stand-in shares, but the baseline may not have it.
-        excused = (c for c in quality.checks if c.name in EXERCISES and c.result == "not judged")
-        if quality.baseline_broken or any(excused):
+        # A check that both the finalist and the stand-in fail is "not judged". The real baseline
+        # might pass that check, so it must be asked.
+        failed_by_both = (
+            c for c in quality.checks if c.name in EXERCISES and c.result == "not judged"
+        )
+        if quality.baseline_broken or any(failed_by_both):
             return None
         changes = changes_text(self._stand_in_gate.baseline.changes_from(self._gate.baseline))
         checks = quality.checks + spot_check.checks
@@ -72,8 +75,8 @@ class QualityCheck:
 
     def _uses_stand_in(self, setup: Setup) -> bool:
         baseline, stand_in = self._gate.baseline, self._stand_in_gate.baseline
-        # Another engine or a new lossy setting is what the gate must judge, so a stand-in may have
-        # neither.
+        # A change of engine or a lossy setting can alter the answers. If the stand-in had that
+        # change too, the gate would not see its effect.
         if stand_in.engine != baseline.engine or (_is_lossy(stand_in) and not _is_lossy(baseline)):
             return False
         slow, fast = (gate.reference_seconds(setup) for gate in (self._gate, self._stand_in_gate))

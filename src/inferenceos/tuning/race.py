@@ -76,7 +76,7 @@ class Race:
     def run(self, first: Trial, first_plan: Plan) -> Setup:
         """Return the fastest setup found. `first` is the setup to beat, timed on `first_plan`."""
         self.leader_trials = [first]
-        speeds = figures_by_class(first, first)
+        speeds = figures_by_class(first)
         placements, passed_over = self.placer.candidates(self._situation, speeds, self._objective)
         self._search_log.skip_all(passed_over)
         has_candidates = placements or self.candidates.most_promising(self._situation)
@@ -104,7 +104,7 @@ class Race:
         return self.leader
 
     def _time_first_leader(self, first: Trial, first_plan: Plan) -> Trial:
-        """Return a trial of the first setup on the race's requests. Part of `first` may do."""
+        """Return a trial of the first setup on the race's requests, reusing `first` if it can."""
         trial = reusable_part(self.plan, first, first_plan, self._inputs.workload.is_users_own)
         if self.plan.batch_sizes or not trial:
             trial = self._search_log.trial(

@@ -24,7 +24,7 @@ from inferenceos.prediction.cost import (
     batch_overhead_tokens,
 )
 from inferenceos.prediction.pass_cost import PassCost
-from inferenceos.prediction.siblings import PayingSibling
+from inferenceos.prediction.siblings import DraftToDownload
 from inferenceos.setup import Setup
 from inferenceos.store.tune_result import Policy, State
 from inferenceos.tuning.gpu_placement import GpuPlacer
@@ -46,7 +46,7 @@ _RACE_BATCH_SIZES = (1, 4, 8, 16, 32, 64)
 # Confirmation requires a gain of 5%, so a setup that measured well under that is not confirmed.
 _WORTH_CONFIRMING = 1.035
 
-DraftOffer = Callable[[PayingSibling | None], Model | None]
+DraftOffer = Callable[[DraftToDownload | None], Model | None]
 """Offers the user a draft model to download, and returns the model if it was fetched."""
 
 
@@ -165,7 +165,7 @@ class _Search:
         )
         objective = Objective(workload.weights, inputs.options.goal)
         situation = situation_of(inputs, observed, observed)
-        self.costs = cost_model(inputs, objective, situation, figures_by_class(observed, observed))
+        self.costs = cost_model(inputs, objective, situation, figures_by_class(observed))
         self.forecaster = SpeculationForecaster(
             inputs, search_log, policy, objective, observed, situation
         )
@@ -173,7 +173,7 @@ class _Search:
     def simulate_speculation(self, offer_draft: DraftOffer) -> None:
         self.forecaster.simulate()
         with self._search_log.paused():
-            fetched = offer_draft(self.forecaster.paying_sibling())
+            fetched = offer_draft(self.forecaster.draft_to_download())
         if fetched:
             self._inputs = replace(self._inputs, drafts=[*self._inputs.drafts, fetched])
             situation = self._situation_of(self.observed)
@@ -255,11 +255,11 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
 
 def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
     """Return the situation of `trial`, with the prompt sizes and batch costs of `observed`."""
-    speeds = figures_by_class(observed, observed)
+    speeds = figures_by_class(observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve = Curve(observed.batch_seconds)
     micro_batch = observed.loaded.micro_batch or DEFAULT_MICRO_BATCH
-    situation = inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).generating)
+    situation = inputs.situation(trial.setup, trial.loaded, longest, 1 / pace_of(trial).decode)
     return replace(
         situation,
         demand=replace(situation.demand, needless_prefill_share=trial.needless_prefill_share),
@@ -285,7 +285,7 @@ def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
     # the answers of all classes together get as much time as one load takes.
     class_count = len(full_plan.rounds)
     seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / class_count)
-    tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).generating * seconds) // 16 * 16)
+    tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).decode * seconds) // 16 * 16)
     return replace(
         full_plan.shortened(tokens),
         purpose="race",

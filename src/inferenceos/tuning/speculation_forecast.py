@@ -16,7 +16,7 @@ from inferenceos.models import Model
 from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
 from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, DraftPolicyComposer
 from inferenceos.prediction.pass_cost import Forecast, PassCost, rank
-from inferenceos.prediction.siblings import PayingSibling, assumed_draft_run, sibling_of
+from inferenceos.prediction.siblings import DraftToDownload, assumed_draft_run, sibling_of
 from inferenceos.prediction.speculation import DraftRun, Guess, Simulator, Speculation
 from inferenceos.setup import Value
 from inferenceos.store.tune_result import Policy
@@ -119,21 +119,21 @@ class SpeculationForecaster:
             changes = {card.id: offer.value}
             if self._can_replay(changes):
                 replayable.append(changes)
-            elif card.id != "draft" or Drafting.of(offer.value).length is None:
-                # Time it without a forecast. The exception is an ordinary draft model, whose value
-                # has a length. That is dropped if it could not be replayed.
+            elif not _is_ordinary_draft_model(card.id, offer.value):
+                # Only a trial can judge it. An ordinary draft model that cannot be replayed has
+                # already failed to load or run out of time, so it gets no trial.
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
-        # An engine that sizes drafts for each request has one length limit for all its methods.
-        sizes_each_request = situation.build.capabilities.draft_fields is not None
-        if sizes_each_request and "draft_policy" not in skipped:
+        # An engine that takes a draft length in each request applies it to all drafting methods.
+        takes_length_per_request = situation.build.capabilities.draft_fields is not None
+        if takes_length_per_request and "draft_policy" not in skipped:
             paths = dict.fromkeys(Drafting.of(each["draft"]).path for each in drafts)
             options.draft_policy_composer = DraftPolicyComposer(
                 self._simulator, len(replayable) > len(drafts), paths
             )
             return options
         options.replays = [
-            self._simulator.replay(each, methods_share_length=sizes_each_request)
+            self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable
         ]
         if combines_methods(situation.build):
@@ -194,8 +194,8 @@ class SpeculationForecaster:
             guesses, curve, fmean(prefill_token_seconds)
         )
 
-    def paying_sibling(self) -> PayingSibling | None:
-        """Return a small relative of the model that is not here, if it is predicted to pay."""
+    def draft_to_download(self) -> DraftToDownload | None:
+        """Return a small model of the same family that is worth downloading as a draft, if any."""
         inputs, sibling = self.inputs, sibling_of(self.inputs.model)
         if not (sibling and self._can_help and self.observed.batch_seconds):
             return None
@@ -204,7 +204,7 @@ class SpeculationForecaster:
         if is_here or not can_draft or "draft" in inputs.options.skipped_cards:
             return None
         best = self._admissible(self.observed)
-        without = best[0].speeds if best else figures_by_class(self.observed, self.observed)
+        without = best[0].speeds if best else figures_by_class(self.observed)
         curve, transcripts = Curve(self.observed.batch_seconds), self.observed.transcripts
         self._simulator.drafts[sibling.name] = assumed_draft_run(
             sibling, self.inputs.model, curve, transcripts
@@ -221,16 +221,16 @@ class SpeculationForecaster:
         speeds = self._ranked(replays, self.observed)[0].speeds
         gain, name = max((without[name].seconds / speeds[name].seconds, name) for name in speeds)
         pays = self.objective.seconds(speeds) < self.objective.seconds(without)
-        return PayingSibling(sibling, gain, name) if pays and gain >= _WORTH_A_DOWNLOAD else None
+        return DraftToDownload(sibling, gain, name) if pays and gain >= _WORTH_A_DOWNLOAD else None
 
     def _ranked(self, replays: Sequence[Speculation], trial: Trial) -> list[Forecast]:
-        speeds = figures_by_class(trial, self.observed)
+        speeds = figures_by_class(trial, lengths_from=self.observed)
         return rank(replays, speeds, pass_cost(trial, self.situation), self.objective)
 
     def _best_draft_policies(
         self, composer: DraftPolicyComposer, trial: Trial
     ) -> list[Speculation]:
-        speeds = figures_by_class(trial, self.observed)
+        speeds = figures_by_class(trial, lengths_from=self.observed)
         return composer.best(speeds, pass_cost(trial, self.situation), self.objective)
 
     def _admissible(self, trial: Trial) -> list[Forecast]:
@@ -254,7 +254,7 @@ class SpeculationForecaster:
     def projected_speeds(self, trial: Trial) -> ClassSpeeds:
         """Project the trial's speeds to full-length answers, with its best speculation if any."""
         best = self.forecasts(trial)
-        return best[0].speeds if best else figures_by_class(trial, self.observed)
+        return best[0].speeds if best else figures_by_class(trial, lengths_from=self.observed)
 
     def forecasts(self, plain_trial: Trial) -> list[Forecast]:
         """Return the forecasts for adding speculation to the trial's setup, best first."""
@@ -273,6 +273,11 @@ class SpeculationForecaster:
         )
         replay = self._simulator.replay(changes, indices, methods_share_length)
         return self._ranked([replay], plain_trial)[0]
+
+
+def _is_ordinary_draft_model(card_id: str, value: Value) -> bool:
+    """Return False for other speculation, such as a draft that reads the model's hidden state."""
+    return card_id == "draft" and Drafting.of(value).length is not None
 
 
 def _guess(probabilities: Mapping[int, float], token: int) -> Guess:

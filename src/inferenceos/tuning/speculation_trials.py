@@ -110,7 +110,9 @@ class SpeculationTrials:
             if (trial := self._trial(each)).failure:
                 return None
             seconds.append(
-                self.forecaster.objective.seconds(figures_by_class(trial, self.reference))
+                self.forecaster.objective.seconds(
+                    figures_by_class(trial, lengths_from=self.reference)
+                )
             )
         return seconds[1] / seconds[0]
 
@@ -165,7 +167,7 @@ class SpeculationTrials:
                 )
             )
             return 0.0
-        before, after = figures_by_class(reference, reference), figures_by_class(trial, reference)
+        before, after = figures_by_class(reference), figures_by_class(trial, lengths_from=reference)
         gain = objective.seconds(before) / objective.seconds(after)
         worst_gain, name = worst_class(before, after)
         predicted_gain = predicted_acceptance = None

@@ -18,17 +18,26 @@ def trade_offs_in(
         yield f"{name} requests take {1 / gain - 1:.0%} longer than with {against}"
     if loss := comparison.generation_loss:
         yield f"generation is {loss:.0%} slower than with {against}"
-    # Noise can hide a loss from rejected drafts, so it is also computed from the counters.
+    yield from _losses_from_rejected_drafts(comparison, against, search_result)
+
+
+def _losses_from_rejected_drafts(
+    comparison: Comparison, against: str, search_result: SearchResult
+) -> Iterator[str]:
+    """Find slower classes from the engine's draft counters, since noisy timings can hide them.
+
+    A class's predicted gain is its gain from speculation, times the gain from all other changes.
+    """
     cost = search_result.pass_cost
     if not (cost and cost.curve.seconds):
         return
     from_drafts = {name: _gain_from_drafts(comparison, name, cost) for name in comparison.classes}
-    # The search measured the gain without speculation against the baseline. It may be smaller
-    # against the defaults, so cap it at the part of this speedup that drafts do not explain.
-    unexplained = comparison.speedup.estimate / geometric_mean(from_drafts.values())
-    from_the_rest = min(search_result.gain_without_speculation, max(1.0, unexplained))
+    # There are two estimates of the other changes' gain: the search's, and this comparison's total
+    # divided by the gain from speculation. The lower one is the safer.
+    implied_gain = comparison.speedup.estimate / geometric_mean(from_drafts.values())
+    from_other_changes = min(search_result.gain_without_speculation, max(1.0, implied_gain))
     for name in comparison.classes:
-        gain = from_drafts[name] * from_the_rest
+        gain = from_drafts[name] * from_other_changes
         if gain < SLOWER_BELOW and name not in comparison.slower_classes:
             yield (
                 f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "
@@ -40,7 +49,7 @@ def _gain_from_drafts(comparison: Comparison, class_name: str, cost: PassCost) -
     """Predict one class's gain from only the numbers of drafted and accepted tokens."""
     old = [reply for block in comparison.blocks for reply in block.before.replies[class_name]]
     new = [reply for block in comparison.blocks for reply in block.after.replies[class_name]]
-    speeds = figures(old, old)
+    speeds = figures(old)
     before = cost.figures(speeds, tally_of_counters(old, comparison.before))
     after = cost.figures(speeds, tally_of_counters(new, comparison.after))
     return before.seconds / after.seconds

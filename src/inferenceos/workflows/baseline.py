@@ -66,7 +66,7 @@ def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ba
                 generation_tokens_per_second=1 / each.token_seconds if each.token_seconds else None,
                 request_seconds=each.seconds,
             )
-            for name, each in figures_by_class(trial, trial).items()
+            for name, each in figures_by_class(trial).items()
         }
         result = BaselineResult(
             model=str(job.inputs.model.path),

@@ -88,7 +88,7 @@ def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situat
     """
     if observed:
         situation = replace(situation_of(job.inputs, observed, observed), setup=job.start)
-        return "the last measured baseline", situation, figures_by_class(observed, observed)
+        return "the last measured baseline", situation, figures_by_class(observed)
     token_seconds, speeds = 1.2 * job.inputs.model.bytes_per_token / job.inputs.bandwidth, {}
     for each in job.inputs.workload.classes:
         read, written = each.token_counts()

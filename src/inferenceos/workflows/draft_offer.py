@@ -5,14 +5,14 @@ from collections.abc import Callable
 from inferenceos.errors import InferenceOSError
 from inferenceos.models import Model
 from inferenceos.models.find import find_model
-from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, PayingSibling
+from inferenceos.prediction.siblings import ASSUMED_AGREEMENT, DraftToDownload
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.units import size_text
 from inferenceos.workflows.job import Job
 
 
 def offer_draft_model(
-    job: Job, note: Callable[[str], None], wanted: bool, paying: PayingSibling | None
+    job: Job, note: Callable[[str], None], wanted: bool, paying: DraftToDownload | None
 ) -> Model | None:
     """Ask to download the draft model, and return it. Return None if that is declined or fails."""
     if paying is None:

@@ -25,19 +25,21 @@ def payoff(
     """Compare `before` and `after` on the first metric that both have.
 
     Throughput is in requests per second, latency in seconds, and memory in bytes.
+    `overhead` is our own CPU time as a share of the run. `distortion` is the same share while
+    requests were being timed, when our work slows the engine and so skews the timings.
     """
     metric = next((name for name in _METRICS if before.get(name) and after.get(name)), None)
     gain = metric and after[metric] / before[metric]
     gain = 1 / gain if gain and metric != "throughput" else gain or None
     seconds_saved = 1 / before[metric] - 1 / after[metric] if metric == "throughput" else 0
+    if gain is None or distortion > _MAX_DISTORTION:
+        verdict = "insufficient evidence"
+    elif overhead > _MAX_OVERHEAD:
+        verdict = "overhead-dominant"  # Too much of the run went on our own work.
+    else:
+        verdict = "beneficial" if gain >= MIN_CONFIRMED_GAIN else "neutral"
     return Payoff(
-        verdict="insufficient evidence"
-        if gain is None or distortion > _MAX_DISTORTION
-        else "overhead-dominant"
-        if overhead > _MAX_OVERHEAD
-        else "beneficial"
-        if gain >= MIN_CONFIRMED_GAIN
-        else "neutral",
+        verdict=verdict,
         metric=metric,
         gain=gain,
         overhead=overhead,
@@ -56,20 +58,22 @@ class Stopwatch:
     def seconds(self) -> float:
         return clock.now() - self._started
 
-    def payoff(self, kept: Sequence[Comparison] | None, runners: Sequence[TrialRunner]) -> Payoff:
+    def payoff(
+        self, confirmed: Sequence[Comparison] | None, runners: Sequence[TrialRunner]
+    ) -> Payoff:
         """Return the payoff of the run so far.
 
-        `kept` holds the comparison of each confirmed change, in order. It is None if there was no
-        baseline to compare with.
+        `confirmed` holds the comparison of each kept change, in order. It is empty if
+        nothing was faster, and None if the run reached no conclusion.
         """
         seconds = self.seconds - (self._dialogue.waited_seconds - self._waited)
         timed_seconds = sum(runner.timed_seconds for runner in runners)
         timed_cpu = sum(runner.timed_cpu_seconds for runner in runners)
         own_cpu_seconds = time.process_time() - self._cpu - timed_cpu
-        before = {} if kept is None else {"throughput": 1.0}
+        before = {} if confirmed is None else {"throughput": 1.0}
         after = dict(before)
-        if kept:
-            times = [each.metrics["request_seconds"] for each in kept]
+        if confirmed:
+            times = [each.metrics["request_seconds"] for each in confirmed]
             before["throughput"] = 1 / times[0].before.estimate
             after["throughput"] = before["throughput"] * math.prod(t.gain.estimate for t in times)
         distortion = timed_cpu / timed_seconds if timed_seconds else 0.0

@@ -27,7 +27,10 @@ _WORTH_OFFERING = 1.5
 def offer_prompt_cache(
     job: Job, runner: TrialRunner, setup: Setup, pace: Pace
 ) -> RestoreTiming | None:
-    """`setup` is the one that `start` will serve. `--yes` never answers this question."""
+    """Time the prompt cache on the setup that `inferenceos start` will serve, and ask to use it.
+
+    The cache keeps prompts on disk, so `--yes` does not count as consent.
+    """
     settings, model, dialogue = job.settings, job.inputs.model, job.dialogue
     data_dir, cache = settings.data_dir, settings.cache_dir
     is_decided = settings.prompt_cache is not None or keeps_prompts(model, data_dir, cache)
@@ -35,7 +38,7 @@ def offer_prompt_cache(
         return None
     dialogue.status("Timing the prompt cache")
     try:
-        timing = _measure(job, runner, setup, _characters(job, pace))
+        timing = _measure(job, runner, setup, _test_prompt_characters(job, pace))
     except (EngineFailure, OSError) as error:
         reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
         dialogue.say(f"The prompt cache is not offered: {reason}.")
@@ -55,17 +58,17 @@ def offer_prompt_cache(
     return timing
 
 
-def _characters(job: Job, pace: Pace) -> int:
-    """Match the workload's longest prompt, as far as the time and the context allow."""
+def _test_prompt_characters(job: Job, pace: Pace) -> int:
+    """Return the length of the workload's longest prompt, capped by time and by the context."""
     turns = longest_turns(job.inputs.workload, 1).values()
     longest = max(Fingerprint.of(turn).characters for turn in turns)
-    affordable = max(_MIN_TOKENS, pace.reading * _MAX_PREFILL_SECONDS)
+    affordable = max(_MIN_TOKENS, pace.prefill * _MAX_PREFILL_SECONDS)
     tokens = min(affordable, _MAX_CONTEXT_SHARE * job.start.context)
     return min(longest, round(tokens * pace.characters_per_token))
 
 
 def _measure(job: Job, runner: TrialRunner, setup: Setup, characters: int) -> RestoreTiming:
-    """It uses generated text, because the user has not yet agreed to have prompts on disk."""
+    """Time a restore of generated text, since the user has not agreed to have prompts on disk."""
     model, build = job.inputs.model, job.inputs.build_of(setup)
     served = with_full_window(ServedSetup(model, build, setup, "", tuned=False), job.dialogue)
     sweep(folder := keys_dir(job.settings.data_dir))

@@ -60,17 +60,17 @@ def run_tune(
     fetch_draft: bool = False,
 ) -> TuneResult:
     with job.measuring(kind) as (runner, run):
-        attempt = _Tune(job, run, SearchLog(runner, run), yes, fresh, fetch_draft)
+        tuning = _Tune(job, run, SearchLog(runner, run), yes, fresh, fetch_draft)
         try:
-            attempt.search_and_confirm()
+            tuning.search_and_confirm()
         except Spoiled as error:
-            attempt.early_outcome = ("inconclusive", str(error))
-        finish_run(run, result := attempt.result(stopwatch), attempt.saved, job.dialogue)
-        if kind == "tune" and attempt.search_result and not attempt.early_outcome:
+            tuning.early_outcome = ("inconclusive", str(error))
+        finish_run(run, result := tuning.result(stopwatch), tuning.saved, job.dialogue)
+        if kind == "tune" and tuning.search_result and not tuning.early_outcome:
             # This follows the save, so that an interruption here loses nothing.
             setup, pace = (
-                result.setup if result.saved else attempt.baseline,
-                attempt.search_result.pace,
+                result.setup if result.saved else tuning.baseline,
+                tuning.search_result.pace,
             )
             timing = offer_prompt_cache(job, runner, setup, pace)
             spent = {"loads": runner.loads, "seconds": stopwatch.seconds} if timing else {}
@@ -195,8 +195,8 @@ class _Tune:
         if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
         if _had_very_slow_baseline(last):
-            # Search again. Confirmation's shortcuts for such a baseline need `pilot_after_fixes`,
-            # which only a search gives.
+            # Such a baseline is timed on one class only, and a faster setup stands in for it in the
+            # quality gate. Only a search finds that faster setup, so search again.
             return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
@@ -245,8 +245,8 @@ class _Tune:
         comparison = winner.comparison if winner else None
         engine_gain, settings_speedup = _split_gain(winner, search_log.steps)
         outcome, reason = self._outcome()
-        kept = [comparison] if comparison else []
-        has_evidence = bool(kept) or outcome != "inconclusive"
+        confirmed = [comparison] if comparison else []
+        is_conclusive = bool(confirmed) or outcome != "inconclusive"
         return TuneResult(
             outcome=outcome,
             reason=reason,
@@ -276,7 +276,7 @@ class _Tune:
                 retries=search_log.runner.retries,
             ),
             ran_out_of_time=search_log.ran_out_of_time,
-            payoff=stopwatch.payoff(kept if has_evidence else None, [search_log.runner]),
+            payoff=stopwatch.payoff(confirmed if is_conclusive else None, [search_log.runner]),
         )
 
 

@@ -49,7 +49,7 @@ def rollback(result: RollbackResult) -> View:
         return
     yield plain(f"Rolled back to {changes}.", "bold")
     yield plain(
-        f"It generates {result.pace.generating:.1f} tokens/s. "
+        f"It generates {result.pace.decode:.1f} tokens/s. "
         f"Compared with its baseline: {result.state}."
     )
     if result.service:

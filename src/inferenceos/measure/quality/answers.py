@@ -96,8 +96,8 @@ def compare_answers(
         candidate_right = [
             name for name, expected in known.items() if contains(answers[name].text, expected)
         ]
-        sound = not any(flaw(answers[name].text, prose=True) for name in passages)
-        if sound and len(candidate_right) > max(len(baseline_right), 1):
+        is_readable = not any(flaw(answers[name].text, prose=True) for name in passages)
+        if is_readable and len(candidate_right) > max(len(baseline_right), 1):
             checks = [
                 not_judged("divergence", "the baseline's answers are broken"),
                 *(checked(name, None) for name in candidate_right),
@@ -130,7 +130,7 @@ def _task_checks(
         for name, answer in answers.items()
         if name not in tied and (problem := flaw(answer.text)) and not flaw(traces[name].text)
     ]
-    yield checked("sound text", ", ".join(flaws))
+    yield checked("readable text", ", ".join(flaws))
     for name, expected in known.items():
         if name not in baseline_right:
             yield not_judged(name)
@@ -148,7 +148,7 @@ def likeness_checks(
     answers: Mapping[str, Answer],
     sample_baseline: Callable[[Sequence[Probe]], Sequence[str]],
 ) -> Iterator[Check]:
-    """Check that the candidate's passages resemble the baseline's.
+    """Check that the candidate's passages resemble the baseline's, by each measure of `likeness`.
 
     The baseline's own sampled answers set the standard. They take time, so they are asked for only
     if a score could fall below it.

@@ -72,8 +72,10 @@ def _hides_stop_strings(server: Server) -> bool:
     if not (stop := whole[len(whole) // 4 :]):
         return True
     shown = server.chat(ask_without_thinking(question, 6, stop=[stop])).text
-    # An answer that took another path at a near tie shows nothing either way.
-    return not (whole.startswith(shown) and whole.index(stop) < len(shown) < len(whole))
+    if not whole.startswith(shown):
+        return True  # The model gave another answer this time, so there is no leak to look for.
+    shows_part_of_stop_string = whole.index(stop) < len(shown) < len(whole)
+    return not shows_part_of_stop_string
 
 
 class Feature(NamedTuple):

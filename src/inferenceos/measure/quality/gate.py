@@ -79,7 +79,7 @@ class Gate:
             self._reference(self._probes(candidate))
 
     def _probes(self, candidate: Setup) -> list[Probe]:
-        is_slow = self.pace.generating < _SLOW_TOKENS_PER_SECOND
+        is_slow = self.pace.decode < _SLOW_TOKENS_PER_SECOND
         characters = round(self._recall_depth(candidate) * self.pace.characters_per_token)
         return probes(characters, PASSAGE_TOKENS // 3 if is_slow else PASSAGE_TOKENS)
 

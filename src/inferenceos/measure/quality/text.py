@@ -56,7 +56,11 @@ def contains(text: str, expected: tuple[str, ...]) -> bool:
 
 
 def likeness(reference: str, other: str) -> dict[str, float]:
-    """Score how alike two texts are, on three measures that each run from 0 to 1."""
+    """Score how alike two texts are, on three measures that each run from 0 to 1.
+
+    "similarity" compares the sequences of words. "coverage" is the share of the reference's content
+    words that the other text has. "length" is the shorter text's length over the longer one's.
+    """
     reference_words, other_words = words(reference), words(other)
     content = set(reference_words) - _FUNCTION_WORDS
     shorter, longer = sorted((len(reference_words), len(other_words)))

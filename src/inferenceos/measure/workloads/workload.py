@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
 from inferenceos.engines import Chat, Message
 from inferenceos.measure.fingerprint import SYSTEM_ROLES
 from inferenceos.record import Record
@@ -27,14 +29,21 @@ _USUAL_MIN_SCALE, _MAX_OVERRUN, _MIN_SCALE = 0.35, 5, 0.05
 class Pace(Record):
     """A setup's rough speed, which is used to size requests and to estimate durations."""
 
-    reading: float
+    # The report of `rollback` holds a pace, with the speeds under these documented names.
+    model_config = ConfigDict(
+        alias_generator=lambda name: {"prefill": "reading", "decode": "generating"}.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    prefill: float
     """The prefill speed, in tokens a second."""
-    generating: float
+    decode: float
     """The decode speed, in tokens a second."""
     characters_per_token: float = 4.0
 
     def seconds(self, prompt_tokens: float, tokens: float) -> float:
-        return prompt_tokens / self.reading + tokens / self.generating
+        return prompt_tokens / self.prefill + tokens / self.decode
 
 
 class FollowUp(Chat):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inferenceos.cards import Layout, is_placed
+from inferenceos.cards import Layout, has_explicit_placement
 from inferenceos.cards.draft import Drafting
 from inferenceos.catalog import codec, documents, local
 from inferenceos.catalog.binding import content_digests
@@ -168,7 +168,11 @@ class _Entry:
         setup, model = self.trial.setup, self.job.inputs.model
         on_device = self.trial.loaded.size_of("weights", on_host=False)
         whole = model.layer_count + 1  # The engine counts the output layer too.
-        if on_device and not is_placed(setup) and on_device < 0.98 * Layout.of(model).total:
+        if (
+            on_device
+            and not has_explicit_placement(setup)
+            and on_device < 0.98 * Layout.of(model).total
+        ):
             raise BadInput(
                 "The engine's own fitting placed this model, which no profile can repeat."
             )
