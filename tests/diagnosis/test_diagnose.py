@@ -30,6 +30,7 @@ def test_too_many_threads_are_measured_and_then_tried_first(standin, tiny):
     assert (first["card"], first["diagnosed"]) == ("threads", True)
 
 
+@pytest.mark.slow
 def test_a_running_server_is_read_through_its_process_and_its_key_stays_out(
     engine, starter, tmp_path, home
 ):

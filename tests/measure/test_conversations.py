@@ -159,6 +159,7 @@ def test_a_slow_engine_gets_fewer_turns_before_shorter_answers():
 @pytest.mark.parametrize(
     ("flags", "loses"), [((), False), (("-np", "1", "--cache-ram", "0"), True)]
 )
+@pytest.mark.slow
 def test_the_real_engine_prefills_only_what_it_would_have(engine, starter, flags, loses):
     workload = record("ab" * 6, size=120, max_tokens=2)
     options = {"engine": [engine.program], "model": starter.path, "workload": workload}

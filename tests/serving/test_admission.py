@@ -52,6 +52,7 @@ def test_long_prompts_sent_together_are_all_answered_in_every_api(real):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_answers_that_outgrow_the_context_together_are_all_finished(real, stream):
     body = {"n_predict": 120, "ignore_eos": True, "stream": stream}
     answers = real[0]([("/completion", {"prompt": word, **body}) for word in ("A", "B", "C")])

@@ -196,6 +196,7 @@ def test_conversations_that_push_each_other_out_are_all_reused(start, flags):
         assert all(send(service, conversation(name, 2))[0] > 0.9 for name in "abc")
 
 
+@pytest.mark.slow
 def test_a_restored_window_is_never_rewound(start, tmp_path):
     model = synthetic.write_model(tmp_path / "m.gguf", *synthetic.windowed())
     edited = conversation("a", 1)

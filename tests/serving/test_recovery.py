@@ -22,12 +22,14 @@ def real(engine, starter, home):
     return {"engine": [engine.program], "model": starter.path, "context": 1024, "home": home}
 
 
+@pytest.mark.slow
 def test_every_claim_that_verify_makes_holds(engine, starter):
     result = cli_json("verify", "--engine", engine.program, "--model", starter.path)
     assert len(result["checks"]) == 10
     assert all(result["checks"].values())
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(real):
     chaos.kill_at_random(real, 6)
 

@@ -64,8 +64,18 @@ class RecordedRunner:
         return trial.model_copy(update={"plan": plan.digest})
 
 
-def replay(path, workload=None, skip=("ngram", "draft", "draft_heads"), edit=None, **settings):
-    """`edit` may change each recorded trial. The default workload is that of the GPU runs."""
+def replay(
+    path,
+    workload=None,
+    skip=("ngram", "draft", "draft_heads"),
+    edit=None,
+    reviewed=None,
+    **settings,
+):
+    """`edit` may change each recorded trial, and `reviewed` holds a catalog profile's settings.
+
+    The default workload is that of the GPU runs.
+    """
     facts = json.loads(gzip.decompress(Path(path).read_bytes()))
     trials = map(Trial.model_validate, facts["trials"])
     runner = RecordedRunner(list(map(edit, trials) if edit else trials))
@@ -89,5 +99,6 @@ def replay(path, workload=None, skip=("ngram", "draft", "draft_heads"), edit=Non
     search_log, policy = SearchLog(runner, run), policy_from_pilot(inputs, pilot, "unknown")
     search_log.limit_seconds = policy.limit_seconds
     placer = placer_for(inputs, runner)
-    result = search(inputs, search_log, policy, pilot, placer, SearchHints())
+    hints = SearchHints(reviewed=reviewed and pilot.setup.changed(reviewed))
+    result = search(inputs, search_log, policy, pilot, placer, hints)
     return SimpleNamespace(result=result, search_log=search_log, runner=runner, placer=placer)

@@ -81,6 +81,7 @@ def test_the_users_own_layer_count_fails_no_candidate_where_there_is_no_gpu(cond
             assert server.loaded.threads == 1
 
 
+@pytest.mark.slow
 def test_the_stress_fills_the_context_and_reports_what_is_left(vulkan, toys):
     with measuring_job(**vulkan, model=toys["dense"], context=256) as (job, runner):
         trial = runner.try_trial(job.start, Plan("stress", {}, stress=True))
@@ -94,6 +95,7 @@ def test_the_gpus_time_is_broken_down_by_operation(vulkan, toys):
     assert min(seconds["MUL_MAT"], seconds["MUL_MAT_VEC"]) > 0
 
 
+@pytest.mark.slow
 def test_the_search_discovers_that_the_cpu_alone_is_faster(vulkan, toys):
     settings = load_settings(**vulkan, model=toys["dense"], context=256, workload="chat")
     with open_job(settings, [], User()) as job, job.measuring("tune") as (runner, run):

@@ -34,6 +34,12 @@ def test_the_search_finds_the_recorded_winner_in_a_few_loads():
     assert (comparison.outcome, round(comparison.speedup.estimate, 2)) == ("improved", 1.78)
 
 
+def test_a_reviewed_profile_is_tried_before_the_placements():
+    steps = replay(FIXTURES / "dense-8.json.gz", reviewed={"threads": 3}).search_log.steps
+    assert (steps[0].why, steps[0].changes) == ("a reviewed profile", {"threads": 3})
+    assert any("placement" in step.why and step.outcome == "kept" for step in steps)
+
+
 def test_the_first_placement_of_an_moe_keeps_as_much_on_the_gpu_as_the_defaults_do():
     """With less there, or with a quantised KV cache, it generates more slowly than the defaults."""
     run = replay(FIXTURES / "moe-8.json.gz")

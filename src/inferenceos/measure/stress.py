@@ -54,7 +54,8 @@ def stress(server: Server, driver_free: Sequence[int | None]) -> Stress:
         for before, after in pairs
         if before is not None and after is not None and before - after > _MIN_USED_BYTES
     ]
-    if free_after and len(free_after) == len(engine_free):
+    driver_reports_all = bool(free_after) and len(free_after) == len(engine_free)
+    if driver_reports_all:
         free, needed = min(free_after), sum(engine_free) - sum(free_after)
     else:
         free, needed = (
@@ -63,5 +64,9 @@ def stress(server: Server, driver_free: Sequence[int | None]) -> Stress:
         )
         free = min([free, *free_after])
     return Stress(
-        tokens=context, slots=slots, free_bytes=free, needed_bytes=needed, measured=bool(free_after)
+        tokens=context,
+        slots=slots,
+        free_bytes=free,
+        needed_bytes=needed,
+        measured=driver_reports_all,
     )

@@ -36,7 +36,10 @@ def read_request(
     last_tune: Subject | None = None,
     tuning: bool = False,
 ) -> Given:
-    """Look up the request's model and engines. `last_tune` supplies any that it does not name."""
+    """Look up the request's model and engines. `last_tune` supplies any that it does not name.
+
+    With `tuning`, llama.cpp is installed even for an Ollama model, so that the two can be compared.
+    """
     cache = sources.cache_dir
     # The model comes first, so that a bad file is refused before any engine is installed.
     named = find_model(request.model, cache, dialogue) if request.model else None

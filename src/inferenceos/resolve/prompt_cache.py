@@ -14,7 +14,7 @@ from inferenceos.resolve.serving import ServedSetup
 from inferenceos.store.prompt_files import enabled_mark, enabled_marks, prompts_dir
 from inferenceos.units import size_text
 
-_FOR_WINDOWS = {"full_window": True, "host_cache": 0}
+_SLIDING_WINDOW_SETTINGS = {"full_window": True, "host_cache": 0}
 
 
 def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
@@ -26,7 +26,7 @@ def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
 def cards_set_by_prompt_cache(model: Model, data_dir: Path, cache: Path) -> frozenset[str]:
     """Return the cards that a tune must leave alone, since `start` would override them."""
     sets_them = any(windowed_layers(model)) and keeps_prompts(model, data_dir, cache)
-    return frozenset(_FOR_WINDOWS if sets_them else ())
+    return frozenset(_SLIDING_WINDOW_SETTINGS if sets_them else ())
 
 
 def remember_choice(model: Model, wanted: bool, data_dir: Path, cache: Path) -> None:
@@ -63,12 +63,14 @@ def with_prompt_cache(
 
 
 def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
-    """llama.cpp reuses a restored sliding window only if its KV cache has the full size.
+    """Add the settings that the prompt cache needs for a sliding-window model, if there is room.
 
-    Its host cache is turned off, since a window that it held could later be rewound unnoticed.
+    llama.cpp reuses a restored window only if its KV cache has the full size. Its host cache is
+    turned off too: a restored slot lacks the tokens before the window, and the host cache could
+    bring that slot back for a prompt that needs them.
     """
     model, setup = served.model, served.setup
-    wanted = setup.changed(_FOR_WINDOWS)
+    wanted = setup.changed(_SLIDING_WINDOW_SETTINGS)
     if not any(windowed_layers(model)) or supported_part(wanted, served.build)[1]:
         return served
     sizes = [cache_bytes(model, CacheShape(setup.context, full_window=f)) for f in (True, False)]

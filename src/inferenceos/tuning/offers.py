@@ -54,7 +54,8 @@ def _possible_offers(
     """Return the offers that can be applied, and a reason to show if there are none."""
     changes, obstacle = [], "it has no better value to try"
     for offer in card.offers(situation):
-        # An engine is worth trying even without the settings that suit it.
+        # If --skip names a setting that comes with an engine, the engine is tried without it. Any
+        # other offer that changes a skipped card is refused below.
         together = {
             k: v for k, v in offer.together.items() if card.id != ENGINE or k not in skipped
         }

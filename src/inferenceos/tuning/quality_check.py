@@ -62,8 +62,8 @@ class QualityCheck:
         if spot_check is None or not spot_check.passed:
             return spot_check
         quality = self._stand_in_gate.judge(setup)
-        # A check that both the finalist and the stand-in fail is "not judged". The real baseline
-        # might pass that check, so it must be asked.
+        # An exercise that both the finalist and the stand-in fail is "not judged". The real
+        # baseline might pass that exercise, so it must be asked.
         failed_by_both = (
             c for c in quality.checks if c.name in EXERCISES and c.result == "not judged"
         )

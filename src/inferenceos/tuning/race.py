@@ -90,6 +90,7 @@ class Race:
             self._inputs.options.concurrency,
         )
         self._judge = RaceJudge(self._objective, self.projected_speeds, start_speeds, concurrency)
+        self._try_reviewed_profile()
         self._try_placements(placements)
         self._win_back_generation_speed()
         undo_changes = self._try_changes()
@@ -113,6 +114,12 @@ class Race:
         if trial.failure:
             raise EngineFailure(trial.failure)
         return trial
+
+    def _try_reviewed_profile(self) -> None:
+        """It replaces the whole setup, so it goes before any change that could be kept."""
+        candidate = self.candidates.most_promising(self._situation)
+        if candidate and candidate.reviewed:
+            self._try(candidate)
 
     def _try_placements(self, placements: list[tuple[Setup, float]]) -> None:
         """Try each GPU placement that is predicted to beat the leader's measured gain."""

@@ -281,7 +281,7 @@ def _is_ordinary_draft_model(card_id: str, value: Value) -> bool:
 
 
 def _guess(probabilities: Mapping[int, float], token: int) -> Guess:
-    """Return whether the draft model's top choice is `token`, and its confidence in it."""
+    """Return whether the draft model's top choice is `token`, and that choice's probability."""
     top = sorted(probabilities.values(), reverse=True)[:_DRAFT_TOP_K]
     return (
         Guess(probabilities.get(token) == top[0], top[0] / sum(top)) if top else Guess(False, 0.0)

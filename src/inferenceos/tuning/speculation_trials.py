@@ -155,7 +155,7 @@ class SpeculationTrials:
             search_log.skip_all(dict.fromkeys(changes, "no time was left"))
             return 0.0
         trial = self._trial(setup)
-        why = "the simulation predicts a gain" if forecast else "no simulation predicts its gain"
+        why = "the simulation predicts a gain" if forecast else "only a trial can judge it"
         if trial.failure:
             search_log.record(
                 Step(

@@ -144,6 +144,9 @@ def open_job(
 ) -> Iterator[Job]:
     """Resolve the options into a job, and hold the measuring lock while it is open.
 
+    A job for `tuning` takes no model or engine from the last tune, may offer to compile an engine,
+    and starts from a saved setup even if the user gives flags.
+
     With `measures` false, it neither takes the lock nor loads the model. With `preload`, the
     starting setup is loaded while new weights are being hashed, and is kept for the first trial.
     """

@@ -137,7 +137,7 @@ class _Tune:
 
         If they accept only some, that combination must be confirmed before it is saved.
         """
-        confirmed = set()
+        already_submitted = set()
         while winner := self._winner:
             self.job.dialogue.show(winner)
             if lost := self._lost_features.pop(winner.setup.engine, None):
@@ -148,13 +148,13 @@ class _Tune:
                 self.saved = saved_from(winner, self.job, self.run)
                 return
             if accepted == self.baseline != self.job.start:
-                break
-            if accepted == self.job.start or accepted in confirmed:
+                break  # The starting setup does not run, and only the fallback was accepted.
+            if accepted == self.job.start or accepted in already_submitted:
                 return
             self.job.dialogue.say(
                 "That combination has not been measured, so it is confirmed first."
             )
-            confirmed.add(accepted)
+            already_submitted.add(accepted)
             self.verdicts += confirmer.best_of([accepted])
         if self.baseline != self.job.start:
             self._offer_fallback()
@@ -168,7 +168,10 @@ class _Tune:
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
     def _reuse_earlier_tune(self, baseline_pilot: Trial) -> SearchResult | None:
-        """Return the last tune's result if no input has changed, or None if a search is needed.
+        """Skip the search if no input has changed since the last tune. Otherwise return None.
+
+        If that tune's winner was not saved, it is the only finalist. If there is nothing left to
+        confirm, there is no finalist, and `early_outcome` is set.
 
         After an interrupted tune, the search runs again but reuses the finished trials.
         """

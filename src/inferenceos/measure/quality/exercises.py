@@ -10,8 +10,8 @@ from inferenceos.measure.quality.probes import ask_without_thinking, could_have_
 from inferenceos.measure.quality.text import contains, flaw
 from inferenceos.measure.workloads.documents import document
 
-# A check fails only if it fails with all three secrets: a small model may be wrong once by chance,
-# but a fault in the engine shows every time.
+# `cached_turns` fails only if it fails with all three secrets: a small model may be wrong once by
+# chance, but a fault in the engine shows every time.
 _SECRETS = ("walnut", "trumpet", "glacier")
 _MARKERS = ("zebra4471", "quartz9083", "violin2256", "cactus7719")
 _WEATHER_TOOL = {

@@ -66,6 +66,7 @@ _WRITTEN_COUNTS: dict[Purpose, int] = {"search": _SEARCH_TEXTS, "confirm": 7}
 _GENERATED_COUNTS: dict[Purpose, int] = {"search": 64, "confirm": 640}
 _CHAT = (
     RequestClass("chat", 1, partial(_chat, False), _WRITTEN_COUNTS),
+    # "Warm" refers to the temperature: these answers are sampled, and those of "chat" are greedy.
     RequestClass("chat-warm", 1, partial(_chat, True), _WRITTEN_COUNTS),
 )
 _EDIT = (

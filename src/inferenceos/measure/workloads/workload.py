@@ -133,21 +133,25 @@ class RequestClass:
         for index in range(self.distinct[purpose]):
             yield from self.task(purpose, index)
 
-    def token_counts(self, with_primers: bool = True) -> tuple[float, int]:
-        """Estimate one task's prefill and decode tokens, assuming that earlier turns are cached."""
+    def token_counts(self, count_primers: bool = True) -> tuple[float, int]:
+        """Estimate one task's prefill and decode tokens, assuming that earlier turns are cached.
+
+        With `count_primers`, the text that the task's own primers send is included. The class's
+        shared primer never is.
+        """
 
         def new_texts(task: Task) -> set[str]:
-            cached = filter(None, [self.primer, *(() if with_primers else primers_of(task))])
+            cached = filter(None, [self.primer, *(() if count_primers else primers_of(task))])
             sent = {text for turn in task for text in _texts_of(turn)}
             return sent.difference(*map(_texts_of, cached))
 
         tasks = [self.task("search", index) for index in range(min(3, self.distinct["search"]))]
-        if not with_primers:  # A recording's first excerpt has none, and is unlike the others.
+        if not count_primers:  # A recording's first excerpt has no primers, so it is not typical.
             tasks = list(filter(primers_of, tasks)) or tasks
         texts = map(new_texts, tasks)
         characters = sum(len(text) for distinct in texts for text in distinct)
-        written = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
-        return _TEMPLATE_TOKENS + characters / len(tasks) / self.size.characters_per_token, written
+        decoded = sum(turn.max_tokens for task in tasks for turn in task) // len(tasks)
+        return _TEMPLATE_TOKENS + characters / len(tasks) / self.size.characters_per_token, decoded
 
 
 @dataclass(frozen=True)
@@ -180,17 +184,17 @@ class Workload:
         classes = []
         for each in self.classes:
             full = replace(each, size=Size(1.0, context, pace.characters_per_token))
-            read, written = full.token_counts()
+            prefilled, decoded = full.token_counts()
             # Shorter requests would need the same primers, so those do not count here.
-            scale_for_time = class_seconds / pace.seconds(*full.token_counts(with_primers=False))
+            scale_for_time = class_seconds / pace.seconds(*full.token_counts(count_primers=False))
             scale = max(
                 scale_for_time, min(each.usual_min_scale, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
             )
             # Leave room in the context, since code takes up to twice the tokens that its length
-            # suggests.
-            scale_for_context = (
-                1.0 if read > context / 2 and context >= 1024 else context / (2 * read + written)
-            )
+            # suggests. A prompt of over half the context is exempt: the built-in ones of that size
+            # were made to fit it, and a user's prompts are never shortened.
+            is_exempt = prefilled > context / 2 and context >= 1024
+            scale_for_context = 1.0 if is_exempt else context / (2 * prefilled + decoded)
             # Round down to a twentieth, so that a repeated tune sends the same requests.
             scale = max(_MIN_SCALE, int(min(1.0, scale, scale_for_context) * 20) / 20)
             classes.append(replace(full, size=replace(full.size, scale=scale)))
