@@ -118,7 +118,7 @@ def test_a_trade_off_is_offered_only_if_it_still_leads_with_speculation(seconds,
         return Trial(setup=setup, purpose="search", replies={"turns": (reply,)})
 
     search_log = SimpleNamespace(
-        runner=SimpleNamespace(dialogue=user), note=user.say, trial=trial, has_time_for=bool
+        runner=SimpleNamespace(dialogue=user), note=user.say, run_trial=trial, has_time_for=bool
     )
     speculation = SpeculationTrials(
         SimpleNamespace(search_log=search_log, objective=Objective({"turns": 1}, "speed")),

@@ -146,7 +146,7 @@ class Card(ABC):
         )
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:
-        """Whether this change can help only by getting more hits in the prompt cache."""
+        """Whether this change can help only by reusing more of the KV cache."""
         return False
 
     def parse(self, text: str) -> Value | None:

@@ -19,7 +19,7 @@ class HostCache(Card):
     """
 
     id = "host_cache"
-    setting = "MiB of host memory for the prompt cache"
+    setting = "MiB of host memory for the engine's cached prompts"
     acts_on = Acts.MEMORY
     value_type = Annotated[int, Field(ge=-1)]
     spellings = for_llama_servers(Option("--cache-ram", "-cram"))

@@ -126,8 +126,10 @@ def conclude(
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
     maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < SLOWER_BELOW]
     decision = decide(ratios, criteria.minimum_gain, plans)
-    is_lost = proven_slower and criteria.stops_at_a_slower_class and len(blocks) >= FIRST_FULL_LOOK
-    if decision is None and is_lost:
+    stops_for_slower_class = (
+        proven_slower and criteria.stops_at_a_slower_class and len(blocks) >= FIRST_FULL_LOOK
+    )
+    if decision is None and stops_for_slower_class:
         decision = "retained", interval(ratios, LOOKS[len(blocks)], plans)
     if decision is None:
         return None

@@ -9,8 +9,8 @@ from inferenceos.measure.trial import Trial
 def idle_cards(before: Sequence[Trial], after: Sequence[Trial]) -> tuple[str, ...]:
     """Return the changed cards that did no work on these requests, and so caused no gain.
 
-    A reset to the engine's default is not listed if some other change did work, since the gain is
-    then credited to that other change.
+    Confirmation undoes the cards that are listed. A reset to the engine's default is harmless even
+    if it did nothing, so it is listed only if no change did any work.
     """
     old, new = before[0].setup, after[0].setup
     counters = _counters(before), _counters(after)

@@ -124,7 +124,7 @@ class Experiment:
             ]
             self._first_trials.update(zip(setups, trials, strict=True))
             return trials
-        # The order is reversed in every block, so that drift favours no setup.
+        # Odd-numbered blocks run in reverse order, so that drift favours no setup.
         direction = -1 if number % 2 else 1
         if self._fit_together([self._first_trials[setup] for setup in setups]):
             return self.runner.run_together(setups[::direction], plan)[::direction]

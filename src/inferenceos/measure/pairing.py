@@ -7,7 +7,7 @@ from inferenceos.measure.trial import Trial
 def reusable_part(wanted: Plan, trial: Trial, sent: Plan, classes_share_text: bool) -> Trial | None:
     """Return the part of a trial that can replace a trial of the plan `wanted`, or None.
 
-    `sent` is the plan that the trial ran. A request's time depends on what the prompt cache holds,
+    `sent` is the plan that the trial ran. A request's time depends on what the engine has cached,
     so the trial must have sent the same requests in the same order, with nothing in between that
     could have changed the cache. Set `classes_share_text` if one class's requests can leave text in
     the cache that another class then reuses, as they can in a user's file.

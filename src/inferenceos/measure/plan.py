@@ -17,7 +17,7 @@ class Plan:
     rounds: Mapping[str, list[list[Task]]]
     """The rounds of each class. The tasks of one round are sent concurrently."""
     primers: Mapping[str, Chat] = field(default_factory=dict)
-    """For each class, an untimed request that is sent first to fill the prompt cache."""
+    """For each class, an untimed request that is sent first to fill the engine's KV cache."""
     batch_sizes: tuple[int, ...] = ()
     """The batch sizes at which to time one forward pass, after the requests."""
     transcribe: bool = False

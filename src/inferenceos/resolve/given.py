@@ -57,7 +57,7 @@ def read_request(
         builds.sort(key=lambda build: not build.capabilities.takes_flags)
     flags = read_flags(arguments, builds[0])
     if request.gpu is not None:
-        # Writing the flag raises an error if there is no such GPU.
+        # This is called only as a check: it raises an error if there is no such GPU.
         card_named("gpu").spelling_for(builds[0]).write(request.gpu, builds[0])
         flags.values["gpu"] = request.gpu
     if flags.model:

@@ -46,10 +46,10 @@ def starting_point(
     the user's flags, if there are any. `served` is the result of `served_by_default`.
     """
     digest = digest_if_tuned(given.model, store, given.cache)
-    earlier = served or (
-        _earlier_setup_with_context(given, store, digest, workload) if digest else None
+    context_from = served or (
+        _setup_supplying_context(given, store, digest, workload) if digest else None
     )
-    context = _context(given, earlier, timeouts, dialogue)
+    context = _context(given, context_from, timeouts, dialogue)
     in_use = served or (
         _in_use_at(context.tokens, store, digest, workload, dialogue) if digest else None
     )
@@ -82,7 +82,7 @@ def _in_use_at(
     return None
 
 
-def _earlier_setup_with_context(
+def _setup_supplying_context(
     given: Given, store: Store, digest: str, workload: str
 ) -> InUse | None:
     """Return the setup in use if this command should reuse its context size, or else None.
@@ -98,13 +98,13 @@ def _earlier_setup_with_context(
 
 
 def _context(
-    given: Given, earlier: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
+    given: Given, context_from: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> Context:
-    """Take the context size from `earlier`, or else from the last tune, or else from the user."""
+    """Take the context size from `context_from`, or else from the last tune, or else the user."""
     request, model, last_tune = given.request, given.model, given.supplying_tune
-    if earlier:
-        source = earlier.tune.context_source or "option"
-        return Context(earlier.tune.context, "option" if request.context else source)
+    if context_from:
+        source = context_from.tune.context_source or "option"
+        return Context(context_from.tune.context, "option" if request.context else source)
     if last_tune and not (request.context or request.flags or model.manifest):
         # This workload has no tune yet. Use the last tune's context size, since a file from
         # `start --record` was probably made at that size.

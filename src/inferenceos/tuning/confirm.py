@@ -175,8 +175,10 @@ class Confirmer:
     def _compare(self, experiment: Experiment, setup: Setup) -> dict[Setup, Comparison]:
         """Compare the setup with the baseline, and if possible with the defaults too."""
         before, defaults = self.baseline_pilot.setup, self.inputs.defaults_of(setup)
-        if self._shares_blocks(setup) and experiment.time_first_block(defaults) is None:
-            return experiment.run_against({before: MIN_CONFIRMED_GAIN, defaults: 1.0}, setup)
+        if self._shares_blocks(setup):
+            failure = experiment.time_first_block(defaults)
+            if not failure:
+                return experiment.run_against({before: MIN_CONFIRMED_GAIN, defaults: 1.0}, setup)
         return {before: experiment.run(before, setup)}
 
     def _shares_blocks(self, setup: Setup) -> bool:
@@ -199,8 +201,8 @@ class Confirmer:
                 return None
             raise
 
-    def best_of(self, finalists: Sequence[Setup]) -> list[Verdict]:
-        """Confirm the finalists in order, and return every verdict, with the deciding one last.
+    def confirm_in_order(self, finalists: Sequence[Setup]) -> list[Verdict]:
+        """Confirm the finalists until one passes, and return every verdict, with that one last.
 
         If an "improved" verdict has trade-offs, the user has accepted them.
         """

@@ -68,7 +68,7 @@ def first_that_loads(inputs: TuneInputs, search_log: SearchLog) -> Trial:
     failures: list[str] = []
     for setup in dict.fromkeys(_fallbacks(inputs)):
         title = "Loading a fallback setup" if failures else "Loading the current setup"
-        trial = search_log.trial(setup, PILOT, title)
+        trial = search_log.run_trial(setup, PILOT, title)
         if not trial.failure:
             if failures:
                 changes = changes_text(setup.changes_from(inputs.start))
@@ -131,7 +131,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
             limits={"pilot": 3 * pilot_request_seconds(best) + 1},
             load_limit=load_limit(best),
         )
-        trial = search_log.trial(setup, plan, f"Trying {changes_text(changes)}")
+        trial = search_log.run_trial(setup, plan, f"Trying {changes_text(changes)}")
         gain = None if trial.failure else pilot_request_seconds(best) / pilot_request_seconds(trial)
         if gain is None:
             outcome = StepOutcome.FAILED
@@ -155,13 +155,13 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
 
 
 def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: float) -> StepOutcome:
-    """Judge a setup by its pilot's gain over `best`. If it is too close, the race decides later."""
+    """Judge a setup by its pilot's gain over `best`. The race retries it only after TOO_CLOSE."""
     if gain >= LARGE_GAIN or _is_better_start(
         inputs.build_of(setup), inputs.build_of(best.setup), gain
     ):
         return StepOutcome.KEPT
-    # When we switch engines, we also turn on settings that nearly always help on the new one, such
-    # as repacking. Unless turning them off clearly wins here, the race does not try that again.
+    # If the starting setup has no settings, those of `best` came from our fixes, such as repacking
+    # after a change of engine. They nearly always help, so dropping them must gain more than noise.
     turns_off_our_settings = setup == best.setup.defaults() and not inputs.start.settings
     if turns_off_our_settings and gain < _BEYOND_NOISE:
         return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER

@@ -23,7 +23,7 @@ class QualityCheck:
 
     A stand-in is the baseline with its large faults fixed. It is used when the baseline is so slow
     that the whole gate would take minutes. The baseline then writes only one passage, which the
-    finalist must also match.
+    finalist must also match. That is the spot check.
     """
 
     def __init__(self, runner: TrialRunner, identity: str, baseline: Trial, fixed: Trial) -> None:
@@ -38,6 +38,8 @@ class QualityCheck:
 
     def prepare(self, setup: Setup) -> None:
         """Get the answers that the setup will be compared with, starting with the baseline's."""
+        # Reading `spot_passage` has the baseline write its one passage. If that fails, the whole
+        # gate runs on the baseline.
         if self._uses_stand_in(setup) and self._gate.spot_passage:
             self._stand_in_gate.prepare(setup)
         else:

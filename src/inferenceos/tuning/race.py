@@ -108,7 +108,7 @@ class Race:
         """Return a trial of the first setup on the race's requests, reusing `first` if it can."""
         trial = reusable_part(self.plan, first, first_plan, self._inputs.workload.is_users_own)
         if self.plan.batch_sizes or not trial:
-            trial = self._search_log.trial(
+            trial = self._search_log.run_trial(
                 first.setup, self.plan, "Timing short answers for the race"
             )
         if trial.failure:
@@ -211,17 +211,17 @@ class Race:
         """Run one trial of the candidate, and more if its result may be noise."""
         title = f"Trying {changes_text(candidate.setup.changes_from(self.leader))}"
         plan = self._plan_with_timeouts(self.leader_trials[0])
-        trials = [self._search_log.trial(candidate.setup, plan, title)]
+        trials = [self._search_log.run_trial(candidate.setup, plan, title)]
         result = self._judge.compare(self.leader_trials, trials, required_gain)
         if _is_far_below(result.gain, candidate.predicted) and self._has_time_for(1):
-            trials = [self._search_log.trial(candidate.setup, plan, title)]
+            trials = [self._search_log.run_trial(candidate.setup, plan, title)]
             result = self._judge.compare(self.leader_trials, trials, required_gain)
         # Between two placements that both beat the start clearly, a wrong choice costs little.
         is_low_stakes = candidate.is_placement and self.gain >= CLEAR_GAIN
         if _leads_narrowly(result, required_gain) and not is_low_stakes and self._has_time_for(2):
             # Both setups are timed again, in the opposite order.
-            trials.append(self._search_log.trial(candidate.setup, plan, title))
-            leader_again = self._search_log.trial(self.leader, self.plan, title)
+            trials.append(self._search_log.run_trial(candidate.setup, plan, title))
+            leader_again = self._search_log.run_trial(self.leader, self.plan, title)
             self.leader_trials += [] if leader_again.failure else [leader_again]
             result = self._judge.compare(self.leader_trials, trials, required_gain)
         return trials, result

@@ -55,7 +55,7 @@ class SearchResult:
     finalists: list[Setup]
     """The setups to confirm, best first. The later ones are tried if the first is rejected."""
     pace: Pace
-    """The speeds of the best setup that was timed without speculation."""
+    """The best setup's speeds without speculation, or a pilot's if the workload was not timed."""
     pass_cost: PassCost | None = None
     """The model of what it costs to verify draft tokens."""
     bandwidth_share: float | None = None
@@ -76,15 +76,12 @@ def sized_workload(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workl
 
 def policy_from_pilot(inputs: TuneInputs, pilot: Trial, state: State) -> Policy:
     """Return the policy, with a time limit that allows for the speed of the pilot trial."""
-    effort, time_limit, pace = (
-        inputs.options.effort,
-        inputs.options.time_limit_seconds,
-        pace_of(pilot),
-    )
-    request_seconds = sized_workload(
-        inputs, pace, policy_for(effort, state, time_limit).pass_seconds
-    ).pass_seconds(pace)
-    return policy_for(effort, state, time_limit, pilot.seconds + request_seconds / 2)
+    effort, time_limit = inputs.options.effort, inputs.options.time_limit_seconds
+    pace = pace_of(pilot)
+    workload = sized_workload(inputs, pace, policy_for(effort, state, time_limit).pass_seconds)
+    # Most trials cut their answers short, so they take about half of the workload's time.
+    trial_seconds = pilot.seconds + workload.pass_seconds(pace) / 2
+    return policy_for(effort, state, time_limit, trial_seconds)
 
 
 def search_plan(inputs: TuneInputs, workload: Workload, pace: Pace, seconds: float) -> Plan:
@@ -228,7 +225,7 @@ class _Search:
         return situation_of(self._inputs, trial, self.observed)
 
     def _trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
-        trial = self._search_log.trial(setup, plan, title)
+        trial = self._search_log.run_trial(setup, plan, title)
         if trial.failure:
             raise EngineFailure(f"A setup that had loaded failed on the workload. {trial.failure}")
         return trial

@@ -1,4 +1,4 @@
-"""Tracks a search's time limit, and records what was tried and what was skipped."""
+"""Runs a search's trials, tracks its time limit, and records what was tried or skipped."""
 
 import contextlib
 from collections import defaultdict
@@ -52,7 +52,7 @@ class SearchLog:
             if not trial.spoiled:
                 self._reusable[trial.setup, trial.plan].append(trial)
 
-    def trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
+    def run_trial(self, setup: Setup, plan: Plan, title: str) -> Trial:
         """Run a trial, or reuse a stored one of the same setup and plan."""
         self.trials += 1
         # Transcripts are never stored, so a plan that needs them must run again.

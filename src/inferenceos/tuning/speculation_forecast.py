@@ -124,14 +124,15 @@ class SpeculationForecaster:
                 # already failed to load or run out of time, so it gets no trial.
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
-        # An engine that takes a draft length in each request applies it to all drafting methods.
         takes_length_per_request = situation.build.capabilities.draft_fields is not None
         if takes_length_per_request and "draft_policy" not in skipped:
+            # This engine can follow a draft policy, so policies take the place of fixed settings.
             paths = dict.fromkeys(Drafting.of(each["draft"]).path for each in drafts)
             options.draft_policy_composer = DraftPolicyComposer(
-                self._simulator, len(replayable) > len(drafts), paths
+                self._simulator, with_ngram=len(replayable) > len(drafts), draft_paths=paths
             )
             return options
+        # An engine that takes a draft length in each request applies it to all drafting methods.
         options.replays = [
             self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable
@@ -199,9 +200,9 @@ class SpeculationForecaster:
         inputs, sibling = self.inputs, sibling_of(self.inputs.model)
         if not (sibling and self._can_help and self.observed.batch_seconds):
             return None
-        is_here = any(each.weight_bytes < 2 * sibling.size_bytes for each in inputs.drafts)
+        has_small_draft = any(each.weight_bytes < 2 * sibling.size_bytes for each in inputs.drafts)
         can_draft = self.situation.build.kind in card_named("draft").spellings
-        if is_here or not can_draft or "draft" in inputs.options.skipped_cards:
+        if has_small_draft or not can_draft or "draft" in inputs.options.skipped_cards:
             return None
         best = self._admissible(self.observed)
         without = best[0].speeds if best else figures_by_class(self.observed)
@@ -213,7 +214,8 @@ class SpeculationForecaster:
         options = self._options_of(self.observed)
         if options.draft_policy_composer:
             replays = self._best_draft_policies(
-                DraftPolicyComposer(self._simulator, True, [sibling.name]), self.observed
+                DraftPolicyComposer(self._simulator, with_ngram=True, draft_paths=[sibling.name]),
+                self.observed,
             )
         else:
             replays = list(map(self._simulator.replay, drafts))

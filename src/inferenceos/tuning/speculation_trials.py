@@ -123,7 +123,7 @@ class SpeculationTrials:
             limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
             plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
             title = f"Trying {changes_text(setup.changes_from(reference.setup))}"
-            trial = self.forecaster.search_log.trial(self.placer.fitted(setup), plan, title)
+            trial = self.forecaster.search_log.run_trial(self.placer.fitted(setup), plan, title)
             require_same_requests(reference, trial)
             self._trials[setup] = trial
         return self._trials[setup]

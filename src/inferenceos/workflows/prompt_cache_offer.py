@@ -68,7 +68,7 @@ def _test_prompt_characters(job: Job, pace: Pace) -> int:
 
 
 def _measure(job: Job, runner: TrialRunner, setup: Setup, characters: int) -> RestoreTiming:
-    """Time a restore of generated text, since the user has not agreed to have prompts on disk."""
+    """Time a restore of made-up text, since the user has not agreed to have prompts on disk."""
     model, build = job.inputs.model, job.inputs.build_of(setup)
     served = with_full_window(ServedSetup(model, build, setup, "", tuned=False), job.dialogue)
     sweep(folder := keys_dir(job.settings.data_dir))

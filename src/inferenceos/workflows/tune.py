@@ -129,7 +129,7 @@ class _Tune:
             inputs, search_log.runner, self.policy, baseline_pilot, self.search_result, placer
         )
         self.estimated_seconds += confirmer.seconds(finalists[0]) if finalists else 0
-        self.verdicts = confirmer.best_of(finalists)
+        self.verdicts = confirmer.confirm_in_order(finalists)
         self._ask_and_save(confirmer)
 
     def _ask_and_save(self, confirmer: Confirmer) -> None:
@@ -155,7 +155,7 @@ class _Tune:
                 "That combination has not been measured, so it is confirmed first."
             )
             already_submitted.add(accepted)
-            self.verdicts += confirmer.best_of([accepted])
+            self.verdicts += confirmer.confirm_in_order([accepted])
         if self.baseline != self.job.start:
             self._offer_fallback()
 
@@ -168,7 +168,7 @@ class _Tune:
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
     def _reuse_earlier_tune(self, baseline_pilot: Trial) -> SearchResult | None:
-        """Skip the search if no input has changed since the last tune. Otherwise return None.
+        """Return a result to use in place of a search, or None if the last tune no longer holds.
 
         If that tune's winner was not saved, it is the only finalist. If there is nothing left to
         confirm, there is no finalist, and `early_outcome` is set.
@@ -198,13 +198,13 @@ class _Tune:
         if last.start != baseline_pilot.setup or last.saved or self._is_excluded(last.setup.engine):
             return None
         if _had_very_slow_baseline(last):
-            # Such a baseline is timed on one class only, and a faster setup stands in for it in the
-            # quality gate. Only a search finds that faster setup, so search again.
+            # To confirm against such a baseline in reasonable time, we need a trial of it with its
+            # large faults fixed. Only a search produces that, so search again.
             return None
         self.search_log.note(
             "The last tune's winner was not saved, so it goes straight to confirmation."
         )
-        pilot = self.search_log.trial(last.setup, PILOT, "Loading the last tune's winner")
+        pilot = self.search_log.run_trial(last.setup, PILOT, "Loading the last tune's winner")
         if pilot.failure:
             return None
         self.search_log.steps += last.steps

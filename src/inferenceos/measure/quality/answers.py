@@ -38,7 +38,7 @@ class Answer(Record):
     text: str
     divergences: tuple[float, ...]
     consistent: bool
-    """Whether each token after the first difference is one that the candidate finds likely."""
+    """Whether the candidate finds each of its own tokens likely, from the first difference on."""
 
 
 def divergences_from(reference: Trace, server: Server | RetokenizingServer) -> list[float]:
@@ -174,7 +174,7 @@ def likeness_checks(
 
 
 def _near_ties(traces: Mapping[str, Trace], answers: Mapping[str, Answer]) -> set[str]:
-    """Name the answers that differ only at a near tie.
+    """Name the answers that first differ at a near tie, and then go on with likely tokens.
 
     The baseline might have given such an answer too, so its content is not judged.
     """

@@ -46,7 +46,7 @@ def long_answer(server: Server) -> str | None:
 
 
 def cached_turns(server: Server) -> str | None:
-    """Check that the prompt cache does not corrupt the answers in a conversation."""
+    """Check that reusing the KV cache does not corrupt the answers in a conversation."""
     problems = (_cached_against_uncached(server, secret) for secret in _SECRETS)
     first = next(problems)
     return first if first and all(problems) else None
@@ -74,7 +74,7 @@ def _cached_against_uncached(server: Server, secret: str) -> str | None:
             # The uncached request has refilled the KV cache, so `could_have_written` does not use
             # the cache contents that are under suspicion.
             if worse and not could_have_written(server, _turn(messages), cached):
-                return "an answer was wrong with the prompt cache, and right without it"
+                return "an answer was wrong with a reused KV cache, and right with a fresh one"
     return None
 
 

@@ -55,7 +55,10 @@ class FollowUp(Chat):
 
 
 def primer_for(messages: Sequence[Message], options: Mapping[str, Any]) -> Chat:
-    """Return a request that puts these messages in the prompt cache. `options` are their own."""
+    """Return a request that puts these messages in the engine's KV cache.
+
+    `options` come from the messages' own request. Only those that change the prompt are kept.
+    """
     if messages[-1]["role"] in SYSTEM_ROLES:
         messages = (*messages, {"role": "user", "content": "Hello."})
     kept = {name: options[name] for name in TEMPLATE_OPTIONS if options.get(name)}

@@ -69,7 +69,7 @@ def check_restores(server: Server, snapshots: Snapshots) -> Costs:
 
 
 def time_restore(server: Server, snapshots: Snapshots, characters: int) -> RestoreTiming:
-    """Time a short new turn of a generated conversation, from a file and with a cold prefill."""
+    """Time a short new turn of a made-up conversation, from a file and with a cold prefill."""
     first = _opening_turn("harbour", characters)
     snapshot = snapshots.save(first, server.chat(first).prompt_tokens)
     snapshots.erase_slots()

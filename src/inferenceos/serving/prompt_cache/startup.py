@@ -64,7 +64,7 @@ def _open(
 
 
 def try_prompt_cache(server: Server, served: ServedSetup, characters: int) -> RestoreTiming:
-    """Check and time a restore with generated text, in the engine's own folder."""
+    """Check and time a restore with made-up text, in the engine's own folder."""
     files = _usable_slot_files(server, served)
     folder = SnapshotFolder(files.folder / "tried", "tried", _PAUSE_LIMITS)
     snapshots = Snapshots(server, files, served.model, folder, "")
