@@ -4,6 +4,7 @@ python benchmarks/gateway.py [--engine ENGINE] [--requests N] [--prompt-cache]
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -54,51 +55,70 @@ def print_cached_turns(clients):
     )
 
 
-def run(given, home):
+def print_throughputs(clients_by_name):
+    """The services take turns, so that a drift in the machine's speed affects them alike."""
+    request, shares = ask("Tell a story.", 64, ignore_eos=True), {}
+    for _ in range(30):
+        for name, clients in clients_by_name.items():
+            ratios = [a.token_seconds / b.token_seconds for a, b in pairs(clients, request, 2)]
+            shares.setdefault(name, []).extend(ratios)
+    for name, ratios in shares.items():
+        share = interval(ratios)
+        print(f"{name}: {share.estimate:.1%} ({share.low:.1%}-{share.high:.1%}; target 98%)")
+
+
+@contextlib.contextmanager
+def service(given, *options):
+    """Yield `start`'s process, and a client each for its bare engine and for its gateway."""
     build = open_build(given.engine, Settings().cache_dir)
     command = [sys.executable, "-m", "inferenceos", "start", "--json", "--port", "0"]
     command += ["--engine", build.program, "--model", smollm(given.size, "Q8_0", build)]
-    command += ["--prompt-cache", "--context", "8192"] * given.prompt_cache
-    environment = {**os.environ, "INFERENCEOS_HOME": home}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as start:
-        try:
-            ready = json.loads(start.stdout.readline())
-            ours, engine = psutil.Process(start.pid), psutil.Process(ready["engine_pid"])
-            bare = f"http://127.0.0.1:{engine.cmdline()[-1]}", engine.environ()["LLAMA_API_KEY"]
-            through = ready["url"], Path(ready["key_file"]).read_text()
-            clients = [LlamaClient(Connection(*each, 60)) for each in (bare, through)]
-            if given.prompt_cache:
-                print_cached_turns(clients)
-            short, long = (ask("Tell a story.", count, ignore_eos=True) for count in (1, 64))
-            delays = [
-                b.first_token_seconds - a.first_token_seconds for a, b in pairs(clients, short, 300)
-            ]
-            print(f"first token: {median(delays) * 1000:+.2f} ms (target: under 2)")
-            share = interval(
-                [a.token_seconds / b.token_seconds for a, b in pairs(clients, long, 40)]
-            )
-            print(
-                f"throughput: {share.estimate:.1%} ({share.low:.1%}-{share.high:.1%}; target 98%)"
-            )
-            watching = [*command[:3], "monitor", "--duration", "25"]
-            with subprocess.Popen(watching, env=environment, stdout=subprocess.DEVNULL) as monitor:
-                time.sleep(3)
-                both = [ours, psutil.Process(monitor.pid)]
-                before = cpu_seconds(both)
-                time.sleep(20)
-                load = (cpu_seconds(both) - before) / 20
-            print(f"monitor and an idle service: {load:.2%} of a core (target: under 1%)")
-            sizes = []
-            for _ in range(4 * bool(given.requests)):
-                for _ in range(given.requests // 4):
-                    clients[1].chat(short)
-                sizes.append(f"{ours.memory_info().rss / MIB:.1f}")
-            print(
-                f"MiB over {given.requests} requests: {', '.join(sizes)} (target: flat, under "
-                "100 MB)"
-            )
-        finally:
-            start.terminate()
+    with tempfile.TemporaryDirectory() as home:
+        environment = {**os.environ, "INFERENCEOS_HOME": home}
+        with subprocess.Popen(
+            [*command, *options], env=environment, stdout=subprocess.PIPE
+        ) as start:
+            try:
+                ready = json.loads(start.stdout.readline())
+                engine = psutil.Process(ready["engine_pid"])
+                bare = f"http://127.0.0.1:{engine.cmdline()[-1]}", engine.environ()["LLAMA_API_KEY"]
+                through = ready["url"], Path(ready["key_file"]).read_text()
+                clients = [LlamaClient(Connection(*each, 60)) for each in (bare, through)]
+                yield psutil.Process(start.pid), clients
+            finally:
+                start.terminate()
+
+
+def run(given):
+    context = ["--context", "8192"] * given.prompt_cache
+    with service(given, *context, *["--prompt-cache"] * given.prompt_cache) as (ours, clients):
+        if given.prompt_cache:
+            print_cached_turns(clients)
+            with service(given, *context) as (_, others):
+                print_throughputs({"throughput": clients, "throughput without the cache": others})
+        else:
+            print_throughputs({"throughput": clients})
+        short = ask("Tell a story.", 1, ignore_eos=True)
+        delays = [
+            b.first_token_seconds - a.first_token_seconds for a, b in pairs(clients, short, 300)
+        ]
+        print(f"first token: {median(delays) * 1000:+.2f} ms (target: under 2)")
+        watching = [sys.executable, "-m", "inferenceos", "monitor", "--duration", "25"]
+        with subprocess.Popen(watching, env=ours.environ(), stdout=subprocess.DEVNULL) as monitor:
+            time.sleep(3)
+            both = [ours, psutil.Process(monitor.pid)]
+            before = cpu_seconds(both)
+            time.sleep(20)
+            load = (cpu_seconds(both) - before) / 20
+        print(f"monitor and an idle service: {load:.2%} of a core (target: under 1%)")
+        sizes = []
+        for _ in range(4 * bool(given.requests)):
+            for _ in range(given.requests // 4):
+                clients[1].chat(short)
+            sizes.append(f"{ours.memory_info().rss / MIB:.1f}")
+        print(
+            f"MiB over {given.requests} requests: {', '.join(sizes)} (target: flat, under 100 MB)"
+        )
 
 
 if __name__ == "__main__":
@@ -107,5 +127,4 @@ if __name__ == "__main__":
     parser.add_argument("--size", default="135M")
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--prompt-cache", action="store_true")
-    with tempfile.TemporaryDirectory() as temporary:
-        run(parser.parse_args(), temporary)
+    run(parser.parse_args())
