@@ -85,7 +85,7 @@ def test_a_draft_model_stops_where_it_is_unsure_and_is_charged_for_the_prompt():
     simulator.drafts["d"] = DraftRun([guesses], Curve({1: 0.001, 64: 0.002}), 0.0005)
     bold, careful = (simulator.replay({"draft": f"d:7:{least}"}) for least in (0, 0.5))
     assert (careful.acceptance, bold.acceptance) == (1, pytest.approx(3 / 7, abs=0.03))
-    assert PassCost(CHEAP, 0, True).speeds_with(PLAIN, careful)[
+    assert PassCost(CHEAP, 0, True).timings_with(PLAIN, careful)[
         "a"
     ].first_token_seconds == pytest.approx(0.15)
 

@@ -68,7 +68,11 @@ class Comparison(Record):
     after: Setup
     outcome: Outcome
     speedup: Interval
-    """The gain on the tuning goal. Its lower bound is the one-sided 99% bound for the verdict."""
+    """The gain on the tuning goal.
+
+    Each bound holds with about 99% confidence over all the looks, so the interval is wider than the
+    95% intervals in `metrics`.
+    """
     ratios: tuple[float, ...]
     metrics: dict[str, Contrast]
     classes: dict[str, dict[str, Contrast]]

@@ -25,7 +25,10 @@ class Piece(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    """It only guides guesses. The engine compares the tokens before it reuses any."""
+    """A prompt as a sequence of hashed pieces, used to estimate the prefix that two prompts share.
+
+    A wrong estimate is safe, since the engine compares the tokens before it reuses any.
+    """
 
     pieces: tuple[Piece, ...]
 

@@ -9,8 +9,8 @@ from inferenceos.cards import Card, Offer
 from inferenceos.measure.trial import Figures, mean_seconds
 from inferenceos.options import Goal
 
-ClassSpeeds = Mapping[str, Figures]
-"""A setup's speeds for each class of the workload."""
+ClassTimings = Mapping[str, Figures]
+"""A setup's times and token counts, for each class of the workload."""
 
 CURVE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # The measured bandwidth is uncertain, so decode is always assumed to have this much headroom.
@@ -44,16 +44,16 @@ class Objective:
     weights: Mapping[str, float]
     goal: Goal
 
-    def seconds(self, speeds: ClassSpeeds) -> float:
-        return mean_seconds(speeds, self.weights, self.goal)
+    def seconds(self, timings: ClassTimings) -> float:
+        return mean_seconds(timings, self.weights, self.goal)
 
 
-def worst_class(before: ClassSpeeds, after: ClassSpeeds) -> tuple[float, str]:
+def worst_class(before: ClassTimings, after: ClassTimings) -> tuple[float, str]:
     """Return the smallest gain in request time, and the name of the class that has it."""
     return min((before[name].seconds / after[name].seconds, name) for name in after)
 
 
-def generation_gain(before: ClassSpeeds, after: ClassSpeeds) -> float:
+def generation_gain(before: ClassTimings, after: ClassTimings) -> float:
     ratios = [
         before[name].token_seconds / each.token_seconds
         for name, each in after.items()
@@ -62,19 +62,21 @@ def generation_gain(before: ClassSpeeds, after: ClassSpeeds) -> float:
     return geometric_mean(ratios or [1])
 
 
-def generation_penalty(start: ClassSpeeds, speeds: ClassSpeeds, allowed_loss: float = 0) -> float:
+def generation_penalty(
+    start: ClassTimings, timings: ClassTimings, allowed_loss: float = 0
+) -> float:
     """Return the factor by which a setup's cost is raised for generating more slowly than `start`.
 
     Confirmation treats such a loss as a trade-off. One trial is too noisy to rule a setup out, so
     the search only prefers those that keep their generation speed.
     """
-    return max(1.0, (1 - allowed_loss) / generation_gain(start, speeds)) ** _GENERATION_WEIGHT
+    return max(1.0, (1 - allowed_loss) / generation_gain(start, timings)) ** _GENERATION_WEIGHT
 
 
 @dataclass(frozen=True)
 class CostModel:
     objective: Objective
-    speeds: ClassSpeeds
+    timings: ClassTimings
     bytes_per_token: int
     bandwidth: float | None
     """The host's memory bandwidth in bytes a second, or None if a GPU holds weights."""
@@ -83,7 +85,7 @@ class CostModel:
     def bandwidth_share(self) -> float | None:
         """The share of the memory bandwidth that decode uses without speculation."""
         fastest = min(
-            filter(None, (each.token_seconds for each in self.speeds.values())), default=0
+            filter(None, (each.token_seconds for each in self.timings.values())), default=0
         )
         return (
             self.bytes_per_token / fastest / self.bandwidth if self.bandwidth and fastest else None
@@ -101,17 +103,17 @@ class CostModel:
                 first_token_seconds=each.first_token_seconds / offer.prefill,
                 token_seconds=each.token_seconds / decode_gain,
             )
-            for name, each in self.speeds.items()
+            for name, each in self.timings.items()
         }
-        return self.objective.seconds(self.speeds) / self.objective.seconds(changed)
+        return self.objective.seconds(self.timings) / self.objective.seconds(changed)
 
 
-def batch_overhead_tokens(curve: Curve, speeds: ClassSpeeds, micro_batch: int) -> float:
+def batch_overhead_tokens(curve: Curve, timings: ClassTimings, micro_batch: int) -> float:
     """Estimate the fixed cost of a forward pass, as the number of tokens that take as long.
 
     It compares two timings: a small batch (the curve's largest) and the longest prompt's prefill.
     """
-    longest = max(speeds.values(), key=lambda each: each.prefill_tokens)
+    longest = max(timings.values(), key=lambda each: each.prefill_tokens)
     large, small = min(micro_batch, longest.prefill_tokens), max(curve.seconds, default=0)
     if not small or large < 2 * small:
         # The prompt's ubatches are too close in size to the curve's batch to compare the two.
@@ -129,10 +131,10 @@ def batch_overhead_tokens(curve: Curve, speeds: ClassSpeeds, micro_batch: int) -
     return max(0.0, curve(small) / per_token - small)
 
 
-def attention_share(curve: Curve, speeds: ClassSpeeds) -> float:
+def attention_share(curve: Curve, timings: ClassTimings) -> float:
     """Estimate attention's share of decode time, by comparing the mean pass with the fastest.
 
     The fastest pass has the shortest context, and so spends the least on attention.
     """
-    times = [each.token_seconds for each in speeds.values() if each.token_seconds]
+    times = [each.token_seconds for each in timings.values() if each.token_seconds]
     return 1 - min([*times, *curve.seconds.values()]) / fmean(times) if times else 0.0

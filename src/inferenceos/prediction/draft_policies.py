@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from inferenceos.cards.draft_policy import DraftSize, RequestKind, policy_text
 from inferenceos.cards.ngram import Lookup
-from inferenceos.prediction.cost import ClassSpeeds, Objective
+from inferenceos.prediction.cost import ClassTimings, Objective
 from inferenceos.prediction.pass_cost import PassCost
 from inferenceos.prediction.speculation import Simulator, Speculation, Tally
 from inferenceos.setup import Value
@@ -45,12 +45,12 @@ class DraftPolicyComposer:
                 replays[size] = self._simulator.replay(_changes(ngram, path, same_for_all))
         return _Methods(ngram, path, replays)
 
-    def best(self, plain: ClassSpeeds, cost: PassCost, objective: Objective) -> list[Speculation]:
+    def best(self, plain: ClassTimings, cost: PassCost, objective: Objective) -> list[Speculation]:
         """Return the best policy for each choice of methods, on a setup with these speeds."""
         return [self._best_for(each, plain, cost, objective) for each in self._choices]
 
     def _best_for(
-        self, methods: _Methods, plain: ClassSpeeds, cost: PassCost, objective: Objective
+        self, methods: _Methods, plain: ClassTimings, cost: PassCost, objective: Objective
     ) -> Speculation:
         transcripts, replays = self._simulator.transcripts, methods.replays
         gains = {size: list(cost.request_gains(plain, each)) for size, each in replays.items()}
@@ -73,13 +73,15 @@ class DraftPolicyComposer:
             sizes[RequestKind.COPY] = sizes[RequestKind.OPEN]
         sizes[RequestKind.FIXED] = min(
             (size for size in replays if min(gains[size]) >= MIN_REQUEST_GAIN),
-            key=lambda size: objective.seconds(cost.speeds_with(plain, replays[size])),
+            key=lambda size: objective.seconds(cost.timings_with(plain, replays[size])),
             default=DraftSize(),
         )
         return self._simulator.replay(_changes(methods.ngram, methods.draft_path, sizes))
 
 
-def _break_even(requests: list[tuple[str, Tally]], gains: list[float], plain: ClassSpeeds) -> float:
+def _break_even(
+    requests: list[tuple[str, Tally]], gains: list[float], plain: ClassTimings
+) -> float:
     """Return the acceptance at which these drafts would have saved no time.
 
     Each accepted token saves one forward pass, and the drafts cost the same whether or not they are

@@ -9,7 +9,7 @@ from inferenceos.cards.draft import Drafting
 from inferenceos.cards.ngram import lookups
 from inferenceos.engines import Reply
 from inferenceos.measure.trial import Figures
-from inferenceos.prediction.cost import ClassSpeeds, Curve, Objective, worst_class
+from inferenceos.prediction.cost import ClassTimings, Curve, Objective, worst_class
 from inferenceos.prediction.speculation import DraftRun, Speculation, Tally
 from inferenceos.setup import Setup
 
@@ -31,9 +31,9 @@ class PassCost:
     """
     on_cpu: bool
 
-    def speeds_with(
-        self, plain: ClassSpeeds, speculation: Speculation, pessimistic: bool = False
-    ) -> ClassSpeeds:
+    def timings_with(
+        self, plain: ClassTimings, speculation: Speculation, pessimistic: bool = False
+    ) -> ClassTimings:
         """Predict each class's speeds with speculation, from its `plain` speeds without it.
 
         `pessimistic` adds the cost of rejected drafts that a replay of so few answers may miss.
@@ -47,14 +47,14 @@ class PassCost:
             for name, each in plain.items()
         }
 
-    def request_gains(self, plain: ClassSpeeds, speculation: Speculation) -> Iterator[float]:
+    def request_gains(self, plain: ClassTimings, speculation: Speculation) -> Iterator[float]:
         """Predict the gain of each replayed request."""
         shallow = self._shallow_seconds(plain)
         for name, tally in speculation.requests:
             without = plain[name]._replace(decode_tokens=tally.tokens)
             yield without.seconds / self.figures(without, tally, speculation.draft, shallow).seconds
 
-    def _shallow_seconds(self, plain: ClassSpeeds) -> float:
+    def _shallow_seconds(self, plain: ClassTimings) -> float:
         """Return the decode time per token at the shortest context that was timed."""
         return min(filter(None, (self.curve(1), *(each.token_seconds for each in plain.values()))))
 
@@ -110,7 +110,7 @@ class PassCost:
 
 class Forecast(NamedTuple):
     speculation: Speculation
-    speeds: ClassSpeeds
+    timings: ClassTimings
     gain: float
     worst_class_gain: float
     """The pessimistic gain of the class that gains least."""
@@ -118,14 +118,14 @@ class Forecast(NamedTuple):
 
 
 def rank(
-    speculations: Iterable[Speculation], plain: ClassSpeeds, cost: PassCost, objective: Objective
+    speculations: Iterable[Speculation], plain: ClassTimings, cost: PassCost, objective: Objective
 ) -> list[Forecast]:
     forecasts = []
     for each in speculations:
-        speeds = cost.speeds_with(plain, each)
-        gain = objective.seconds(plain) / objective.seconds(speeds)
-        worst = worst_class(plain, cost.speeds_with(plain, each, pessimistic=True))[0]
-        forecasts.append(Forecast(each, speeds, gain, worst, min(cost.request_gains(plain, each))))
+        timings = cost.timings_with(plain, each)
+        gain = objective.seconds(plain) / objective.seconds(timings)
+        worst = worst_class(plain, cost.timings_with(plain, each, pessimistic=True))[0]
+        forecasts.append(Forecast(each, timings, gain, worst, min(cost.request_gains(plain, each))))
     return sorted(forecasts, key=lambda each: each.speculation.complexity_penalty / each.gain)
 
 

@@ -13,7 +13,7 @@ from inferenceos.models.memory import (
     CacheShape,
     layer_cache_bytes,
 )
-from inferenceos.prediction.cost import ClassSpeeds
+from inferenceos.prediction.cost import ClassTimings
 from inferenceos.setup import Setup
 from inferenceos.units import MIB
 
@@ -100,9 +100,9 @@ class SpeedModel:
 
     memory: Memory
     situation: Situation
-    speeds: ClassSpeeds
+    timings: ClassTimings
 
-    def predict(self, setup: Setup) -> ClassSpeeds:
+    def predict(self, setup: Setup) -> ClassTimings:
         measured, loaded = self.situation.setup, self.situation.loaded
         old_host_weights = self._measured_host_weights
         new_host_weights = self._host_weights(setup)
@@ -113,7 +113,7 @@ class SpeedModel:
         quantises = bool(setup.get("kv_type")) - bool(measured.get("kv_type"))
         cache_seconds = quantises * _QUANTISED_LAYER_SECONDS * self.memory.model.layer_count
         predicted = {}
-        for name, figures in self.speeds.items():
+        for name, figures in self.timings.items():
             depth = min(1.0, (figures.prefill_tokens + figures.decode_tokens / 2) / setup.context)
             before = self._decode_cost(
                 measured, old_host_weights[0], caches[0] * depth, host_cache_share
@@ -186,7 +186,7 @@ class SpeedModel:
             self.situation.batch_overhead_tokens,
             self.situation.loaded.micro_batch or DEFAULT_MICRO_BATCH,
         )
-        longest = max(self.speeds.values(), key=lambda each: each.prefill_tokens)
+        longest = max(self.timings.values(), key=lambda each: each.prefill_tokens)
         passes = _micro_batches(longest.prefill_tokens, size)
         measured = (
             longest.first_token_seconds * overhead / (longest.prefill_tokens + passes * overhead)

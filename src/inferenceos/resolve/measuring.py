@@ -118,7 +118,11 @@ def _context(
 def _continue_from(
     in_use: InUse, users_own: Setup, given: Given, dialogue: Dialogue
 ) -> tuple[Setup, list[Build]]:
-    """Return the setup in use with the flags and GPU that the user gives now, and its builds."""
+    """Return the setup in use, and its builds.
+
+    This command's GPU, and those of its flags that no card owns, replace the saved ones. A flag
+    that a card owns, such as `-t`, is not applied here: the race tries it as a candidate.
+    """
     request, saved, stored = given.request, in_use.saved_for_engine, in_use.setup
     stored = stored.with_flags(users_own.flags) if request.flags or request.rpc else stored
     stored = stored if request.gpu is None else stored.changed({"gpu": request.gpu})

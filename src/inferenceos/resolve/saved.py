@@ -49,7 +49,7 @@ class InUse:
 
 
 def digest_if_tuned(model: Model, store: Store, cache: Path) -> str | None:
-    """Return the weights' digest, or None if no tuned file had this size, as hashing is slow."""
+    """Return the weights' digest, or skip the slow hash if no stored run had a file this size."""
     return weights_digest(model, cache) if store.knows_size(model.path.stat().st_size) else None
 
 

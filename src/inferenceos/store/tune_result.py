@@ -12,6 +12,7 @@ from inferenceos.setup import Setup
 from inferenceos.store.step import Step
 
 State = Literal["normal", "degraded", "severely degraded", "unknown"]
+"""How a setup's pilot time compares with its stored baseline. It is "unknown" without one."""
 
 
 class Policy(Record):
@@ -23,7 +24,7 @@ class Policy(Record):
     worthwhile_gain: float
     """A change is tried if it is predicted to gain this much."""
     pass_seconds: float
-    """Requests are shortened until one of each class takes about this long."""
+    """The time allowed for one task of each class. See `Workload.sized`."""
     confirming_pass_seconds: float
     """Like `pass_seconds`, but for confirmation. A short time limit does not reduce it."""
     speculation_trials: int

@@ -19,7 +19,7 @@ class ExperimentPlanner:
     inputs: TuneInputs
     runner: TrialRunner
     pass_seconds: float
-    """Requests are shortened until one of each class takes about this long."""
+    """The time allowed for one task of each class. See `Workload.sized`."""
     baseline_pilot: Trial
     search_result: SearchResult
 

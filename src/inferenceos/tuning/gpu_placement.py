@@ -19,7 +19,7 @@ from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.prediction.cost import ClassSpeeds, Objective, generation_penalty
+from inferenceos.prediction.cost import ClassTimings, Objective, generation_penalty
 from inferenceos.prediction.placement import (
     Memory,
     SpeedModel,
@@ -59,7 +59,7 @@ class GpuPlacer:
     def candidates(
         self,
         situation: Situation,
-        speeds: ClassSpeeds,
+        timings: ClassTimings,
         objective: Objective,
     ) -> Placements:
         """Return the few placements that the cost model predicts to be fastest."""
@@ -69,15 +69,15 @@ class GpuPlacer:
             offered.setdefault(card.id, []).append(offer.value)
         if "gpu_layers" not in offered:
             return Placements([], passed_over)
-        speed_model, gains, penalties = SpeedModel(self.memory, situation, speeds), {}, {}
+        speed_model, gains, penalties = SpeedModel(self.memory, situation, timings), {}, {}
         for base in self._all_on_gpu_variants(situation, offered):
             usable_bytes = self._usable_bytes(base, situation.free_device_bytes)
             room_bytes = usable_bytes - self._overhead_bytes(base, situation)
             for card_id in filter(offered.__contains__, _OFFLOAD_CARDS):
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
                     predicted = speed_model.predict(setup)
-                    gains[setup] = objective.seconds(speeds) / objective.seconds(predicted)
-                    penalties[setup] = generation_penalty(speeds, predicted)
+                    gains[setup] = objective.seconds(timings) / objective.seconds(predicted)
+                    penalties[setup] = generation_penalty(timings, predicted)
                     penalties[setup] *= _PENALTY_PER_SETTING ** len(setup.settings)
         # Group the setups by what they move to the CPU, their KV cache type and the cache's place,
         # and keep the best of each group. The cost model is most likely to be wrong about the

@@ -160,8 +160,8 @@ def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: floa
         inputs.build_of(setup), inputs.build_of(best.setup), gain
     ):
         return StepOutcome.KEPT
-    # If the starting setup has no settings, those of `best` came from our fixes, such as repacking
-    # after a change of engine. They nearly always help, so dropping them must gain more than noise.
+    # This case drops settings that our own fixes added, such as repacking after a change of engine.
+    # They nearly always help, so the race retries it only if the pilot gained more than noise.
     turns_off_our_settings = setup == best.setup.defaults() and not inputs.start.settings
     if turns_off_our_settings and gain < _BEYOND_NOISE:
         return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER

@@ -20,7 +20,7 @@ class _Level(NamedTuple):
     min_predicted_gain: float
     """The smallest predicted gain that is worth a trial, as a fraction: 0.08 is 8%."""
     pass_seconds: float
-    """Requests are shortened until one of each class takes about this long in total."""
+    """The time allowed for one task of each class, in total. See `Workload.sized`."""
     speculation_trials: int
 
 

@@ -38,8 +38,8 @@ class QualityCheck:
 
     def prepare(self, setup: Setup) -> None:
         """Get the answers that the setup will be compared with, starting with the baseline's."""
-        # Reading `spot_passage` has the baseline write its one passage. If that fails, the whole
-        # gate runs on the baseline.
+        # `spot_passage` is lazy: its first use makes the baseline write the passage. If that
+        # fails, the whole gate runs on the baseline.
         if self._uses_stand_in(setup) and self._gate.spot_passage:
             self._stand_in_gate.prepare(setup)
         else:

@@ -13,7 +13,7 @@ from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.pairing import reusable_part
 from inferenceos.measure.plan import Plan
 from inferenceos.measure.trial import Trial, figures_by_class
-from inferenceos.prediction.cost import ClassSpeeds
+from inferenceos.prediction.cost import ClassTimings
 from inferenceos.setup import ENGINE, Changes, Setup, changes_text
 from inferenceos.store import Step, StepOutcome
 from inferenceos.tuning.gpu_placement import GpuPlacer
@@ -45,7 +45,7 @@ class Race:
     plan: Plan
     placer: GpuPlacer
     situation_of: Callable[[Trial], Situation]
-    projected_speeds: Callable[[Trial], ClassSpeeds]
+    projected_timings: Callable[[Trial], ClassTimings]
     """Projects a trial's speeds to full-length answers, with its best simulated speculation."""
     reserve_seconds: float
     """The time that the race must leave for the speculation trials."""
@@ -76,8 +76,8 @@ class Race:
     def run(self, first: Trial, first_plan: Plan) -> Setup:
         """Return the fastest setup found. `first` is the setup to beat, timed on `first_plan`."""
         self.leader_trials = [first]
-        speeds = figures_by_class(first)
-        placements, passed_over = self.placer.candidates(self._situation, speeds, self._objective)
+        timings = figures_by_class(first)
+        placements, passed_over = self.placer.candidates(self._situation, timings, self._objective)
         self._search_log.skip_all(passed_over)
         has_candidates = placements or self.candidates.most_promising(self._situation)
         if not (has_candidates and self._has_time_for(2, first.seconds * _RACE_TRIAL_SHARE)):
@@ -85,11 +85,11 @@ class Race:
             self.candidates.log_what_was_not_tried(self._situation)
             return self.leader
         self.leader_trials = [self._time_first_leader(first, first_plan)]
-        start_speeds, concurrency = (
-            self.projected_speeds(self.leader_trials[0]),
+        start_timings, concurrency = (
+            self.projected_timings(self.leader_trials[0]),
             self._inputs.options.concurrency,
         )
-        self._judge = RaceJudge(self._objective, self.projected_speeds, start_speeds, concurrency)
+        self._judge = RaceJudge(self._objective, self.projected_timings, start_timings, concurrency)
         self._try_reviewed_profile()
         self._try_placements(placements)
         self._win_back_generation_speed()
@@ -122,7 +122,7 @@ class Race:
             self._try(candidate)
 
     def _try_placements(self, placements: list[tuple[Setup, float]]) -> None:
-        """Try each GPU placement that is predicted to beat the leader's measured gain."""
+        """Try each GPU placement that could beat the leader, allowing for prediction error."""
         for setup, gain_over_start in placements:
             predicted = gain_over_start / self.gain
             worthwhile = predicted * _COST_MODEL_MARGIN >= self._policy.worthwhile_gain
@@ -230,7 +230,7 @@ class Race:
         if gain < SLOWER_BELOW:  # The old leader was faster overall, but generated more slowly.
             self.trade_offs[self.leader] = self.gain
         self.candidates.mark_kept(
-            self.leader, trials[0].setup, gain, self.projected_speeds(trials[0])
+            self.leader, trials[0].setup, gain, self.projected_timings(trials[0])
         )
         self.leader_trials, self.gain = trials, self.gain * gain
 

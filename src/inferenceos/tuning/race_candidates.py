@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 from inferenceos.cards import ChosenBy, Situation, card_named
 from inferenceos.errors import Unsupported
-from inferenceos.prediction.cost import ClassSpeeds, CostModel
+from inferenceos.prediction.cost import ClassTimings, CostModel
 from inferenceos.setup import ENGINE, Changes, Setup, changes_text
 from inferenceos.store import StepOutcome
 from inferenceos.store.tune_result import Policy
@@ -75,9 +75,9 @@ class RaceCandidates:
         if gain and gain >= ALMOST_AS_FAST:
             self._near_misses.append(changes)
 
-    def mark_kept(self, old: Setup, new: Setup, gain: float, new_speeds: ClassSpeeds) -> None:
+    def mark_kept(self, old: Setup, new: Setup, gain: float, new_speeds: ClassTimings) -> None:
         self._leader_changed, self._leader_gain = True, self._leader_gain * gain
-        self.costs = replace(self.costs, speeds=new_speeds)
+        self.costs = replace(self.costs, timings=new_speeds)
         self.mark_tried(old.changes_from(new))  # That is the old leader, which has just lost.
         # A rejected change gets another try if it depends on a card that has just changed.
         for step in self.search_log.steps:

@@ -8,7 +8,7 @@ from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.trial import Trial, cost
-from inferenceos.prediction.cost import ClassSpeeds, Objective, generation_penalty
+from inferenceos.prediction.cost import ClassTimings, Objective, generation_penalty
 from inferenceos.store import StepOutcome
 
 _GENERATION_NOISE = 0.02
@@ -23,8 +23,8 @@ class Judgement(NamedTuple):
 @dataclass(frozen=True)
 class RaceJudge:
     objective: Objective
-    projected_speeds: Callable[[Trial], ClassSpeeds]
-    start_speeds: ClassSpeeds
+    projected_timings: Callable[[Trial], ClassTimings]
+    start_timings: ClassTimings
     """The projected speeds of the setup that the race started from."""
     concurrency: int
 
@@ -57,14 +57,14 @@ class RaceJudge:
         if self.concurrency > 1:  # Concurrent requests are judged only by their total time.
             return 1.0
         return min(
-            generation_penalty(self.start_speeds, self.projected_speeds(trial), _GENERATION_NOISE)
+            generation_penalty(self.start_timings, self.projected_timings(trial), _GENERATION_NOISE)
             for trial in trials
         )
 
     def _cost(self, trials: Sequence[Trial]) -> float:
         weights, goal = self.objective.weights, self.objective.goal
-        return min(cost(trial, self.projected_speeds(trial), weights, goal) for trial in trials)
+        return min(cost(trial, self.projected_timings(trial), weights, goal) for trial in trials)
 
     def _seconds_by_class(self, trials: Sequence[Trial]) -> dict[str, float]:
-        speeds = list(map(self.projected_speeds, trials))
-        return {name: min(each[name].seconds for each in speeds) for name in speeds[0]}
+        timings = list(map(self.projected_timings, trials))
+        return {name: min(each[name].seconds for each in timings) for name in timings[0]}

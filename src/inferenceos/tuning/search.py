@@ -68,7 +68,7 @@ class SearchResult:
 
 
 def sized_workload(inputs: TuneInputs, pace: Pace, pass_seconds: float) -> Workload:
-    """Return the workload, shortened so that one request of each class fits the time given."""
+    """Return the workload, with its requests shortened to suit the time and the context."""
     # The engine's default slots share one context among all the requests in flight.
     context = inputs.start.context // inputs.options.concurrency
     return inputs.workload.sized(pace, context, pass_seconds / inputs.options.concurrency)
@@ -185,14 +185,14 @@ class _Search:
         # A setup's curve tells what it would gain from speculation. With several kinds of engine
         # it is always needed, since speculation can pay on one and not on another.
         with_curve = forecaster.predicts_gain or len({build.kind for build in inputs.builds}) > 1
-        costs = replace(self.costs, speeds=forecaster.projected_speeds(observed))
+        costs = replace(self.costs, timings=forecaster.projected_timings(observed))
         hints = hints.with_findings_of(observed, inputs)
         race = Race(
             candidates=RaceCandidates(inputs, self._search_log, self._policy, hints, costs),
             plan=_race_plan(self._full_plan, observed, with_curve),
             placer=self._placer,
             situation_of=self._situation_of,
-            projected_speeds=forecaster.projected_speeds,
+            projected_timings=forecaster.projected_timings,
             reserve_seconds=speculation_trials * plan_seconds(self._full_plan, observed),
         )
         race.run(observed, self._observation_plan)
@@ -252,7 +252,7 @@ def _observation_plan(inputs: TuneInputs, policy: Policy, workload: Workload, pi
 
 def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation:
     """Return the situation of `trial`, with the prompt sizes and batch costs of `observed`."""
-    speeds = figures_by_class(observed)
+    timings = figures_by_class(observed)
     longest = max(reply.prompt_tokens for each in observed.replies.values() for reply in each)
     curve = Curve(observed.batch_seconds)
     micro_batch = observed.loaded.micro_batch or DEFAULT_MICRO_BATCH
@@ -260,16 +260,16 @@ def situation_of(inputs: TuneInputs, trial: Trial, observed: Trial) -> Situation
     return replace(
         situation,
         demand=replace(situation.demand, needless_prefill_share=trial.needless_prefill_share),
-        batch_overhead_tokens=batch_overhead_tokens(curve, speeds, micro_batch),
-        attention_share=attention_share(curve, speeds),
+        batch_overhead_tokens=batch_overhead_tokens(curve, timings, micro_batch),
+        attention_share=attention_share(curve, timings),
     )
 
 
 def cost_model(
-    inputs: TuneInputs, objective: Objective, situation: Situation, speeds: Mapping[str, Figures]
+    inputs: TuneInputs, objective: Objective, situation: Situation, timings: Mapping[str, Figures]
 ) -> CostModel:
     bandwidth = None if situation.uses_gpu else inputs.bandwidth
-    return CostModel(objective, speeds, inputs.model.bytes_per_token, bandwidth)
+    return CostModel(objective, timings, inputs.model.bytes_per_token, bandwidth)
 
 
 def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:

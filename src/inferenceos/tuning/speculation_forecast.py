@@ -13,7 +13,7 @@ from inferenceos.measure.runner import batch_curve
 from inferenceos.measure.statistics import MIN_CONFIRMED_GAIN
 from inferenceos.measure.trial import Trial, figures_by_class
 from inferenceos.models import Model
-from inferenceos.prediction.cost import CURVE_SIZES, ClassSpeeds, Curve, Objective
+from inferenceos.prediction.cost import CURVE_SIZES, ClassTimings, Curve, Objective
 from inferenceos.prediction.draft_policies import MIN_REQUEST_GAIN, DraftPolicyComposer
 from inferenceos.prediction.pass_cost import Forecast, PassCost, rank
 from inferenceos.prediction.siblings import DraftToDownload, assumed_draft_run, sibling_of
@@ -24,7 +24,7 @@ from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.tuning.offers import offered_changes
 from inferenceos.tuning.search_log import SearchLog
 
-# A setting is dropped if any class's predicted gain is below this, as confirmation would veto it.
+# A setting is dropped if any class's predicted gain is below this, since that risks a trade-off.
 _MIN_PREDICTED_CLASS_GAIN = 0.98
 # `Policy.worthwhile_gain` is set for the cards' best-case estimates. A simulated gain is realistic,
 # so its threshold is lower by this factor, though not below the gain that confirmation needs.
@@ -132,7 +132,8 @@ class SpeculationForecaster:
                 self._simulator, with_ngram=len(replayable) > len(drafts), draft_paths=paths
             )
             return options
-        # An engine that takes a draft length in each request applies it to all drafting methods.
+        # An engine that takes a draft length in each request gets here only with `--skip
+        # draft_policy`. It applies that one length to all drafting methods.
         options.replays = [
             self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable
@@ -205,7 +206,7 @@ class SpeculationForecaster:
         if has_small_draft or not can_draft or "draft" in inputs.options.skipped_cards:
             return None
         best = self._admissible(self.observed)
-        without = best[0].speeds if best else figures_by_class(self.observed)
+        without = best[0].timings if best else figures_by_class(self.observed)
         curve, transcripts = Curve(self.observed.batch_seconds), self.observed.transcripts
         self._simulator.drafts[sibling.name] = assumed_draft_run(
             sibling, self.inputs.model, curve, transcripts
@@ -220,20 +221,20 @@ class SpeculationForecaster:
         else:
             replays = list(map(self._simulator.replay, drafts))
             replays += self._replay_with_ngrams(drafts, options.replays)
-        speeds = self._ranked(replays, self.observed)[0].speeds
-        gain, name = max((without[name].seconds / speeds[name].seconds, name) for name in speeds)
-        pays = self.objective.seconds(speeds) < self.objective.seconds(without)
+        timings = self._ranked(replays, self.observed)[0].timings
+        gain, name = max((without[name].seconds / timings[name].seconds, name) for name in timings)
+        pays = self.objective.seconds(timings) < self.objective.seconds(without)
         return DraftToDownload(sibling, gain, name) if pays and gain >= _WORTH_A_DOWNLOAD else None
 
     def _ranked(self, replays: Sequence[Speculation], trial: Trial) -> list[Forecast]:
-        speeds = figures_by_class(trial, lengths_from=self.observed)
-        return rank(replays, speeds, pass_cost(trial, self.situation), self.objective)
+        timings = figures_by_class(trial, lengths_from=self.observed)
+        return rank(replays, timings, pass_cost(trial, self.situation), self.objective)
 
     def _best_draft_policies(
         self, composer: DraftPolicyComposer, trial: Trial
     ) -> list[Speculation]:
-        speeds = figures_by_class(trial, lengths_from=self.observed)
-        return composer.best(speeds, pass_cost(trial, self.situation), self.objective)
+        timings = figures_by_class(trial, lengths_from=self.observed)
+        return composer.best(timings, pass_cost(trial, self.situation), self.objective)
 
     def _admissible(self, trial: Trial) -> list[Forecast]:
         """Rank the settings that are predicted to gain overall, and to slow no class or request."""
@@ -253,10 +254,10 @@ class SpeculationForecaster:
             and each.worst_request_gain >= MIN_REQUEST_GAIN
         ]
 
-    def projected_speeds(self, trial: Trial) -> ClassSpeeds:
+    def projected_timings(self, trial: Trial) -> ClassTimings:
         """Project the trial's speeds to full-length answers, with its best speculation if any."""
         best = self.forecasts(trial)
-        return best[0].speeds if best else figures_by_class(trial, lengths_from=self.observed)
+        return best[0].timings if best else figures_by_class(trial, lengths_from=self.observed)
 
     def forecasts(self, plain_trial: Trial) -> list[Forecast]:
         """Return the forecasts for adding speculation to the trial's setup, best first."""
@@ -278,7 +279,7 @@ class SpeculationForecaster:
 
 
 def _is_ordinary_draft_model(card_id: str, value: Value) -> bool:
-    """Return False for other speculation, such as a draft that reads the model's hidden state."""
+    """Only a standalone draft model is offered with a draft length. Attached heads have none."""
     return card_id == "draft" and Drafting.of(value).length is not None
 
 

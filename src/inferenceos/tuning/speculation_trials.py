@@ -58,8 +58,8 @@ class SpeculationTrials:
         gains: dict[Setup, float] = {}
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
-            # The settings come in order of their forecasts, so the first usually wins. Another is
-            # tried only if those before it fell far short: under about half of its predicted gain.
+            # The settings come in order of their forecasts, so the first usually wins. The next is
+            # tried only if the best gain so far is under about half of that next one's forecast.
             half_the_predicted_gain = forecast.gain**0.5
             if policy.tries_everything or max(gains.values(), default=0) < half_the_predicted_gain:
                 gains[setup] = self._measure_gain(setup, forecast)

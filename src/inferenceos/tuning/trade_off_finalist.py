@@ -29,7 +29,7 @@ def trade_off_finalists(
     can_ask = search_log.runner.dialogue.can_ask
     changes = changes_text(setup.changes_from(race.candidates.inputs.start))
     search_log.note(
-        f"{changes} looks {lead:.2f} times as fast overall as any other setup, but slows "
+        f"{changes} looks {lead:.2f} times as fast overall as the search's winner, but slows "
         "generation or a class of requests."
         f"{'' if can_ask else ' Run the tune in a terminal to be asked about it.'}"
     )

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from inferenceos.measure.comparison import SLOWER_BELOW, Comparison
 from inferenceos.measure.trial import figures
+from inferenceos.measure.workloads.shapes import requests_text
 from inferenceos.prediction.pass_cost import PassCost, tally_of_counters
 from inferenceos.tuning.search import SearchResult
 
@@ -15,7 +16,7 @@ def trade_offs_in(
     """Yield a phrase for each loss. `against` names the setup that was compared with."""
     for name in comparison.slower_classes:
         gain = comparison.classes[name]["request_seconds"].gain.estimate
-        yield f"{name} requests take {1 / gain - 1:.0%} longer than with {against}"
+        yield f"{requests_text(name)} take {1 / gain - 1:.0%} longer than with {against}"
     if loss := comparison.generation_loss:
         yield f"generation is {loss:.0%} slower than with {against}"
     yield from _losses_from_rejected_drafts(comparison, against, search_result)
@@ -38,9 +39,10 @@ def _losses_from_rejected_drafts(
     from_other_changes = min(search_result.gain_without_speculation, max(1.0, implied_gain))
     for name in comparison.classes:
         gain = from_drafts[name] * from_other_changes
-        if gain < SLOWER_BELOW and name not in comparison.slower_classes:
+        timings_allow_a_loss = comparison.classes[name]["request_seconds"].gain.low < SLOWER_BELOW
+        if gain < SLOWER_BELOW and timings_allow_a_loss and name not in comparison.slower_classes:
             yield (
-                f"{name} requests take {1 / gain - 1:.0%} longer than with {against} "
+                f"{requests_text(name)} take {1 / gain - 1:.0%} longer than with {against} "
                 "(predicted from the engine's draft counters)"
             )
 
@@ -49,7 +51,7 @@ def _gain_from_drafts(comparison: Comparison, class_name: str, cost: PassCost) -
     """Predict one class's gain from only the numbers of drafted and accepted tokens."""
     old = [reply for block in comparison.blocks for reply in block.before.replies[class_name]]
     new = [reply for block in comparison.blocks for reply in block.after.replies[class_name]]
-    speeds = figures(old)
-    before = cost.figures(speeds, tally_of_counters(old, comparison.before))
-    after = cost.figures(speeds, tally_of_counters(new, comparison.after))
+    timings = figures(old)
+    before = cost.figures(timings, tally_of_counters(old, comparison.before))
+    after = cost.figures(timings, tally_of_counters(new, comparison.after))
     return before.seconds / after.seconds

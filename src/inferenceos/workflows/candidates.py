@@ -8,7 +8,7 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines import Loaded
 from inferenceos.measure.trial import Figures, Trial, figures_by_class
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.prediction.cost import ClassSpeeds, Objective
+from inferenceos.prediction.cost import ClassTimings, Objective
 from inferenceos.record import Record
 from inferenceos.settings import Settings
 from inferenceos.setup import Value
@@ -49,11 +49,11 @@ def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> 
         observed = (
             observed if observed and observed.setup == without_speculation(job.start) else None
         )
-        evidence, situation, speeds = _basis_for_prediction(job, observed)
+        evidence, situation, timings = _basis_for_prediction(job, observed)
         hints = SearchHints(diagnosed_cards(job))
         hints = hints.with_findings_of(observed, job.inputs) if observed else hints
         costs = cost_model(
-            job.inputs, Objective(job.inputs.workload.weights, settings.goal), situation, speeds
+            job.inputs, Objective(job.inputs.workload.weights, settings.goal), situation, timings
         )
     skipped: dict[str, str] = {}
     found: dict[str, Candidate] = {}
@@ -81,7 +81,7 @@ def candidates(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> 
     return Candidates(evidence=evidence, candidates=tuple(ranked), skipped=skipped)
 
 
-def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situation, ClassSpeeds]:
+def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situation, ClassTimings]:
     """Return a description of the evidence, and the situation and speeds that it gives.
 
     Without an observed trial, the speeds are estimated from the memory bandwidth.
@@ -89,11 +89,11 @@ def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situat
     if observed:
         situation = replace(situation_of(job.inputs, observed, observed), setup=job.start)
         return "the last measured baseline", situation, figures_by_class(observed)
-    token_seconds, speeds = 1.2 * job.inputs.model.bytes_per_token / job.inputs.bandwidth, {}
+    token_seconds, timings = 1.2 * job.inputs.model.bytes_per_token / job.inputs.bandwidth, {}
     for each in job.inputs.workload.classes:
         read, written = each.token_counts()
         reading = read * token_seconds / _PREFILL_TO_DECODE_RATIO
-        speeds[each.name] = Figures(reading, token_seconds, read, written)
+        timings[each.name] = Figures(reading, token_seconds, read, written)
     setting = job.start.get
     threads = int(setting("threads") or sum(core.fast for core in job.inputs.machine.cores))
     loaded = Loaded(
@@ -104,11 +104,11 @@ def _basis_for_prediction(job: Job, observed: Trial | None) -> tuple[str, Situat
         flash_attention=setting("flash_attention") is not False,
     )
     situation = job.inputs.situation(
-        job.start, loaded, max(each.prefill_tokens for each in speeds.values())
+        job.start, loaded, max(each.prefill_tokens for each in timings.values())
     )
     situation = replace(situation, batch_overhead_tokens=_PREFILL_TO_DECODE_RATIO)
     return (
         "the model's file and the machine; run `baseline` for better estimates",
         situation,
-        speeds,
+        timings,
     )

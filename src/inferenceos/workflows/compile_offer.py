@@ -14,7 +14,7 @@ from inferenceos.resolve.given import Given
 
 
 def with_compiled_engine(
-    given: Given, machine: Machine, wanted: bool, dialogue: Dialogue
+    given: Given, machine: Machine, compile_without_asking: bool, dialogue: Dialogue
 ) -> list[Build]:
     """Return the builds, with at most one new one, since each compile takes minutes.
 
@@ -29,7 +29,7 @@ def with_compiled_engine(
         )
     elif ik := (
         bool(compilable)
-        and (wanted or not given.request.engines)
+        and (compile_without_asking or not given.request.engines)
         and ik_may_be_faster(builds, given.model, machine)
         and not any(build.devices() for build in compilable)
     ):
@@ -38,10 +38,10 @@ def with_compiled_engine(
             "as fast on a CPU. It would be raced against your engine."
         )
     else:
-        if wanted:
+        if compile_without_asking:
             dialogue.say("No other engine is predicted to be faster here, so none is compiled.")
         return builds
-    if wanted or dialogue.ask("Compile it now? It takes a few minutes."):
+    if compile_without_asking or dialogue.ask("Compile it now? It takes a few minutes."):
         try:
             return distinct([*builds, build_engine(given.cache, dialogue, ik=ik)])
         except InferenceOSError as error:

@@ -70,7 +70,7 @@ def optimize(
                 options = job.inputs.options._replace(time_limit_seconds=limit)
                 job = replace(job, inputs=replace(job.inputs, options=options))
             kind = "tune" if yes else UNAPPROVED_TUNE
-            result = run_tune(job, Stopwatch(dialogue), yes, fresh=bool(rounds), kind=kind)
+            result = run_tune(job, Stopwatch(dialogue), yes, fresh=bool(rounds), run_kind=kind)
             rounds.append(
                 Round(
                     finding=diagnosis.primary, **{k: getattr(result, k) for k in _FIELDS_FROM_TUNE}

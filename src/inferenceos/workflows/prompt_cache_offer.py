@@ -71,6 +71,7 @@ def _measure(job: Job, runner: TrialRunner, setup: Setup, characters: int) -> Re
     """Time a restore of made-up text, since the user has not agreed to have prompts on disk."""
     model, build = job.inputs.model, job.inputs.build_of(setup)
     served = with_full_window(ServedSetup(model, build, setup, "", tuned=False), job.dialogue)
+    # The keys folder holds each process's private files. First remove those of ended processes.
     sweep(folder := keys_dir(job.settings.data_dir))
     with contextlib.ExitStack() as stack:
         (scratch := owned_path(folder, ".scratch")).mkdir(mode=0o700)

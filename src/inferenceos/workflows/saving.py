@@ -30,7 +30,7 @@ def state_of(job: Job, run: Run, pilot: Trial) -> State:
 def finish_run(
     run: Run, result: Record, saved: Saved | None, dialogue: Dialogue, undoes: int | None = None
 ) -> None:
-    """Store the result and any new setup. Tell the user of a save, even after Ctrl+C."""
+    """Store the result and any new setup. Note a save, for the message after Ctrl+C."""
     try:
         run.finish(result, saved, undoes)
     finally:  # Ctrl+C can come just after the commit.

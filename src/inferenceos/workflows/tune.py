@@ -56,17 +56,18 @@ def run_tune(
     stopwatch: Stopwatch,
     yes: bool,
     fresh: bool,
-    kind: str = "tune",
+    run_kind: str = "tune",
     fetch_draft: bool = False,
 ) -> TuneResult:
-    with job.measuring(kind) as (runner, run):
+    """The run is stored as `run_kind`. `optimize` passes another, if it may not save its result."""
+    with job.measuring(run_kind) as (runner, run):
         tuning = _Tune(job, run, SearchLog(runner, run), yes, fresh, fetch_draft)
         try:
             tuning.search_and_confirm()
         except Spoiled as error:
             tuning.early_outcome = ("inconclusive", str(error))
         finish_run(run, result := tuning.result(stopwatch), tuning.saved, job.dialogue)
-        if kind == "tune" and tuning.search_result and not tuning.early_outcome:
+        if run_kind == "tune" and tuning.search_result and not tuning.early_outcome:
             # This follows the save, so that an interruption here loses nothing.
             setup, pace = (
                 result.setup if result.saved else tuning.baseline,
@@ -175,6 +176,7 @@ class _Tune:
 
         After an interrupted tune, the search runs again but reuses the finished trials.
         """
+        # Nothing is reused if the setup has slowed down, or has no stored baseline.
         if self._fresh or self.policy.state != "normal":
             return None
         if interrupted := self.run.interrupted_trials():

@@ -58,11 +58,20 @@ def _quality(result: Quality) -> View:
     )
 
 
+_PAYOFF_ANSWERS = {
+    "beneficial": "Yes.",
+    "neutral": "It found no gain of 5% or more.",
+    "overhead-dominant": "It was inefficient, though any confirmed gain still holds.",
+    "insufficient evidence": "The timings cannot tell.",
+}
+
+
 def payoff(result: Payoff) -> View:
     earned = result.break_even_requests
     back = f" The time spent is repaid after {earned:,} requests." if earned else ""
     yield plain(
-        f"Net benefit: {result.verdict}; InferenceOS's overhead was {result.overhead:.0%}.{back}"
+        f"Was the run worth its time? {_PAYOFF_ANSWERS[result.verdict]} "
+        f"InferenceOS's own work took {result.overhead:.0%} of it.{back}"
     )
 
 
@@ -72,7 +81,10 @@ def verdict(result: Verdict) -> View:
         yield plain(changes_text(result.setup.changes_from(result.comparison.before)), "bold")
         yield from _comparison(result.comparison)
     if result.against_defaults:
-        yield plain(f"Against this engine's defaults: {times(result.against_defaults.speedup)}")
+        yield plain(
+            f"Against this engine's defaults: {times(result.against_defaults.speedup)}, "
+            "with 99% confidence"
+        )
     if stress := result.stress:
         basis = "measured" if stress.measured else "predicted"
         yield plain(

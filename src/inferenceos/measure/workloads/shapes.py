@@ -304,3 +304,8 @@ def _text_bytes(answer: Any) -> int:
 def _is_question(message: Any) -> bool:
     """Detect a user turn, since preference datasets repeat the conversation before the answer."""
     return isinstance(message, dict) and message.get("role") == "user"
+
+
+def requests_text(class_name: str) -> str:
+    """Name a class's requests in a sentence, as in "chat requests"."""
+    return "requests" if class_name == DEFAULT_CLASS else f"{class_name} requests"

@@ -182,7 +182,11 @@ class Workload:
         return {each.name: each.weight for each in self.classes}
 
     def sized(self, pace: Pace, context: int, pass_seconds: float) -> "Workload":
-        """Shorten the requests, if needed, so that one of each class fits in `pass_seconds`."""
+        """Shorten the requests to fit the context, and to suit the time allowed.
+
+        The aim is that one task of each class takes `pass_seconds` times `time_multiplier` in all.
+        Requests have a minimum size, so they can take several times as long.
+        """
         class_seconds = pass_seconds * self.time_multiplier / len(self.classes)
         classes = []
         for each in self.classes:
