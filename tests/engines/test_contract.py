@@ -8,7 +8,7 @@ from support.harness import eventually, is_gone
 
 from inferenceos.cards import all_cards, launch_for
 from inferenceos.errors import EngineFailure
-from inferenceos.machine.usage import family
+from inferenceos.machine.usage import process_tree
 from inferenceos.measure.trial import check_cache
 from inferenceos.measure.workloads.workload import ask
 from inferenceos.options import Timeouts
@@ -85,7 +85,7 @@ def test_a_clients_openai_stream_is_admitted_and_timed(server):
 
 def test_it_leaves_when_asked_with_all_its_children(build, starter):
     with serving(build, starter) as server:
-        processes = family(server.process)
+        processes = process_tree(server.process)
         assert server.stop()
         with pytest.raises(EngineFailure):
             server.check_alive()

@@ -97,7 +97,7 @@ def test_a_file_that_the_other_engine_cannot_load_is_found_out_by_loading(users_
                 job.inputs, search_log, first_that_loads(job.inputs, search_log)
             )
         assert job.inputs.build_of(best.setup).kind == "ollama"
-    assert user.was_told("does not run this model")
+    assert user.was_told("failed its first trial")
 
 
 def test_across_engines_generation_goes_on_from_the_text_as_it_would_be_read():

@@ -17,7 +17,7 @@ from inferenceos.engines.ollama.client import OllamaClient
 from inferenceos.engines.protocol import Endpoint
 from inferenceos.engines.records import Loaded
 from inferenceos.errors import BadInput, EngineFailure, Refused
-from inferenceos.machine.usage import family, resident_bytes
+from inferenceos.machine.usage import process_tree, resident_bytes
 from inferenceos.options import Timeouts
 
 
@@ -57,7 +57,9 @@ def attach(
                 name = _ollama_model(http, model)
                 endpoint, path = _connect_to_ollama(http, name, timeouts, dialogue)
         port = url.port or (443 if url.scheme == "https" else 80)
-        processes = tuple(p for each in _listeners(port) for p in family(each)) if local else ()
+        processes = (
+            tuple(p for each in _listeners(port) for p in process_tree(each)) if local else ()
+        )
         yield Attached(endpoint, local, path, processes, name)
 
 

@@ -39,7 +39,7 @@ class Usage(Record):
     readings: tuple[Reading, ...] = ()
 
 
-def family(process: psutil.Process) -> list[psutil.Process]:
+def process_tree(process: psutil.Process) -> list[psutil.Process]:
     """Return the process and its descendants, since an engine may do its work in a child."""
     with contextlib.suppress(psutil.Error):
         return [process, *process.children(recursive=True)]
@@ -66,7 +66,9 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float | None:
 
 
 def peak_memory_bytes(process: psutil.Process) -> int | None:
-    peak = _total(family(process), lambda p: host.peak_memory_bytes(p.pid) or p.memory_info().rss)
+    peak = _total(
+        process_tree(process), lambda p: host.peak_memory_bytes(p.pid) or p.memory_info().rss
+    )
     return int(peak or 0) or None
 
 
@@ -92,7 +94,7 @@ def watching(process: psutil.Process | None) -> Iterator[Callable[[], Usage]]:
 
     Without the engine's process, foreign load cannot be told from its own, and is left unknown.
     """
-    engine = family(process) if process else []
+    engine = process_tree(process) if process else []
     started, before, meter = time.perf_counter(), _Counters.of(engine), Meter(engine)
     psutil.cpu_percent(percpu=True)
 

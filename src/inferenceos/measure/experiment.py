@@ -30,7 +30,7 @@ class Experiment:
     workload: Workload
     goal: Goal
     pass_seconds: float
-    """Roughly how long one request of each class takes, on both setups together."""
+    """Roughly how long one task of each class takes, on both setups together."""
     load_seconds: float
     concurrency: int = 1
     is_partial: bool = False

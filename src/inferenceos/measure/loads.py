@@ -18,7 +18,7 @@ class Load:
     free_before: list[int | None]
     """Each GPU's free bytes before the load."""
     stopping: contextlib.ExitStack
-    is_early: bool = False
+    was_already_running: bool = False
     """Whether it was started before the step that now uses it."""
     is_used: bool = False
     """Whether an earlier step has sent it requests."""
@@ -59,7 +59,7 @@ class Loader:
         """With `fresh`, the engine must not have answered any request yet."""
         load = self._idle
         if load and (load.build, load.launch) == (build, launch) and not (fresh and load.is_used):
-            self._idle, load.is_early = None, True
+            self._idle, load.was_already_running = None, True
         else:
             self.close()
             load = self._start(build, launch, timeouts)

@@ -18,7 +18,7 @@ from inferenceos.engines import Build, Chat, Endpoint, Estimate, Reply, Server, 
 from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.machine.gpu_readings import PowerMeter
 from inferenceos.machine.readings import sampling
-from inferenceos.machine.usage import family, peak_memory_bytes
+from inferenceos.machine.usage import peak_memory_bytes, process_tree
 from inferenceos.measure.loads import Load, Loader
 from inferenceos.measure.parallel import concurrently
 from inferenceos.measure.plan import Plan
@@ -140,14 +140,15 @@ class TrialRunner:
                 for setup in setups
             ]
             servers = [load.server for load in loads]
-            # Later trials are planned from this one's time, so that time must include a load.
-            started -= sum(load.server.load_seconds for load in loads if load.is_early)
+            # An engine that was already running took no time to load here. Add its load time, since
+            # later trials are planned from this one's time.
+            started -= sum(load.server.load_seconds for load in loads if load.was_already_running)
             endpoints = list(map(stack.enter_context, map(self.endpoint, servers, setups)))
             for endpoint in endpoints if plan.warms_up else ():
                 _warm_up(endpoint, plan)
             self._check_fit(servers[0], plan)
             with sampling(
-                [each for server in servers for each in family(server.process)]
+                [each for server in servers for each in process_tree(server.process)]
             ) as readings:
                 timing_started, cpu_started = clock.now(), time.process_time()
                 replies = self._take_turns(servers, endpoints, meters, plan)

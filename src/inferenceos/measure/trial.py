@@ -52,6 +52,12 @@ class Transcript(NamedTuple):
 
 
 class Trial(Record):
+    """One load of a setup, with its timings.
+
+    The load is fresh, except in the memory check. With the purpose "estimate", nothing was loaded,
+    and the record holds only the engine's estimate of its memory.
+    """
+
     setup: Setup
     purpose: str
     plan: str = ""

@@ -25,6 +25,10 @@ class Model:
     """The path of its Ollama manifest, if the user named it as an Ollama model."""
 
     @property
+    def is_from_ollama(self) -> bool:
+        return self.manifest is not None
+
+    @property
     def path(self) -> Path:
         return self.files[0]
 

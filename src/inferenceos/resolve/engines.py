@@ -52,7 +52,7 @@ def with_modelfile_engine_first(
 
     Another build is kept only if it would serve the model in the same way.
     """
-    if not model.manifest:
+    if not model.is_from_ollama:
         return list(builds)
     installed = [] if names else modelfile_builds(cache)[:1]
     first, *others = sorted(

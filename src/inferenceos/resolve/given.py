@@ -49,7 +49,7 @@ def read_request(
     last_engine = last_tune.start.engine if last_tune and not request.flags else None
     # An Ollama model needs no other engine, so llama.cpp is installed only for a tune, or if the
     # user gives flags.
-    ollama_is_enough = bool(named and named.manifest and not tuning)
+    ollama_is_enough = bool(named and named.is_from_ollama and not tuning)
     builds = usable_builds(
         request.engines, sources, dialogue, last_engine, bool(arguments), ollama_is_enough
     )
@@ -70,7 +70,7 @@ def read_request(
     model = named or default_model(last_tune, cache, dialogue)
     if not arguments:
         builds = with_modelfile_engine_first(builds, model, request.engines, cache, dialogue)
-    elif model.manifest and (objection := builds[0].why_cannot_serve(model)):
+    elif model.is_from_ollama and (objection := builds[0].why_cannot_serve(model)):
         raise BadInput(
             f"Ollama takes no flags, and {builds[0].name} cannot stand in for it: {objection}. "
             f"Leave the flags out, or give up the Modelfile with --model {model.path}."

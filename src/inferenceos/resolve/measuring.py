@@ -24,8 +24,11 @@ class StartingPoint:
     in_use: InUse | None
 
 
-def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
-    """Return what `inferenceos start` would serve, if the user named no model and no flags."""
+def setup_implied_by_no_options(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
+    """Return what `inferenceos start` would serve, if the user named no model and no flags.
+
+    It is always None in a tune, which takes nothing from the last tune's options.
+    """
     if not given.supplying_tune or given.request.flags:
         return None
     return setup_for_model(store, given.model, given.request, given.builds, given.cache, dialogue)
@@ -34,7 +37,7 @@ def served_by_default(given: Given, store: Store, dialogue: Dialogue) -> InUse |
 def starting_point(
     given: Given,
     workload: str,
-    served: InUse | None,
+    implied_setup: InUse | None,
     store: Store,
     timeouts: Timeouts | None,
     dialogue: Dialogue,
@@ -43,14 +46,14 @@ def starting_point(
     """Choose between the setup in use and the user's own.
 
     A tune sets `saved_beats_flags`, and so starts from the saved setup. Other commands start from
-    the user's flags, if there are any. `served` is the result of `served_by_default`.
+    the user's flags, if there are any. `implied_setup` comes from `setup_implied_by_no_options`.
     """
     digest = digest_if_tuned(given.model, store, given.cache)
-    context_from = served or (
+    context_from = implied_setup or (
         _setup_supplying_context(given, store, digest, workload) if digest else None
     )
     context = _context(given, context_from, timeouts, dialogue)
-    in_use = served or (
+    in_use = implied_setup or (
         _in_use_at(context.tokens, store, digest, workload, dialogue) if digest else None
     )
     start = users_own = users_setup(given, context.tokens, timeouts, dialogue)
@@ -58,7 +61,7 @@ def starting_point(
     starts_from_users_flags = given.request.flags and not saved_beats_flags
     if (
         in_use
-        and (in_use.is_customised or served)
+        and (in_use.is_customised or implied_setup)
         and not starts_from_users_flags
         and not is_for_another_kind(in_use.setup, given, dialogue)
     ):
@@ -105,7 +108,7 @@ def _context(
     if context_from:
         source = context_from.tune.context_source or "option"
         return Context(context_from.tune.context, "option" if request.context else source)
-    if last_tune and not (request.context or request.flags or model.manifest):
+    if last_tune and not (request.context or request.flags or model.is_from_ollama):
         # This workload has no tune yet. Use the last tune's context size, since a file from
         # `start --record` was probably made at that size.
         return Context(

@@ -50,7 +50,7 @@ def runnable_setup(
         with contextlib.suppress(BadInput):
             setups_builds = [open_build(setup.engine, cache)]
     builds = distinct([*setups_builds, *builds])
-    if model.manifest and (objection := builds[0].why_cannot_serve(model)):
+    if model.is_from_ollama and (objection := builds[0].why_cannot_serve(model)):
         # Several Ollama models can share these weights. Keep this engine if the setup was saved for
         # this very model, and otherwise prefer Ollama.
         same_name = saved and saved.subject.manifest == model.manifest
@@ -77,7 +77,7 @@ def runnable_setup(
         setup = setup if setup.get("ngram") else setup.changed({"draft_policy": None})
     setup, lacking = supported_part(setup, builds[0])
     if "draft_policy" in lacking:
-        # The ngram and draft settings were timed only with the draft policy, so they go with it.
+        # The ngram and draft settings were timed only with that policy, so leave them out too.
         setup = setup.changed({"ngram": None, "draft": None})
     for card_id, reason in lacking.items():
         dialogue.say(f"Leaving out {card_id}: {reason}.")

@@ -89,7 +89,12 @@ def setup_for_model(
         return None
     workload = named_workload(request)
     found = setup_in_use(store, digest, request.context, workload)
-    if not found or request.context or not model.manifest or _user_chose_context(found.tune, model):
+    if (
+        not found
+        or request.context
+        or not model.is_from_ollama
+        or _user_chose_context(found.tune, model)
+    ):
         return found
     if (context := ollama_context(model, builds, cache)) == found.tune.context:
         return found
@@ -135,7 +140,7 @@ def find_tuned(
     """Return a tuned model and its setup in use. Raise BadInput if no tune matches."""
     model, tune = matching_tune(request, store, cache, dialogue)
     model = model or default_model(tune, cache, dialogue)
-    if model.manifest:
+    if model.is_from_ollama:
         builds = []
         with contextlib.suppress(BadInput):
             builds = [open_build(tune.start.engine, cache)]

@@ -45,7 +45,7 @@ def named_context(given: Given) -> Context | None:
 def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -> Context:
     model, named = given.model, named_context(given)
     too_large = named and named.tokens > (model.context_limit or named.tokens)
-    is_up_to_engine = not named and not model.manifest
+    is_up_to_engine = not named and not model.is_from_ollama
     # Only the engine knows its default, what fits in memory, and what RoPE scaling allows.
     if given.request.flags and (is_up_to_engine or too_large or given.flags.caps_slot_context):
         tokens = _context_of_flags(given, named.tokens if named else 0, timeouts, dialogue)
@@ -59,7 +59,7 @@ def users_context(given: Given, timeouts: Timeouts | None, dialogue: Dialogue) -
         )
     if named:
         return named
-    if model.manifest:
+    if model.is_from_ollama:
         return Context(ollama_context(model, given.builds, given.cache), "ollama")
     return Context(model.context_for(None), "default")
 

@@ -4,7 +4,7 @@ import time
 
 from inferenceos.engines import Server
 from inferenceos.errors import EngineFailure
-from inferenceos.machine.usage import cpu_seconds, family
+from inferenceos.machine.usage import cpu_seconds, process_tree
 from inferenceos.serving.traffic import Traffic
 
 _PROBE_SECONDS = 2
@@ -18,9 +18,9 @@ class Liveness:
     ) -> None:
         self._server, self._traffic = server, traffic
         self._hang_seconds, self._stall_seconds = hang_seconds, stall_seconds
-        self._family = family(server.process)
+        self._processes = process_tree(server.process)
         self._probed_at = self._responsive_at = self._progress_at = time.monotonic()
-        self._cpu, self._answered = cpu_seconds(self._family) or 0.0, traffic.answered
+        self._cpu, self._answered = cpu_seconds(self._processes) or 0.0, traffic.answered
 
     def loss(self) -> str | None:
         """Return why the engine counts as lost, or None if it is alive."""
@@ -33,7 +33,7 @@ class Liveness:
         hang_seconds, now = self._hang_seconds, time.monotonic()
         if (elapsed := now - self._probed_at) < min(_PROBE_SECONDS, hang_seconds / 4):
             return None
-        cpu, traffic = cpu_seconds(self._family) or 0.0, self._traffic
+        cpu, traffic = cpu_seconds(self._processes) or 0.0, self._traffic
         waiting = traffic.waiting_for_engine()
         last_chunk_at = max(
             (each.last_chunk_at for each in waiting if each.last_chunk_at), default=None

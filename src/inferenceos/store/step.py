@@ -17,7 +17,7 @@ class StepOutcome(StrEnum):
     NO_GAIN = "no gain"
     SLOWER = "slower"
     SLOWS_A_CLASS = "slows a class"
-    """It is faster overall, but slows a class of requests or generation."""
+    """It slows a class of requests or generation, even if it is faster overall."""
     NO_EFFECT = "it had no effect"
     TOO_CLOSE = "too close to call"
     FAILED = "failed"

@@ -33,6 +33,7 @@ class Subject(Record):
     machine: dict[str, str]
     start: Setup
     manifest: str | None = None
+    """The path of the model's Ollama manifest, if it was named as an Ollama model."""
     context_source: ContextSource | None = None
 
 

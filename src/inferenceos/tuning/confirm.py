@@ -202,8 +202,9 @@ class Confirmer:
             raise
 
     def confirm_in_order(self, finalists: Sequence[Setup]) -> list[Verdict]:
-        """Confirm the finalists until one passes, and return every verdict, with that one last.
+        """Confirm up to four finalists, or repaired versions of them, and return every verdict.
 
+        It stops when one passes or shows no gain, so the last verdict is the deciding one.
         If an "improved" verdict has trade-offs, the user has accepted them.
         """
         queue, verdicts, baseline = list(finalists), list[Verdict](), self.baseline_pilot.setup

@@ -93,8 +93,8 @@ class GpuPlacer:
     def middle_grounds(self, setup: Setup, start: Setup) -> list[Setup]:
         """Return variants of a placement that give up some prefill speed to generate faster.
 
-        A smaller ubatch leaves room for more weights on the GPU. Some hosts also read mapped
-        weights faster than pinned ones.
+        One halves the ubatch, which leaves room for more weights on the GPU. The other restores the
+        starting `load_mode`, since some hosts decode faster from mapped weights than pinned ones.
         """
         if not has_explicit_placement(setup):
             return []

@@ -137,7 +137,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
             outcome = StepOutcome.FAILED
             if ENGINE in changes:
                 search_log.note(
-                    f"{inputs.build_of(setup).name} does not run this model. {trial.failure}"
+                    f"{inputs.build_of(setup).name} failed its first trial. {trial.failure}"
                 )
         else:
             outcome = _outcome_of_change(inputs, best, setup, gain)
@@ -160,10 +160,11 @@ def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: floa
         inputs.build_of(setup), inputs.build_of(best.setup), gain
     ):
         return StepOutcome.KEPT
-    # This case drops settings that our own fixes added, such as repacking after a change of engine.
-    # They nearly always help, so the race retries it only if the pilot gained more than noise.
-    turns_off_our_settings = setup == best.setup.defaults() and not inputs.start.settings
-    if turns_off_our_settings and gain < _BEYOND_NOISE:
+    # If the user had no settings, going back to the defaults only undoes our own fixes, such as
+    # repacking after a change of engine. Those fixes nearly always help, so unless the defaults won
+    # by more than noise, reject them here. TOO_CLOSE would make the race try them again.
+    undoes_our_fixes = setup == best.setup.defaults() and not inputs.start.settings
+    if undoes_our_fixes and gain < _BEYOND_NOISE:
         return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER
     # A quick request is noisier, so it must lose by more to count as slower.
     is_steady = pilot_request_seconds(best) > _STEADY_SECONDS

@@ -22,8 +22,8 @@ class QualityCheck:
     """Compares a finalist's answers with the baseline's, or with those of a stand-in.
 
     A stand-in is the baseline with its large faults fixed. It is used when the baseline is so slow
-    that the whole gate would take minutes. The baseline then writes only one passage, which the
-    finalist must also match. That is the spot check.
+    that the whole gate would take minutes. The baseline then writes only one passage, as a spot
+    check. If the finalist does not match it, the whole gate runs on the baseline after all.
     """
 
     def __init__(self, runner: TrialRunner, identity: str, baseline: Trial, fixed: Trial) -> None:

@@ -156,8 +156,8 @@ class Race:
             candidate := self.candidates.most_promising(self._situation)
         ):
             before = self.leader
-            # Confirmation requires any new setup to beat the engine's defaults. So once the leader
-            # differs from the starting setup, the defaults need only tie with it.
+            # A leader that only ties with the engine's defaults would fail confirmation, where it
+            # must beat them. So the defaults win a tie, unless the leader is the starting setup.
             wins_ties = (
                 candidate.setup == self._inputs.defaults_of(before) and before != self._inputs.start
             )

@@ -75,10 +75,10 @@ class RaceCandidates:
         if gain and gain >= ALMOST_AS_FAST:
             self._near_misses.append(changes)
 
-    def mark_kept(self, old: Setup, new: Setup, gain: float, new_speeds: ClassTimings) -> None:
+    def mark_kept(self, old: Setup, new: Setup, gain: float, new_timings: ClassTimings) -> None:
         self._leader_changed, self._leader_gain = True, self._leader_gain * gain
-        self.costs = replace(self.costs, timings=new_speeds)
-        self.mark_tried(old.changes_from(new))  # That is the old leader, which has just lost.
+        self.costs = replace(self.costs, timings=new_timings)
+        self.mark_tried(old.changes_from(new))  # Do not go back to the leader that just lost.
         # A rejected change gets another try if it depends on a card that has just changed.
         for step in self.search_log.steps:
             depends_on = {each for key in step.changes for each in card_named(key).recheck_after}

@@ -45,6 +45,7 @@ def _losses(
     """Return the features that this build lacks, or None if it must not be tried."""
     (reply,) = baseline.replies["pilot"]
     situation = inputs.situation(baseline.setup, baseline.loaded, 0, reply.token_seconds)
+    # An engine that takes no flags (Ollama) lists its GPUs only once started, so it is not asked.
     is_cpu_only = build.capabilities.takes_flags and not build.devices()
     if situation.uses_gpu and situation.cpu_alone_gain < 1 and is_cpu_only:
         search_log.note(f"{build.name} is not tried, since it lists no GPU.")

@@ -60,7 +60,8 @@ class SearchResult:
     """The model of what it costs to verify draft tokens."""
     bandwidth_share: float | None = None
     """The share of the host's memory bandwidth that decode uses."""
-    gain_without_speculation: float = 1.0
+    gain_from_race: float = 1.0
+    """The gain from fixing the large faults and from the race, before speculation is tried."""
     pilot_after_fixes: Trial | None = None
     """The pilot trial after the large faults were fixed."""
     load_seconds: float | None = None
@@ -124,7 +125,6 @@ def search(
         choices, plain_trial = speculation.choices(pilot.setup), speculation.plain_trial
     else:
         choices, plain_trial = [RankedSetup(race.leader, 1.0)], race.leader_trials[0]
-    # The total gain without speculation is the race's, times that of fixing the large faults.
     gain = race.gain * pilot_gain
     finalists = [each.setup for each in choices if gain * each.gain >= _WORTH_CONFIRMING]
     curve_trial = plain_trial if plain_trial.batch_seconds else stages.observed
@@ -133,7 +133,7 @@ def search(
         pace=pace_of(plain_trial),
         pass_cost=pass_cost(curve_trial, stages.forecaster.situation),
         bandwidth_share=stages.costs.bandwidth_share,
-        gain_without_speculation=gain,
+        gain_from_race=gain,
         pilot_after_fixes=pilot,
         load_seconds=stages.observed.load_seconds,
     )

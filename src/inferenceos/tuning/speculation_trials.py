@@ -46,12 +46,14 @@ class SpeculationTrials:
     placer: GpuPlacer
     _trials: dict[Setup, Trial] = field(default_factory=dict)
 
-    def choices(self, current: Setup) -> list[RankedSetup]:
+    def choices(self, before_race: Setup) -> list[RankedSetup]:
         """Return up to three setups for confirmation, best first.
 
         The first has the fastest speculation settings, if any were a gain. The second, if there is
         one, has cautious settings that are predicted to slow no class. The last has no speculation.
-        Each gain is relative to the speculation settings of `current`.
+
+        `before_race` is the setup that entered the race, with any speculation settings that the
+        user already had. Each gain is relative to the race's winner with those existing settings.
         """
         policy, plain_setup = self.forecaster.policy, self.plain_trial.setup
         forecasts = list(self._runnable_forecasts())
@@ -67,21 +69,23 @@ class SpeculationTrials:
         for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:
             if candidate := self._setup_with({**ngram, **changes}):
                 gains[candidate] = self._measure_gain(candidate)
-        current_speculation = {
+        existing_settings = {
             key: value
-            for key, value in current.settings
-            if without_speculation(current).get(key) is None
+            for key, value in before_race.settings
+            if without_speculation(before_race).get(key) is None
         }
-        with_current = self._setup_with(current_speculation) or plain_setup
-        if with_current == plain_setup:
-            gains[with_current] = 1.0
-        elif with_current not in gains and self._has_time_for_a_trial():
-            gains[with_current] = self._measure_gain(with_current)
-        elif with_current not in gains:  # With no time to compare them, the current settings stay.
-            gains[with_current] = max([_CLEAR_LEAD, *gains.values()])
-        # The current speculation settings win a tie.
+        with_existing = self._setup_with(existing_settings) or plain_setup
+        if with_existing == plain_setup:
+            gains[with_existing] = 1.0
+        elif with_existing not in gains and self._has_time_for_a_trial():
+            gains[with_existing] = self._measure_gain(with_existing)
+        elif (
+            with_existing not in gains
+        ):  # With no time to compare them, the existing settings stay.
+            gains[with_existing] = max([_CLEAR_LEAD, *gains.values()])
+        # The existing speculation settings win a tie.
         best_setup = max(
-            gains, key=lambda setup: gains[setup] * (_CLEAR_LEAD if setup == with_current else 1)
+            gains, key=lambda setup: gains[setup] * (_CLEAR_LEAD if setup == with_existing else 1)
         )
         cautious = [
             (setup, each.gain)
@@ -89,16 +93,17 @@ class SpeculationTrials:
             if each.worst_class_gain >= _CAUTIOUS_CLASS_GAIN and setup not in gains
         ]
         ranked = [(best_setup, gains[best_setup])] if gains[best_setup] > 1 else []
-        ranked += cautious[:1] if ranked and with_current == plain_setup else []
-        # If the current settings failed their trial, count them as a clear loss.
-        current_gain = gains[with_current] or _CLEAR_CLASS_LOSS
+        ranked += cautious[:1] if ranked and with_existing == plain_setup else []
+        # If the existing settings failed their trial, count them as a clear loss.
+        existing_gain = gains[with_existing] or _CLEAR_CLASS_LOSS
         # A draft model takes GPU memory, so the main model's placement may have to shrink.
         fitted = [
-            (setup if setup == current else self.placer.fitted(setup), gain)
+            (setup if setup == before_race else self.placer.fitted(setup), gain)
             for setup, gain in ranked
         ]
         return [
-            RankedSetup(setup, gain / current_gain) for setup, gain in (*fitted, (plain_setup, 1.0))
+            RankedSetup(setup, gain / existing_gain)
+            for setup, gain in (*fitted, (plain_setup, 1.0))
         ]
 
     def measured_lead(self, setup: Setup, other: Setup) -> float | None:

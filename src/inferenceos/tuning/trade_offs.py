@@ -36,7 +36,7 @@ def _losses_from_rejected_drafts(
     # There are two estimates of the other changes' gain: the search's, and this comparison's total
     # divided by the gain from speculation. The lower one is the safer.
     implied_gain = comparison.speedup.estimate / geometric_mean(from_drafts.values())
-    from_other_changes = min(search_result.gain_without_speculation, max(1.0, implied_gain))
+    from_other_changes = min(search_result.gain_from_race, max(1.0, implied_gain))
     for name in comparison.classes:
         gain = from_drafts[name] * from_other_changes
         timings_allow_a_loss = comparison.classes[name]["request_seconds"].gain.low < SLOWER_BELOW

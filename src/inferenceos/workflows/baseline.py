@@ -18,7 +18,7 @@ from inferenceos.tuning.policy import policy_for
 from inferenceos.tuning.search import search_plan, sized_workload
 from inferenceos.tuning.search_log import SearchLog
 from inferenceos.workflows.job import open_job
-from inferenceos.workflows.saving import baseline_key, state_of
+from inferenceos.workflows.saving import baseline_key, state_against_stored_baseline
 
 
 class Speeds(Record):
@@ -45,7 +45,10 @@ class BaselineResult(Report):
 def baseline(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> BaselineResult:
     with open_job(settings, flags, dialogue) as job, job.measuring("baseline") as (runner, run):
         pilot = first_that_loads(job.inputs, SearchLog(runner, run))
-        policy, pace = policy_for(settings.effort, state_of(job, run, pilot)), pace_of(pilot)
+        policy, pace = (
+            policy_for(settings.effort, state_against_stored_baseline(job, run, pilot)),
+            pace_of(pilot),
+        )
         run.remember(baseline_key(job, pilot.setup), str(pilot_request_seconds(pilot)))
         workload = sized_workload(job.inputs, pace, policy.pass_seconds)
         plan = search_plan(job.inputs, workload, pace, policy.pass_seconds)

@@ -24,7 +24,7 @@ from inferenceos.options import Timeouts
 from inferenceos.resolve.digests import is_hashed, weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
-from inferenceos.resolve.measuring import StartingPoint, served_by_default, starting_point
+from inferenceos.resolve.measuring import StartingPoint, setup_implied_by_no_options, starting_point
 from inferenceos.resolve.prompt_cache import cards_set_by_prompt_cache
 from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
 from inferenceos.settings import Settings
@@ -32,7 +32,7 @@ from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import Run, Store, Subject, open_store
 from inferenceos.tuning.inputs import TuneInputs
 from inferenceos.workflows.compile_offer import with_compiled_engine
-from inferenceos.workflows.turn import begin_measuring, measuring_turn
+from inferenceos.workflows.measuring_lock import begin_measuring, measuring_lock
 
 
 @dataclass(frozen=True)
@@ -162,14 +162,16 @@ def open_job(
         dialogue.status("Identifying the weights")
         # Another command may hold the lock and save a setup, so take the lock before reading one.
         if measures:
-            stack.enter_context(measuring_turn(settings.data_dir, dialogue))
-        served = served_by_default(given, store, dialogue)
-        if served and not request.workload:
+            stack.enter_context(measuring_lock(settings.data_dir, dialogue))
+        implied_setup = setup_implied_by_no_options(given, store, dialogue)
+        if implied_setup and not request.workload:
             with contextlib.suppress(BadInput):  # The workload's file may be gone.
-                workload = load_workload(served.tune.workload, settings.tune_options.concurrency)
+                workload = load_workload(
+                    implied_setup.tune.workload, settings.tune_options.concurrency
+                )
         timeouts = settings.timeouts if measures else None
         start = starting_point(
-            given, workload.name, served, store, timeouts, dialogue, saved_beats_flags=tuning
+            given, workload.name, implied_setup, store, timeouts, dialogue, saved_beats_flags=tuning
         )
         loader = stack.enter_context(contextlib.closing(Loader()))
         if preload:
@@ -203,7 +205,7 @@ def open_job_at(
     """Open a job for a command that already knows its model and setup."""
     workload, draft = _checked_options(settings, dialogue)
     cache = settings.cache_dir
-    with open_store(settings.data_dir) as store, measuring_turn(settings.data_dir, dialogue):
+    with open_store(settings.data_dir) as store, measuring_lock(settings.data_dir, dialogue):
         in_use = setup_in_use(store, weights_digest(model, cache), setup.context, workload.name)
         source = in_use.tune.context_source if in_use else None
         start = StartingPoint(setup, [open_build(setup.engine, cache)], setup, source, in_use)

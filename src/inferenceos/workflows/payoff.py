@@ -25,8 +25,8 @@ def payoff(
     """Compare `before` and `after` on the first metric that both have.
 
     Throughput is in requests per second, latency in seconds, and memory in bytes.
-    `overhead` is our own CPU time as a share of the run. `distortion` is the same share while
-    requests were being timed, when our work slows the engine and so skews the timings.
+    `overhead` is our own CPU time outside timed requests, as a share of the run. `distortion` is
+    our CPU time during them, as a share of their time, since that skews the timings.
     """
     metric = next((name for name in _METRICS if before.get(name) and after.get(name)), None)
     gain = metric and after[metric] / before[metric]

@@ -18,7 +18,7 @@ from inferenceos.store import Saved, open_store, write_report
 from inferenceos.store.tune_result import State
 from inferenceos.tuning.pilot import PILOT, pace_of
 from inferenceos.workflows.job import open_job_at
-from inferenceos.workflows.saving import finish_run, state_of
+from inferenceos.workflows.saving import finish_run, state_against_stored_baseline
 
 
 class RollbackResult(Report):
@@ -111,7 +111,7 @@ def rollback(settings: Settings, dialogue: Dialogue, yes: bool = False) -> Rollb
         measured = {
             "rolled_back": True,
             "pace": pace_of(trial),
-            "state": state_of(job, run, trial),
+            "state": state_against_stored_baseline(job, run, trial),
             "service": remote.url if remote and approval else None,
         }
         result = result.model_copy(update=measured)

@@ -19,7 +19,7 @@ def baseline_key(job: Job, setup: Setup) -> str:
     return text_digest("baseline", job.subject.model_digest, job.subject.power_source, setup)
 
 
-def state_of(job: Job, run: Run, pilot: Trial) -> State:
+def state_against_stored_baseline(job: Job, run: Run, pilot: Trial) -> State:
     """Compare the pilot's speed with the setup's stored baseline. Store one if there is none."""
     key = baseline_key(job, pilot.setup)
     if (stored := run.recall(key)) is None:

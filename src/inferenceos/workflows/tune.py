@@ -28,7 +28,7 @@ from inferenceos.workflows.hints import hints_for
 from inferenceos.workflows.job import Job, open_job
 from inferenceos.workflows.payoff import Stopwatch
 from inferenceos.workflows.prompt_cache_offer import offer_prompt_cache
-from inferenceos.workflows.saving import finish_run, saved_from, state_of
+from inferenceos.workflows.saving import finish_run, saved_from, state_against_stored_baseline
 
 
 def tune(
@@ -59,7 +59,10 @@ def run_tune(
     run_kind: str = "tune",
     fetch_draft: bool = False,
 ) -> TuneResult:
-    """The run is stored as `run_kind`. `optimize` passes another, if it may not save its result."""
+    """Run a tune, and store it as `run_kind`.
+
+    Without --yes, `optimize` passes `UNAPPROVED_TUNE`, so that `inferenceos start` ignores the run.
+    """
     with job.measuring(run_kind) as (runner, run):
         tuning = _Tune(job, run, SearchLog(runner, run), yes, fresh, fetch_draft)
         try:
@@ -90,8 +93,9 @@ class _Tune:
         self._usable_builds = job.inputs.builds
         self._lost_features: dict[str, list[str]] = {}
         """For each other engine, the features of the user's engine that it lacks."""
+        # This policy is replaced once the pilot has been compared with the stored baseline.
         self.policy = policy_for(
-            job.inputs.options.effort, "unknown", job.inputs.options.time_limit_seconds
+            job.inputs.options.effort, state="unknown", time=job.inputs.options.time_limit_seconds
         )
         self.baseline = job.start
         self.search_result: SearchResult | None = None
@@ -105,7 +109,7 @@ class _Tune:
         job, search_log = self.job, self.search_log
         baseline_pilot = first_that_loads(job.inputs, search_log)
         self.baseline = baseline_pilot.setup
-        state = state_of(job, self.run, baseline_pilot)
+        state = state_against_stored_baseline(job, self.run, baseline_pilot)
         self.policy = policy_from_pilot(job.inputs, baseline_pilot, state)
         search_log.limit_seconds = self.estimated_seconds = self.policy.limit_seconds
         if state in ("degraded", "severely degraded"):
@@ -179,7 +183,7 @@ class _Tune:
         # Nothing is reused if the setup has slowed down, or has no stored baseline.
         if self._fresh or self.policy.state != "normal":
             return None
-        if interrupted := self.run.interrupted_trials():
+        if interrupted := [t for t in self.run.interrupted_trials() if t.purpose != "estimate"]:
             self.search_log.reuse(interrupted)
             self.search_log.note(
                 f"Resuming an interrupted tune, which had finished {len(interrupted)} trials."
@@ -250,6 +254,7 @@ class _Tune:
         comparison = winner.comparison if winner else None
         engine_gain, settings_speedup = _split_gain(winner, search_log.steps)
         outcome, reason = self._outcome()
+        set_by_cache = job.inputs.options.skipped_cards - job.settings.tune_options.skipped_cards
         confirmed = [comparison] if comparison else []
         is_conclusive = bool(confirmed) or outcome != "inconclusive"
         return TuneResult(
@@ -270,7 +275,7 @@ class _Tune:
             bandwidth_share=self.search_result.bandwidth_share if self.search_result else None,
             verdicts=tuple(self.verdicts),
             steps=tuple(search_log.steps),
-            skipped=search_log.skipped,
+            skipped=search_log.skipped | dict.fromkeys(set_by_cache, "the prompt cache sets it"),
             notes=tuple(search_log.notes),
             accounts=SearchSpending(
                 policy=self.policy,
@@ -301,7 +306,8 @@ def _split_gain(
     changes, total = comparison.after.changes_from(comparison.before), comparison.speedup
     if ENGINE not in changes:
         return None, total
-    if winner.against_defaults:  # Those are the new engine's defaults.
+    if winner.against_defaults:
+        # The winner was timed against the new engine's defaults, which isolates the settings' gain.
         settings = winner.against_defaults.speedup
         return total.estimate / settings.estimate, settings
     if changes.keys() == {ENGINE}:

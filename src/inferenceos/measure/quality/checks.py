@@ -50,7 +50,7 @@ def checked(name: str, problem: str | None) -> Check:
     return Check(name=name, result="failed" if problem else "passed", detail=problem or "")
 
 
-def not_judged(name: str, why: str = "the baseline fails it too") -> Check:
+def not_judged(name: str, why: str = "the baseline fails it") -> Check:
     return Check(name=name, result="not judged", detail=why)
 
 

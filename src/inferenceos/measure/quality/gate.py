@@ -155,9 +155,10 @@ class Gate:
         return checked("tool call", missed.problem if missed else None)
 
     def _recall_depth(self, candidate: Setup) -> int:
-        """Return the recall prompt's length in tokens.
+        """Return the length in tokens of the prompt that tests the model's recall.
 
-        It spans more than two ubatches of either setup, unless the context is too small for that.
+        That prompt gives a password, then filler text, and then asks for the password. It spans
+        more than two ubatches of either setup, unless the context is too small for that.
         """
         largest = max(
             int(setup.get("micro_batch") or DEFAULT_MICRO_BATCH)

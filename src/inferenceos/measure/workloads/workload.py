@@ -123,7 +123,7 @@ class RequestClass:
     weight: float
     make: Callable[[Purpose, int, Size], Task]
     distinct: Mapping[Purpose, int]
-    """The number of tasks with no text in common, for the search and for confirmation."""
+    """The number of different tasks, for the search and for confirmation."""
     size: Size = field(default_factory=Size)
     primer: Chat | None = None
     """The prefix that most requests share. Real use caches it, so it is prefilled before timing."""

@@ -15,7 +15,7 @@ from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import named_or_all_builds
 from inferenceos.engines.origin import attested_digests
 from inferenceos.errors import BadInput, EngineFailure
-from inferenceos.machine.usage import family, resident_bytes
+from inferenceos.machine.usage import process_tree, resident_bytes
 from inferenceos.record import Report
 from inferenceos.resolve.reviewed import model_for
 from inferenceos.settings import Settings
@@ -89,7 +89,7 @@ def _run(
     job: Job, catalog: Catalog, profile: Profile, setup: Setup, problems: list[str]
 ) -> Benchmark:
     def our_children() -> int:
-        return resident_bytes(family(psutil.Process())[1:]) or 0
+        return resident_bytes(process_tree(psutil.Process())[1:]) or 0
 
     with job.measuring("catalog") as (runner, _):
         # With no starting setup, every setting is checked against the engine's log.

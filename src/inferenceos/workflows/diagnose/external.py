@@ -10,7 +10,7 @@ from inferenceos.diagnosis.observe import Observer
 from inferenceos.diagnosis.others import SUGGESTIONS, Period, ProcessCounter, Program, attribute
 from inferenceos.dialogue import Dialogue
 from inferenceos.errors import TooSlow
-from inferenceos.machine.usage import family, watching
+from inferenceos.machine.usage import process_tree, watching
 from inferenceos.record import Record, Report
 from inferenceos.settings import Settings
 from inferenceos.store import open_store, write_report
@@ -44,7 +44,7 @@ def external(settings: Settings, flags: Sequence[str], dialogue: Dialogue) -> Ex
         with target.visit() as (endpoint, process, known):
             observer, periods = Observer(endpoint), list[Period]()
             observer.warm_up()
-            ours = [*family(psutil.Process()), *target.processes(process)]
+            ours = [*process_tree(psutil.Process()), *target.processes(process)]
             counter, until = ProcessCounter({each.pid for each in ours}), clock.now() + seconds
             dialogue.status("Watching other programs while the model works", seconds)
             with watching(process) as usage:

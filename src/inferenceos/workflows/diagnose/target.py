@@ -18,7 +18,7 @@ from inferenceos.engines.attach import Attached, attach
 from inferenceos.engines.installed import looks_like_engine, missing_features, open_build
 from inferenceos.errors import BadInput, InferenceOSError, Unsupported
 from inferenceos.machine import describe_machine, throughput
-from inferenceos.machine.usage import family
+from inferenceos.machine.usage import process_tree
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.measure.validity import NoiseCheck
 from inferenceos.measure.workloads.file import load_workload
@@ -33,7 +33,7 @@ from inferenceos.store import Run
 from inferenceos.store.keys import read_key
 from inferenceos.tuning.search_hints import evidence_before_loading
 from inferenceos.workflows.job import Job, open_job
-from inferenceos.workflows.turn import begin_measuring, measuring_turn
+from inferenceos.workflows.measuring_lock import begin_measuring, measuring_lock
 
 
 class Visit(NamedTuple):
@@ -70,7 +70,7 @@ class DiagnosisTarget(ABC):
 
     def processes(self, engine: psutil.Process | None) -> list[psutil.Process]:
         """Return all the processes that serve the model."""
-        return family(engine) if engine else []
+        return process_tree(engine) if engine else []
 
     @contextlib.contextmanager
     def reasoner(self) -> Iterator[tuple[str, Endpoint]]:
@@ -267,7 +267,7 @@ def open_target(
     key = read_key(settings.api_key_file) if settings.api_key_file else None
     with (
         attach(settings.url, key, settings.model, settings.timeouts, dialogue) as server,
-        measuring_turn(settings.data_dir, dialogue),
+        measuring_lock(settings.data_dir, dialogue),
     ):
         noise_check = begin_measuring(settings.validity_rules, dialogue)
         dialogue.say(

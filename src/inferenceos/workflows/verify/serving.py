@@ -12,7 +12,7 @@ import psutil
 from inferenceos.diagnosis.others import ProcessCounter
 from inferenceos.machine import describe_machine, host
 from inferenceos.machine.owned import sweep
-from inferenceos.machine.usage import family
+from inferenceos.machine.usage import process_tree
 from inferenceos.measure.quality.answers import MAX_DIVERGENCE
 from inferenceos.measure.quality.probes import (
     ask_without_thinking,
@@ -46,7 +46,7 @@ def _kill_our_engine(service: Service) -> list[psutil.Process]:
     """Kill the engine, and return its processes once the supervisor has restarted or given up."""
     supervisor, lost = service.supervisor, service.supervisor.engine
     assert lost
-    processes = family(psutil.Process(lost.pid))
+    processes = process_tree(psutil.Process(lost.pid))
     processes[0].kill()
     while supervisor.engine in (lost, None) and not supervisor.failed.is_set():
         time.sleep(0.02)
@@ -88,7 +88,7 @@ def hardening(environment: CheckEnvironment) -> Iterator[Proof]:
             "A key file is deleted only if its process has exited",
             key_file.exists() > orphan.exists(),
         )
-        ours = {each.pid for each in family(psutil.Process())}
+        ours = {each.pid for each in process_tree(psutil.Process())}
         named = {who.pid for who in ProcessCounter(ours).count()}
         yield real(
             "Our own processes are not listed as other programs",

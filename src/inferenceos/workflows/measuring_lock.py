@@ -16,7 +16,7 @@ _BUSY_SHARE = 0.2
 
 
 @contextlib.contextmanager
-def measuring_turn(data_dir: Path, dialogue: Dialogue) -> Iterator[None]:
+def measuring_lock(data_dir: Path, dialogue: Dialogue) -> Iterator[None]:
     """Hold the measuring lock, after waiting for any other command. The lock is reentrant."""
     data_dir.mkdir(parents=True, exist_ok=True)
     lock = FileLock(data_dir / "measuring.lock", is_singleton=True)
