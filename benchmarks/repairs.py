@@ -5,6 +5,7 @@ python benchmarks/repairs.py [--engine ENGINE] TEMPLATE.jinja
 
 import argparse
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -35,8 +36,8 @@ def turns(repair):
         {"role": "system", "content": document("rules", 2000)},
         {"role": "user", "content": document(repair, 8000)},
     ]
-    for number in range(6):
-        tools = TOOLS[::-1] if repair == "tool-order" and number % 2 else TOOLS
+    for number, shuffled in enumerate(itertools.permutations(TOOLS)):
+        tools = list(shuffled) if repair == "tool-order" else TOOLS
         yield Chat(messages=tuple(history), max_tokens=2, options={"tools": tools})
         history.append({"role": "assistant", "content": "Noted."})
         if repair == "late-system":

@@ -120,10 +120,10 @@ class Card(ABC):
     def offers(self, situation: Situation) -> Iterable[Offer]:
         """Yield the values that are worth trying in this situation."""
 
-    def first_value_on(self, build: Build, situation: Situation) -> Changes:
-        """Return this card's change, if any, for a setup that moves to another kind of engine.
+    def changes_on_switch_to(self, build: Build, situation: Situation) -> Changes:
+        """Return the change to apply along with a switch to another kind of engine, if any.
 
-        With it, the race meets each engine near its best.
+        Repacking is turned on in this way, so that the new engine is not judged on a poor default.
         """
         return {}
 

@@ -34,7 +34,7 @@ class EngineBuild(Card):
             gain = 1.0 if worse and not situation.machine.gpus else 4.0
             together: dict[str, Value | None] = {}
             for card in all_cards().values() if build.kind != situation.build.kind else ():
-                together |= card.first_value_on(build, situation)
+                together |= card.changes_on_switch_to(build, situation)
             yield Offer(build.program, f"the build {build.name}", gain, gain, together=together)
 
     def normalise(self, text: str) -> str:

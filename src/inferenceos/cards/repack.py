@@ -37,7 +37,7 @@ class Repack(Card):
         elif not must_ask:
             yield Offer(False, "the original layout may prefill faster", prefill=1.4, memory=1.5)
 
-    def first_value_on(self, build: Build, situation: Situation) -> Changes:
+    def changes_on_switch_to(self, build: Build, situation: Situation) -> Changes:
         wanted = self._must_be_asked_for(build) and _can_copy_weights(situation)
         return {self.id: wanted or None}
 

@@ -79,7 +79,7 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def load(self, setup: Setup, model: Model | None = None) -> Iterator[Server]:
-        """Load a setup for work that is not timed. The engine may have been used before."""
+        """Load a setup for work outside a trial. The engine may have been used before."""
         with self._load(setup, model or self.model, None, fresh=False) as load:
             yield load.server
 

@@ -15,6 +15,7 @@ MIN_CONFIRMED_GAIN = 1.05
 # look, and its value is that test's significance level. From the third block on, the levels add up
 # to a 1% chance of a false "improved". Even counts let each setup run first equally often.
 LOOKS = {2: 0.01, 3: 0.003, 4: 0.003, 6: 0.002, 8: 0.001, 10: 0.001}
+FALSE_GAIN_RISK = round(sum(level for blocks, level in LOOKS.items() if blocks > 2), 6)
 # An early look needs a large gain: 8x after 2 blocks, which noise never produces, and 1.3x after 3,
 # which is more than a setup could gain from having run first more often.
 EARLY_LOOKS = {2: 8.0, 3: 1.3}

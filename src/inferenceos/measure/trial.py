@@ -75,6 +75,7 @@ class Trial(Record):
     """The seconds for one forward pass, by batch size."""
     peak_memory_bytes: int | None = None
     readings: tuple[Reading, ...] = ()
+    """Samples of the machine's clock speed, load and power source, taken during the requests."""
     watts: float | None = None
     stress: Stress | None = None
     estimate: Estimate | None = None

@@ -24,10 +24,10 @@ class StartingPoint:
     in_use: InUse | None
 
 
-def setup_implied_by_no_options(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
+def setup_in_use_if_no_model_named(given: Given, store: Store, dialogue: Dialogue) -> InUse | None:
     """Return what `inferenceos start` would serve, if the user named no model and no flags.
 
-    It is always None in a tune, which takes nothing from the last tune's options.
+    It is always None in a tune, which never takes its model from the last tune.
     """
     if not given.supplying_tune or given.request.flags:
         return None
@@ -46,7 +46,7 @@ def starting_point(
     """Choose between the setup in use and the user's own.
 
     A tune sets `saved_beats_flags`, and so starts from the saved setup. Other commands start from
-    the user's flags, if there are any. `implied_setup` comes from `setup_implied_by_no_options`.
+    the user's flags, if any. `implied_setup` comes from `setup_in_use_if_no_model_named`.
     """
     digest = digest_if_tuned(given.model, store, given.cache)
     context_from = implied_setup or (
@@ -123,7 +123,7 @@ def _continue_from(
 ) -> tuple[Setup, list[Build]]:
     """Return the setup in use, and its builds.
 
-    This command's GPU, and those of its flags that no card owns, replace the saved ones. A flag
+    `--gpu` replaces the saved GPU, and new flags that no card owns replace the saved flags. A flag
     that a card owns, such as `-t`, is not applied here: the race tries it as a candidate.
     """
     request, saved, stored = given.request, in_use.saved_for_engine, in_use.setup

@@ -39,7 +39,10 @@ class InUse:
 
     @property
     def is_customised(self) -> bool:
-        """Whether it has a saved change or the user's flags, so that a tune must start from it."""
+        """Whether a tune must start from it.
+
+        That is so if it has a saved change, flags that no card owns, or a context set by flags.
+        """
         return bool(self.saved or self.setup.flags or self.tune.context_source == "flags")
 
     @property

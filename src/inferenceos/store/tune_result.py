@@ -28,6 +28,7 @@ class Policy(Record):
     confirming_pass_seconds: float
     """Like `pass_seconds`, but for confirmation. A short time limit does not reduce it."""
     speculation_trials: int
+    """Sets how many speculation settings are timed. See `SpeculationTrials.choices`."""
     sustained_seconds: float
 
     @property

@@ -250,7 +250,8 @@ class Confirmer:
             # defaults themselves may still beat the baseline.
             return [self.inputs.defaults_of(setup)]
         if rejected.comparison and not _only_slows_a_class(rejected.comparison):
-            # It showed no gain. Testing more finalists would raise the chance of a false positive.
+            # Its gain was not proven, or did not last under sustained load. Testing more finalists
+            # would raise the chance of a false positive.
             return []
         return waiting
 

@@ -18,7 +18,7 @@ from inferenceos.tuning.offers import applied, offered_changes, without_speculat
 from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 
-MIN_RACE_GAIN = 1.025  # A smaller gain counts as a tie, and the simpler setup stays.
+MIN_RACE_GAIN = 1.025  # A smaller gain counts as a tie, which the leader normally wins.
 CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
 ALMOST_AS_FAST = 0.99
 _ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.

@@ -27,7 +27,7 @@ from inferenceos.tuning.search_log import SearchLog
 # A setting is dropped if any class's predicted gain is below this, since that risks a trade-off.
 _MIN_PREDICTED_CLASS_GAIN = 0.98
 # `Policy.worthwhile_gain` is set for the cards' best-case estimates. A simulated gain is realistic,
-# so its threshold is lower by this factor, though not below the gain that confirmation needs.
+# so that threshold is lowered by this factor, but never past the gain that confirmation needs.
 _SIMULATION_DISCOUNT = 1.03
 _NGRAM_SETTINGS_TO_PAIR = 10
 _DRAFT_TOP_K = 10  # The engine normalises a draft token's probability over this many top tokens.
@@ -119,8 +119,8 @@ class SpeculationForecaster:
             changes = {card.id: offer.value}
             if self._can_replay(changes):
                 replayable.append(changes)
-            elif not _is_ordinary_draft_model(card.id, offer.value):
-                # Only a trial can judge it. An ordinary draft model that cannot be replayed has
+            elif not _is_standalone_draft_model(card.id, offer.value):
+                # Only a trial can judge it. A standalone draft model that cannot be replayed has
                 # already failed to load or run out of time, so it gets no trial.
                 options.not_simulated.append(changes)
         drafts = [each for each in replayable if "draft" in each]
@@ -133,7 +133,7 @@ class SpeculationForecaster:
             )
             return options
         # An engine that takes a draft length in each request gets here only with `--skip
-        # draft_policy`. It applies that one length to all drafting methods.
+        # draft_policy`. It has one length limit for all drafting methods, so the replay does too.
         options.replays = [
             self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable
@@ -278,8 +278,11 @@ class SpeculationForecaster:
         return self._ranked([replay], plain_trial)[0]
 
 
-def _is_ordinary_draft_model(card_id: str, value: Value) -> bool:
-    """Only a standalone draft model is offered with a draft length. Attached heads have none."""
+def _is_standalone_draft_model(card_id: str, value: Value) -> bool:
+    """Tell a standalone draft model from a trained draft head, such as EAGLE-3.
+
+    The `draft` card offers only a standalone model with a draft length.
+    """
     return card_id == "draft" and Drafting.of(value).length is not None
 
 

@@ -20,13 +20,14 @@ from inferenceos.tuning.offers import applied, without_speculation
 from inferenceos.tuning.pilot import load_limit
 from inferenceos.tuning.speculation_forecast import SpeculationForecaster
 
-# The cautious fallback must have a predicted gain of at least this in every class.
+# Confirmation also gets a cautious speculation setting, in case the fastest one is rejected. Its
+# predicted gain must be at least this in every class.
 _CAUTIOUS_CLASS_GAIN = 0.992
 # A trial has only a request or two of each class, so only a large loss is more than noise.
 _CLEAR_CLASS_LOSS = SLOWER_BELOW**3
 _CLEAR_LEAD = 1.02  # A setting must beat another by this factor to be preferred.
-# This many trials are allowed beyond the policy's limit, in case the first settings gain less than
-# was predicted.
+# Up to `Policy.speculation_trials` plus this many simulated settings are timed, in case the first
+# ones gain less than was predicted.
 _EXTRA_TRIALS = 2
 
 
@@ -61,9 +62,10 @@ class SpeculationTrials:
         max_trials = policy.speculation_trials + _EXTRA_TRIALS
         for setup, forecast in _best_per_method(forecasts)[:max_trials]:
             # The settings come in order of their forecasts, so the first usually wins. The next is
-            # tried only if the best gain so far is under about half of that next one's forecast.
-            half_the_predicted_gain = forecast.gain**0.5
-            if policy.tries_everything or max(gains.values(), default=0) < half_the_predicted_gain:
+            # tried only if the best gain so far is less than halfway to that next one's forecast,
+            # on a log scale: under 1.2 for a forecast of 1.44.
+            halfway_to_forecast = forecast.gain**0.5
+            if policy.tries_everything or max(gains.values(), default=0) < halfway_to_forecast:
                 gains[setup] = self._measure_gain(setup, forecast)
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
         for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:

@@ -21,7 +21,8 @@ def trade_off_finalists(
         return []
     speculation_settings = winner.changes_from(without_speculation(winner))
     if speculation and speculation_settings and setup.engine == winner.engine:
-        # The race ran both without speculation, which may gain much less on this setup.
+        # Speculation may help the setup with the trade-off much less than it helps the winner, so
+        # time both with the winner's speculation settings.
         setup = setup.changed(speculation_settings)
         lead = speculation.measured_lead(setup, winner) or 0
         if lead < _WORTH_A_TRADE_OFF:

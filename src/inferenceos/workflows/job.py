@@ -24,7 +24,11 @@ from inferenceos.options import Timeouts
 from inferenceos.resolve.digests import is_hashed, weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
-from inferenceos.resolve.measuring import StartingPoint, setup_implied_by_no_options, starting_point
+from inferenceos.resolve.measuring import (
+    StartingPoint,
+    setup_in_use_if_no_model_named,
+    starting_point,
+)
 from inferenceos.resolve.prompt_cache import cards_set_by_prompt_cache
 from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
 from inferenceos.settings import Settings
@@ -163,7 +167,7 @@ def open_job(
         # Another command may hold the lock and save a setup, so take the lock before reading one.
         if measures:
             stack.enter_context(measuring_lock(settings.data_dir, dialogue))
-        implied_setup = setup_implied_by_no_options(given, store, dialogue)
+        implied_setup = setup_in_use_if_no_model_named(given, store, dialogue)
         if implied_setup and not request.workload:
             with contextlib.suppress(BadInput):  # The workload's file may be gone.
                 workload = load_workload(

@@ -3,7 +3,7 @@
 from inferenceos.dialogue import Dialogue
 from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.quality.answers import MAX_DIVERGENCE
-from inferenceos.measure.statistics import LOOKS, MIN_CONFIRMED_GAIN
+from inferenceos.measure.statistics import FALSE_GAIN_RISK, MIN_CONFIRMED_GAIN
 from inferenceos.models.find import find_model
 from inferenceos.resolve.digests import weights_digest
 from inferenceos.settings import Settings
@@ -14,7 +14,7 @@ from inferenceos.tuning.policy import policy_for
 
 class PolicyInForce(Policy):
     minimum_gain: float = MIN_CONFIRMED_GAIN
-    false_gain_risk: float = round(sum(LOOKS.values()), 6)
+    false_gain_risk: float = FALSE_GAIN_RISK
     worst_class_gain: float = SLOWER_BELOW
     max_divergence: float = MAX_DIVERGENCE
     validity: dict[str, bool | int | float]

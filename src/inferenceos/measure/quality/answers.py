@@ -29,7 +29,8 @@ MAX_DIVERGENCE = 0.007
 # The baseline's sampled answer is scored for likeness to its greedy answer. The candidate's answer
 # must reach this share of that score.
 _MIN_LIKENESS_SHARE = 0.6
-# A group of this many positions or fewer is noisy, so it is allowed three times the limit.
+# Divergence is averaged separately over the passages, the known answers and the recall prompt. A
+# group with this many tokens or fewer is noisy, so it is allowed three times the limit.
 _FEW_POSITIONS = 32
 
 
@@ -38,7 +39,10 @@ class Answer(Record):
     text: str
     divergences: tuple[float, ...]
     consistent: bool
-    """Whether the candidate finds each of its own tokens likely, from the first difference on."""
+    """Whether the candidate still finds its tokens likely when it scores them without speculation.
+
+    Only the tokens from the first difference on are scored.
+    """
 
 
 def divergences_from(reference: Trace, server: Server | RetokenizingServer) -> list[float]:

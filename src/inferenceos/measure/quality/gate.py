@@ -45,7 +45,7 @@ from inferenceos.setup import Setup
 _SLOW_TOKENS_PER_SECOND = 3  # A baseline that decodes more slowly gets shorter passages.
 _RECALL_MARGIN = 128
 _LEAK_CHECK = "concurrent slots"
-# One passage of this size is all that a very slow baseline is asked for.
+# The size of the one passage that a very slow baseline writes, when a stand-in answers the rest.
 _SPOT_TOKENS, _SPOT_PROMPT_TOKENS = 36, 40
 
 
