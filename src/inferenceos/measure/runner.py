@@ -1,4 +1,4 @@
-"""Loads setups and times them. Every measurement goes through here."""
+"""Loads setups and times them. Every trial goes through here."""
 
 import contextlib
 import random

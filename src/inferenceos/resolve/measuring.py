@@ -103,7 +103,10 @@ def _setup_supplying_context(
 def _context(
     given: Given, context_from: InUse | None, timeouts: Timeouts | None, dialogue: Dialogue
 ) -> Context:
-    """Take the context size from `context_from`, or else from the last tune, or else the user."""
+    """Take the context size from `context_from`, or else from the user's options or the default.
+
+    If the last tune supplied the model, its size replaces the default, except for an Ollama model.
+    """
     request, model, last_tune = given.request, given.model, given.supplying_tune
     if context_from:
         source = context_from.tune.context_source or "option"

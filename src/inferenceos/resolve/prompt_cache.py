@@ -24,7 +24,7 @@ def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
 
 
 def cards_set_by_prompt_cache(model: Model, data_dir: Path, cache: Path) -> frozenset[str]:
-    """Return the cards that a tune must leave alone, since `start` would override them."""
+    """Return the cards that a tune must leave alone, since `inferenceos start` sets them."""
     sets_them = any(windowed_layers(model)) and keeps_prompts(model, data_dir, cache)
     return frozenset(_SLIDING_WINDOW_SETTINGS if sets_them else ())
 

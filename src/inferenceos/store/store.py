@@ -17,8 +17,13 @@ from inferenceos.store.step import Step
 
 _REMEMBERED_STEPS = 500
 UNAPPROVED_TUNE = "unapproved tune"
-"""The run kind for `optimize` without --yes. `start` uses nothing from it, not even flags."""
+"""The run kind for `optimize` without --yes. `inferenceos start` ignores such a run."""
 ContextSource = Literal["option", "flags", "ollama", "default"]
+"""Where a context size came from.
+
+"option" is --context, or a size carried over from an earlier tune. "flags" is the engine flags
+after `--`. "ollama" is the size that Ollama gives the model, and "default" is our own default.
+"""
 
 
 class Subject(Record):

@@ -52,9 +52,10 @@ class TuneInputs:
         return build_for(setup, self.builds)
 
     def defaults_of(self, setup: Setup) -> Setup:
-        """Return the defaults of the setup's engine, keeping skipped cards and the user's slots.
+        """Return the defaults of the setup's engine.
 
-        The slots are kept because their number decides how much context the engine holds.
+        Skipped cards and `slots` keep their values, if those are still the starting setup's. The
+        slots are kept because their number decides how much context the engine holds.
         """
         kept = (self.options.skipped_cards | {"slots"}) - {ENGINE}
         return setup.defaults().changed(

@@ -181,7 +181,8 @@ class _Search:
     def race(self, hints: SearchHints) -> Race:
         """Race the changes other than speculation, and return the finished race."""
         inputs, observed, forecaster = self._inputs, self.observed, self.forecaster
-        speculation_trials = 2 if forecaster.has_candidates(observed) else 0
+        # The race leaves time for two full-length trials, if speculation will be tried.
+        trials_to_reserve = 2 if forecaster.has_candidates(observed) else 0
         # A setup's curve tells what it would gain from speculation. With several kinds of engine
         # it is always needed, since speculation can pay on one and not on another.
         with_curve = forecaster.predicts_gain or len({build.kind for build in inputs.builds}) > 1
@@ -193,7 +194,7 @@ class _Search:
             placer=self._placer,
             situation_of=self._situation_of,
             projected_timings=forecaster.projected_timings,
-            reserve_seconds=speculation_trials * plan_seconds(self._full_plan, observed),
+            reserve_seconds=trials_to_reserve * plan_seconds(self._full_plan, observed),
         )
         race.run(observed, self._observation_plan)
         return race
@@ -282,6 +283,7 @@ def _race_plan(full_plan: Plan, observed: Trial, with_curve: bool) -> Plan:
     # the answers of all classes together get as much time as one load takes.
     class_count = len(full_plan.rounds)
     seconds = max(_MIN_RACE_SECONDS, (observed.load_seconds or 0) / class_count)
+    # Round down to a multiple of 16, so that a resumed tune plans the same requests.
     tokens = max(_MIN_RACE_TOKENS, round(pace_of(observed).decode * seconds) // 16 * 16)
     return replace(
         full_plan.shortened(tokens),

@@ -281,7 +281,7 @@ class SpeculationForecaster:
 def _is_standalone_draft_model(card_id: str, value: Value) -> bool:
     """Tell a standalone draft model from a trained draft head, such as EAGLE-3.
 
-    The `draft` card offers only a standalone model with a draft length.
+    The `draft` card gives a draft length to standalone models, and none to heads.
     """
     return card_id == "draft" and Drafting.of(value).length is not None
 

@@ -18,7 +18,8 @@ TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 """The options of a request that change its prompt."""
 
 _TEMPLATE_TOKENS = 40
-_PRIMER_TOKENS = 4  # Some engines fail if a whole answer is only a part of one character.
+# A single token may be only part of a UTF-8 character, and some engines fail on such an answer.
+_PRIMER_ANSWER_TOKENS = 4
 _MEDIA_CHARACTERS = 2000  # An image takes about as many tokens as a text of this length.
 _MIN_ANSWER_TOKENS = 8
 # Below about a third of their size, requests are mostly preamble and show no gain from speculation.
@@ -62,7 +63,7 @@ def primer_for(messages: Sequence[Message], options: Mapping[str, Any]) -> Chat:
     if messages[-1]["role"] in SYSTEM_ROLES:
         messages = (*messages, {"role": "user", "content": "Hello."})
     kept = {name: options[name] for name in TEMPLATE_OPTIONS if options.get(name)}
-    return Chat(messages=tuple(messages), max_tokens=_PRIMER_TOKENS, options=kept)
+    return Chat(messages=tuple(messages), max_tokens=_PRIMER_ANSWER_TOKENS, options=kept)
 
 
 def primers_of(task: Task) -> list[Chat]:
