@@ -75,7 +75,7 @@ def search_and_stress(settings, terminal, fixture):
                 if not verdict.shortfall_bytes:
                     break
                 setup = placer.fitted(setup, verdict.shortfall_bytes)
-        print(f"  {found.gain_without_speculation:.2f}x in the search")
+        print(f"  {found.gain_from_race:.2f}x in the search")
         if fixture:
             record(job, fixture)
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from inferenceos.errors import BadInput, EngineFailure
 from inferenceos.measure.comparison import Block, Criteria, conclude
 from inferenceos.measure.experiment import Experiment
 from inferenceos.measure.trial import Trial, figures
+from inferenceos.measure.workloads.file import load_workload
 from inferenceos.settings import load_settings
 from inferenceos.setup import Setup
 from inferenceos.workflows.experiment import experiment
@@ -34,6 +36,18 @@ def test_blocks_reload_both_swap_their_order_and_never_repeat_a_prompt(standin):
     loads = list(dict.fromkeys((pid, new) for pid, new, _ in timed))
     assert [new for _, new in loads][:6] == [False, True, True, False, False, True]
     assert len({(pid, str(body["messages"])) for pid, _, body in timed}) == len(timed)
+
+
+def test_a_gain_that_differs_between_a_short_files_two_prompts_is_confirmed(standin):
+    options = standin({"when": "--threads 1", "token_ms": 0.9, "edits": {"token_ms": 0.2}})
+    prompts = ("return the whole", "talk", "chat")
+    for order in itertools.count():  # Find a file that leaves one of each kind for confirmation.
+        rows = ({"prompt": f"{each} {order}", "max_tokens": 60} for each in prompts)
+        Path("w.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        if "whole" in str(list(load_workload("w.jsonl").classes[0].turns("confirm"))):
+            break
+    result = compare({**options, "workload": "w.jsonl"}, threads=1)
+    assert (result.outcome, len(result.ratios)) == ("improved", 3)
 
 
 def test_a_class_shown_slower_ends_an_open_question_only_if_nobody_can_take_the_trade_off():

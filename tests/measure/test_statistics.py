@@ -36,25 +36,6 @@ def test_a_sure_gain_under_5_percent_is_not_kept_and_a_loud_one_is_inconclusive(
     assert decide([0.8, 1.6] * 5)[0] == "inconclusive"
 
 
-def test_a_steady_gain_on_each_of_two_repeated_prompts_is_confirmed():
-    # These are the ratios of a real tune, which ended "inconclusive" on a short recording.
-    ratios = [0.997, 1.573, 1.065, 1.744, 1.096, 1.743, 1.217, 1.721, 1.166, 1.703]
-    assert decide(ratios)[0] == "inconclusive"
-    assert decide(ratios[:6], plans="ababab")[0] == "improved"
-
-
-@pytest.mark.parametrize("prompts", [1, 2, 3, 4, 5])
-def test_repeated_prompts_do_not_raise_the_error_even_if_running_first_helps(prompts):
-    rng, plans = random.Random(4), [str(block % prompts) for block in range(max(LOOKS))]
-
-    def is_improved():
-        ratios = [math.exp(rng.gauss(0.1 * (-1) ** block, 0.1)) for block in range(len(plans))]
-        verdicts = (decide(ratios[:count], plans=plans[:count]) for count in LOOKS)
-        return next(filter(None, verdicts))[0] == "improved"
-
-    assert sum(is_improved() for _ in range(1000)) <= 15
-
-
 def test_only_a_huge_and_steady_gain_is_confirmed_after_two_or_three_blocks():
     assert decide([80.0, 85.0])[0] == "improved"
     assert [decide(each) for each in ([7.0] * 2, [9.0, 90.0])] == [None] * 2

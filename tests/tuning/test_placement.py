@@ -40,6 +40,25 @@ def test_a_reviewed_profile_is_tried_before_the_placements():
     assert any("placement" in step.why and step.outcome == "kept" for step in steps)
 
 
+def test_placements_build_on_a_reviewed_profile_that_was_kept():
+    run = replay(FIXTURES / "dense-8.json.gz")
+    winner = run.result.finalists[0]
+    reviewed = {"backend_sampling": True}
+
+    def as_the_profiles(trial):  # The winner's recorded race trial stands in for the profile's.
+        is_it = (trial.setup, trial.purpose) == (winner, "race")
+        return trial.model_copy(
+            update={"setup": winner.defaults().changed(reviewed)} if is_it else {}
+        )
+
+    run = replay(
+        FIXTURES / "dense-8.json.gz", edit=as_the_profiles, reviewed=reviewed, effort="thorough"
+    )
+    assert run.search_log.steps[0].outcome == "kept"
+    placed = [setup for setup, _ in run.runner.asked if setup.get("gpu_layers")]
+    assert {setup.get("backend_sampling") for setup in placed} == {True}
+
+
 def test_the_first_placement_of_an_moe_keeps_as_much_on_the_gpu_as_the_defaults_do():
     """With less there, or with a quantised KV cache, it generates more slowly than the defaults."""
     run = replay(FIXTURES / "moe-8.json.gz")

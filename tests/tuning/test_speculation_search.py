@@ -101,8 +101,10 @@ def test_the_current_speculation_stays_when_there_is_no_time_to_compare_it():
     assert all(each.gain < 1 for each in choices[1:])
 
 
-@pytest.mark.parametrize(("seconds", "is_offered"), [(1.5, True), (2.3, False)])
-def test_a_trade_off_is_offered_only_if_it_still_leads_with_speculation(seconds, is_offered):
+@pytest.mark.parametrize(
+    ("seconds", "has_time", "lead"), [(1.5, True, "1.33"), (2.3, True, None), (2.3, False, "1.37")]
+)
+def test_a_trade_off_is_offered_unless_it_loses_its_lead_with_speculation(seconds, has_time, lead):
     start = Setup(engine="llama-server", context=4096).changed({"flash_attention": False})
     race = SimpleNamespace(
         trade_offs={start.defaults(): 1.48},
@@ -118,7 +120,10 @@ def test_a_trade_off_is_offered_only_if_it_still_leads_with_speculation(seconds,
         return Trial(setup=setup, purpose="search", replies={"turns": (reply,)})
 
     search_log = SimpleNamespace(
-        runner=SimpleNamespace(dialogue=user), note=user.say, run_trial=trial, has_time_for=bool
+        runner=SimpleNamespace(dialogue=user),
+        note=user.say,
+        run_trial=trial,
+        has_time_for=lambda _: has_time,
     )
     speculation = SpeculationTrials(
         SimpleNamespace(search_log=search_log, objective=Objective({"turns": 1}, "speed")),
@@ -127,5 +132,5 @@ def test_a_trade_off_is_offered_only_if_it_still_leads_with_speculation(seconds,
         Plan("search", {"turns": [[(ask("Hi", 9),)]]}),
         SimpleNamespace(fitted=lambda setup: setup),
     )
-    assert trade_off_finalists(race, winner, speculation, search_log) == [trade_off] * is_offered
-    assert user.was_told("looks 1.33 times as fast") == is_offered
+    assert trade_off_finalists(race, winner, speculation, search_log) == [trade_off] * bool(lead)
+    assert user.was_told(f"looks {lead} times as fast") == bool(lead)

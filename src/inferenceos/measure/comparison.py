@@ -118,23 +118,20 @@ def conclude(
     figure_pairs = [
         [figures_by_class(trial, lengths_from=block.before) for trial in block] for block in blocks
     ]
-    plans = [block.before.plan for block in blocks]
     class_gains = {
         name: interval(
-            [old[name].seconds / new[name].seconds for old, new in figure_pairs],
-            _SLOWER_RISK,
-            plans,
+            [old[name].seconds / new[name].seconds for old, new in figure_pairs], _SLOWER_RISK
         )
         for name in weights
     }
     proven_slower = [name for name, gain in class_gains.items() if gain.high < _RESOLUTION]
     maybe_slower = [name for name, gain in class_gains.items() if gain.estimate < SLOWER_BELOW]
-    decision = decide(ratios, criteria.minimum_gain, plans)
+    decision = decide(ratios, criteria.minimum_gain)
     stops_for_slower_class = (
         proven_slower and criteria.stops_at_a_slower_class and len(blocks) >= FIRST_FULL_LOOK
     )
     if decision is None and stops_for_slower_class:
-        decision = "retained", interval(ratios, LOOKS[len(blocks)], plans)
+        decision = "retained", interval(ratios, LOOKS[len(blocks)])
     if decision is None:
         return None
     comparison = Comparison(
@@ -143,8 +140,8 @@ def conclude(
         outcome=decision[0],
         speedup=decision[1],
         ratios=tuple(ratios),
-        metrics=_contrasts(figure_pairs, weights, plans) | _resource_contrasts(blocks, weights),
-        classes={name: _contrasts(figure_pairs, {name: 1}, plans) for name in weights},
+        metrics=_contrasts(figure_pairs, weights) | _resource_contrasts(blocks, weights),
+        classes={name: _contrasts(figure_pairs, {name: 1}) for name in weights},
         slower_classes=tuple(dict.fromkeys(proven_slower + maybe_slower)),
         idle_cards=idle_cards(*zip(*blocks, strict=True)),
         concurrency=criteria.concurrency,
@@ -164,10 +161,10 @@ def _resource_contrasts(
     blocks: Sequence[Block], weights: Mapping[str, float]
 ) -> dict[str, Contrast]:
     """Compare the memory and the energy, if every trial has a reading of them."""
-    contrasts, plans = {}, [block.before.plan for block in blocks]
+    contrasts = {}
     peaks = [[trial.memory_bytes or 0 for trial in block] for block in blocks]
     if all(map(all, peaks)):
-        contrasts["peak_memory_bytes"] = _contrast(peaks, plans, more_is_better=False)
+        contrasts["peak_memory_bytes"] = _contrast(peaks, more_is_better=False)
     if all(trial.watts for block in blocks for trial in block):
         joules = [
             [
@@ -176,7 +173,7 @@ def _resource_contrasts(
             ]
             for block in blocks
         ]
-        contrasts["joules"] = _contrast(joules, plans, more_is_better=False)
+        contrasts["joules"] = _contrast(joules, more_is_better=False)
     return contrasts
 
 
@@ -190,9 +187,7 @@ def block_gain(block: Block, weights: Mapping[str, float], goal: Goal) -> float:
 
 
 def _contrasts(
-    figure_pairs: Sequence[Sequence[Mapping[str, Figures]]],
-    weights: Mapping[str, float],
-    plans: Sequence[str],
+    figure_pairs: Sequence[Sequence[Mapping[str, Figures]]], weights: Mapping[str, float]
 ) -> dict[str, Contrast]:
     contrasts = {}
     for metric, (value_of, more_is_better) in _METRICS.items():
@@ -210,16 +205,13 @@ def _contrasts(
                 ]
                 for pair in figure_pairs
             ]
-            contrasts[metric] = _contrast(pairs, plans, more_is_better)
+            contrasts[metric] = _contrast(pairs, more_is_better)
     return contrasts
 
 
-def _contrast(
-    pairs: Sequence[Sequence[float]], plans: Sequence[str], more_is_better: bool
-) -> Contrast:
-    gains = [new / old if more_is_better else old / new for old, new in pairs]
+def _contrast(pairs: Sequence[Sequence[float]], more_is_better: bool) -> Contrast:
     return Contrast(
-        before=interval([old for old, _ in pairs], plans=plans),
-        after=interval([new for _, new in pairs], plans=plans),
-        gain=interval(gains, plans=plans),
+        before=interval([old for old, _ in pairs]),
+        after=interval([new for _, new in pairs]),
+        gain=interval([new / old if more_is_better else old / new for old, new in pairs]),
     )

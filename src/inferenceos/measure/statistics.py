@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Literal
 
 from inferenceos.record import Record
@@ -30,32 +30,14 @@ class Interval(Record):
     high: float
 
 
-def interval(values: Sequence[float], risk: float = 0.025, plans: Sequence[str] = ()) -> Interval:
-    """Return the geometric mean and its t interval. `risk` is the probability beyond each bound.
-
-    `plans` identifies the requests that each value was measured on.
-    """
-    strata = _strata([math.log(value) for value in values], plans)
-    degrees = len(values) - len(strata)
-    variance = sum((log - fmean(logs)) ** 2 for logs in strata for log in logs) / degrees
-    standard_error = math.sqrt(variance * sum(1 / len(logs) for logs in strata)) / len(strata)
-    mean, margin = fmean(map(fmean, strata)), student_quantile(degrees, risk) * standard_error
+def interval(values: Sequence[float], risk: float = 0.025) -> Interval:
+    """Return the geometric mean and its t interval. `risk` is the probability beyond each bound."""
+    logs = [math.log(value) for value in values]
+    margin = student_quantile(len(logs) - 1, risk) * stdev(logs) / math.sqrt(len(logs))
+    mean = fmean(logs)
     return Interval(
         estimate=math.exp(mean), low=math.exp(mean - margin), high=math.exp(mean + margin)
     )
-
-
-def _strata(values: list[float], plans: Sequence[str]) -> list[list[float]]:
-    """Group the values by plan if every plan was repeated. Otherwise return them as one group.
-
-    Plans repeat once a short workload file has run out of prompts. All of its requests have then
-    been timed, so the differences between them are known, and must not be counted as noise.
-    """
-    by_plan: dict[str, list[float]] = {}
-    for plan, value in zip(plans, values, strict=False):
-        by_plan.setdefault(plan, []).append(value)
-    all_repeated = min(map(len, by_plan.values()), default=0) > 1
-    return list(by_plan.values()) if all_repeated else [values]
 
 
 @cache
@@ -81,12 +63,12 @@ def _student_probability_within(degrees: int, angle: float) -> float:
 
 
 def decide(
-    ratios: Sequence[float], minimum: float = MIN_CONFIRMED_GAIN, plans: Sequence[str] = ()
+    ratios: Sequence[float], minimum: float = MIN_CONFIRMED_GAIN
 ) -> tuple[Outcome, Interval] | None:
     """Return the verdict, given each block's speed-up so far, or None to run another block."""
     if len(ratios) not in LOOKS:
         return None
-    gain = interval(ratios, LOOKS[len(ratios)], plans)
+    gain = interval(ratios, LOOKS[len(ratios)])
     if huge_gain := EARLY_LOOKS.get(len(ratios)):
         return ("improved", gain) if gain.low > 1 and gain.estimate >= huge_gain else None
     if gain.low > 1 and gain.estimate >= minimum:
@@ -94,7 +76,7 @@ def decide(
     # The gain is not proven yet. Give up if more blocks are unlikely to prove a useful one. After
     # four blocks the estimate is still rough, so it only has to be above 1.
     looks_too_small = gain.estimate < (1 if len(ratios) == FIRST_FULL_LOOK else minimum)
-    is_surely_under_5_percent = interval(ratios, _GIVE_UP_RISK, plans).high < MIN_CONFIRMED_GAIN
+    is_surely_under_5_percent = interval(ratios, _GIVE_UP_RISK).high < MIN_CONFIRMED_GAIN
     if looks_too_small or is_surely_under_5_percent:
         return "retained", gain
     if len(ratios) == max(LOOKS):

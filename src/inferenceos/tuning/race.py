@@ -90,10 +90,14 @@ class Race:
             self._inputs.options.concurrency,
         )
         self._judge = RaceJudge(self._objective, self.projected_timings, start_timings, concurrency)
-        self._try_reviewed_profile()
+        undo_changes: list[Changes] = []
+        if self._try_reviewed_profile():
+            undo_changes.append(first.setup.changes_from(self.leader))
+            timings = figures_by_class(self.leader_trials[0], lengths_from=first)
+            placements, _ = self.placer.candidates(self._situation, timings, self._objective)
         self._try_placements(placements)
         self._win_back_generation_speed()
-        undo_changes = self._try_changes()
+        undo_changes += self._try_changes()
         self.candidates.log_what_was_not_tried(self._situation)
         self._drop_needless_changes(undo_changes[:-1])
         if self.leader == first.setup and self.gain >= CLEAR_GAIN:
@@ -115,16 +119,17 @@ class Race:
             raise EngineFailure(trial.failure)
         return trial
 
-    def _try_reviewed_profile(self) -> None:
-        """It replaces the whole setup, so it goes before any change that could be kept."""
+    def _try_reviewed_profile(self) -> bool:
+        """Return whether a profile took the lead. It replaces the whole setup, so it goes first."""
         candidate = self.candidates.most_promising(self._situation)
-        if candidate and candidate.reviewed:
-            self._try(candidate)
+        return bool(candidate and candidate.reviewed and self._try(candidate))
 
     def _try_placements(self, placements: list[tuple[Setup, float]]) -> None:
         """Try each GPU placement that could beat the leader, allowing for prediction error."""
-        for setup, gain_over_start in placements:
-            predicted = gain_over_start / self.gain
+        gain_before_placing = self.gain
+        for setup, gain in placements:
+            # An earlier placement may have taken the lead since this gain was predicted.
+            predicted = gain * gain_before_placing / self.gain
             worthwhile = predicted * _COST_MODEL_MARGIN >= self._policy.worthwhile_gain
             if (worthwhile or self._policy.tries_everything) and self._has_time_for(1):
                 fitted, why = self.placer.fitted(setup, grow=True), "the cost model's placement"

@@ -10,7 +10,7 @@ from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.plan import Plan
-from inferenceos.measure.trial import Trial, figures_by_class
+from inferenceos.measure.trial import Trial, cost, figures_by_class
 from inferenceos.prediction.cost import worst_class
 from inferenceos.prediction.pass_cost import Forecast
 from inferenceos.setup import Setup, Value, changes_text
@@ -109,31 +109,27 @@ class SpeculationTrials:
         ]
 
     def measured_lead(self, setup: Setup, other: Setup) -> float | None:
-        """Return how many times as fast `setup` is as `other`, or None if one was not timed."""
-        seconds = []
+        """Return the gain of `setup` over `other`, 0 if one fails, or None if there is no time."""
+        objective, costs = self.forecaster.objective, []
         for each in (setup, other):
-            if not (each in self._trials or self._has_time_for_a_trial()):
+            if not (self.placer.fitted(each) in self._trials or self._has_time_for_a_trial()):
                 return None
             if (trial := self._trial(each)).failure:
-                return None
-            seconds.append(
-                self.forecaster.objective.seconds(
-                    figures_by_class(trial, lengths_from=self.reference)
-                )
-            )
-        return seconds[1] / seconds[0]
+                return 0.0
+            timings = figures_by_class(trial, lengths_from=self.reference)
+            costs.append(cost(trial, timings, objective.weights, objective.goal))
+        return costs[1] / costs[0]
 
     def _trial(self, setup: Setup) -> Trial:
         """Time the setup on the requests of `plan`, unless that has been done."""
-        if setup not in self._trials:
-            reference = self.reference
+        reference, fitted = self.reference, self.placer.fitted(setup)
+        if fitted not in self._trials:
             limits = dict.fromkeys(reference.replies, 3 * reference.seconds)
             plan = replace(self.plan, limits=limits, load_limit=load_limit(reference))
             title = f"Trying {changes_text(setup.changes_from(reference.setup))}"
-            trial = self.forecaster.search_log.run_trial(self.placer.fitted(setup), plan, title)
-            require_same_requests(reference, trial)
-            self._trials[setup] = trial
-        return self._trials[setup]
+            self._trials[fitted] = self.forecaster.search_log.run_trial(fitted, plan, title)
+            require_same_requests(reference, self._trials[fitted])
+        return self._trials[fitted]
 
     def _setup_with(self, changes: Mapping[str, Value]) -> Setup | None:
         """Add the changes to the setup without speculation, or return None if unsupported."""

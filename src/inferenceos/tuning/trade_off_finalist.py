@@ -22,9 +22,10 @@ def trade_off_finalists(
     speculation_settings = winner.changes_from(without_speculation(winner))
     if speculation and speculation_settings and setup.engine == winner.engine:
         # Speculation may help the setup with the trade-off much less than it helps the winner, so
-        # time both with the winner's speculation settings.
-        setup = setup.changed(speculation_settings)
-        lead = speculation.measured_lead(setup, winner) or 0
+        # time both with the winner's speculation settings, if there is time.
+        setup = speculation.placer.fitted(setup.changed(speculation_settings))
+        measured = speculation.measured_lead(setup, winner)
+        lead = lead if measured is None else measured
         if lead < _WORTH_A_TRADE_OFF:
             return []
     can_ask = search_log.runner.dialogue.can_ask
