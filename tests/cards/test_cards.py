@@ -101,7 +101,7 @@ def test_the_users_flags_split_into_card_values_and_the_rest(engine, tmp_path):
     read = read_flags(given.split(), engine)
     assert read.values == {"threads": 3, "slots": 2, "kv_type": "q8_0/f16", "ngram": "mod:24:64:48"}
     assert read.others == ("--temp", "0.2", "--lora", str(tmp_path / "a.gguf"))
-    assert (read.context, read.context_shares) == (8192, 2)
+    assert (read.context, read.slots_dividing_context) == (8192, 2)
 
 
 @pytest.mark.parametrize(

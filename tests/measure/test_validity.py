@@ -70,7 +70,7 @@ def test_a_lasting_burst_spoils_a_bounded_number_of_runs(standin, monkeypatch):
         runner.noise_check.rules = rules(max_retries=1)
         burst = contextlib.nullcontext(loads(0.9, 0.9))
         monkeypatch.setattr("inferenceos.measure.runner.sampling", lambda _: burst)
-        with pytest.raises(Spoiled, match="2 runs in a row"):
+        with pytest.raises(Spoiled, match="2 trials in a row"):
             runner.try_trial(job.start, plan_for(job.inputs.workload, "search", 1))
     assert (runner.loads, runner.retries) == (2, 1)
 

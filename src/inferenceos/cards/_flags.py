@@ -22,7 +22,7 @@ class UserFlags:
     model: str | None
     context: int | None
     """The size of the whole KV cache, in tokens. 0 stands for the model's limit."""
-    context_shares: int
+    slots_dividing_context: int
     """The number of slots among which the engine divides that context."""
     caps_slot_context: bool
     """Whether another flag caps each slot's context, so that its size is known only after a

@@ -23,7 +23,7 @@ class Demand:
     goal: Goal = "speed"
     reserve_bytes: int = 0
     """The GPU memory that the user wants left free."""
-    may_trim_history: bool = False
+    clients_may_drop_turns: bool = False
     """Whether conversations may drop their old turns. Those in the built-in workloads never do."""
     conversations: int = 0
     """How many conversations take turns, in an agent's traffic."""

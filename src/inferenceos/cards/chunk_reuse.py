@@ -30,7 +30,7 @@ class ChunkReuse(Card):
         return situation.demand.reuses_prompts
 
     def offers(self, situation: Situation) -> Iterable[Offer]:
-        gain = 1.2 if situation.demand.may_trim_history else 1.0
+        gain = 1.2 if situation.demand.clients_may_drop_turns else 1.0
         yield Offer(256, "clients may drop old turns, which shifts the rest", prefill=gain)
 
     def caches_more(self, old: Value | None, new: Value | None) -> bool:

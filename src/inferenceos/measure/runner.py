@@ -120,7 +120,7 @@ class TrialRunner:
             return failed
 
     def run_together(self, setups: Sequence[Setup], plan: Plan) -> list[Trial]:
-        """Load the setups together and alternate their requests. Repeat a spoiled run."""
+        """Load the setups together and alternate their requests. Repeat spoiled trials."""
         attempts = self.noise_check.rules.max_retries + 1
         for attempt in range(attempts):
             self.retries += bool(attempt)
@@ -129,8 +129,8 @@ class TrialRunner:
                 self.journal.add_trial(trial)
             if not (objection := trials[0].spoiled):
                 return trials
-            self.dialogue.say(f"A run was spoiled: {objection}.")
-        raise Spoiled(f"{attempts} runs in a row were spoiled: {objection}.")
+            self.dialogue.say(f"A trial was spoiled: {objection}.")
+        raise Spoiled(f"{attempts} trials in a row were spoiled: {objection}.")
 
     def _run(self, setups: Sequence[Setup], plan: Plan, fresh: bool) -> list[Trial]:
         started, meters = clock.now(), [PowerMeter() for _ in setups]

@@ -73,8 +73,8 @@ def decide(
         return ("improved", gain) if gain.low > 1 and gain.estimate >= huge_gain else None
     if gain.low > 1 and gain.estimate >= minimum:
         return "improved", gain
-    # The gain is not proven yet. Give up if more blocks are unlikely to prove a useful one. After
-    # four blocks the estimate is still rough, so it only has to be above 1.
+    # The gain is not proven yet. Give up if more blocks are unlikely to prove a useful one. At the
+    # four-block look the estimate is still rough, so it need only reach 1 instead of `minimum`.
     looks_too_small = gain.estimate < (1 if len(ratios) == FIRST_FULL_LOOK else minimum)
     is_surely_under_5_percent = interval(ratios, _GIVE_UP_RISK).high < MIN_CONFIRMED_GAIN
     if looks_too_small or is_surely_under_5_percent:

@@ -15,7 +15,7 @@ _HOST_CEILING, _DEVICE_CEILING = 5e12, 50e12
 
 
 class Spoiled(InferenceOSError):
-    """A run was spoiled every time that it was tried."""
+    """A trial was spoiled every time that it was tried."""
 
 
 class NoiseCheck:

@@ -17,21 +17,23 @@ from inferenceos.units import size_text
 _SLIDING_WINDOW_SETTINGS = {"full_window": True, "host_cache": 0}
 
 
-def keeps_prompts(model: Model, data_dir: Path, cache: Path) -> bool:
+def keeps_prompts(model: Model, data_dir: Path, cache_dir: Path) -> bool:
+    # An enabled model has a marker file, named by its size and digest. Match the size first, to
+    # avoid hashing the weights.
     root, size = prompts_dir(data_dir), model.path.stat().st_size
     marks = enabled_marks(root, size)
-    return bool(marks) and enabled_mark(root, size, weights_digest(model, cache)) in marks
+    return bool(marks) and enabled_mark(root, size, weights_digest(model, cache_dir)) in marks
 
 
-def cards_set_by_prompt_cache(model: Model, data_dir: Path, cache: Path) -> frozenset[str]:
+def cards_set_by_prompt_cache(model: Model, data_dir: Path, cache_dir: Path) -> frozenset[str]:
     """Return the cards that a tune must leave alone, since `inferenceos start` sets them."""
-    sets_them = any(windowed_layers(model)) and keeps_prompts(model, data_dir, cache)
+    sets_them = any(windowed_layers(model)) and keeps_prompts(model, data_dir, cache_dir)
     return frozenset(_SLIDING_WINDOW_SETTINGS if sets_them else ())
 
 
-def remember_choice(model: Model, wanted: bool, data_dir: Path, cache: Path) -> None:
+def remember_choice(model: Model, wanted: bool, data_dir: Path, cache_dir: Path) -> None:
     root = prompts_dir(data_dir)
-    mark = enabled_mark(root, model.path.stat().st_size, weights_digest(model, cache))
+    mark = enabled_mark(root, model.path.stat().st_size, weights_digest(model, cache_dir))
     try:
         if not wanted:
             return mark.unlink(missing_ok=True)
@@ -45,15 +47,15 @@ def remember_choice(model: Model, wanted: bool, data_dir: Path, cache: Path) -> 
 
 
 def with_prompt_cache(
-    served: ServedSetup, wanted: bool | None, data_dir: Path, cache: Path, dialogue: Dialogue
+    served: ServedSetup, wanted: bool | None, data_dir: Path, cache_dir: Path, dialogue: Dialogue
 ) -> ServedSetup:
     """Apply the user's choice. With `wanted` None, apply the one that is remembered."""
     model = served.model
     if wanted is not None:
-        remember_choice(model, wanted, data_dir, cache)
+        remember_choice(model, wanted, data_dir, cache_dir)
     if wanted is False:
         dialogue.say("The prompt cache is off. `inferenceos cache clear` removes what it kept.")
-    if not keeps_prompts(model, data_dir, cache):
+    if not keeps_prompts(model, data_dir, cache_dir):
         return served
     dialogue.say(
         f"The prompt cache keeps this model's conversations in {prompts_dir(data_dir)}. "

@@ -34,7 +34,7 @@ def named_context(given: Given) -> Context | None:
     """Return the context that --context or -c asks for. The engine may not be able to give it."""
     flags, option = given.flags, given.request.context
     total_tokens = given.model.context_limit if flags.context == 0 else flags.context
-    in_flags = total_tokens and total_tokens // flags.context_shares
+    in_flags = total_tokens and total_tokens // flags.slots_dividing_context
     if option and in_flags and option != in_flags:
         raise BadInput(f"--context is {option}, but -c gives {in_flags}. Give only one.")
     if option:
@@ -72,7 +72,7 @@ def _context_of_flags(
     If `asked` is 0, the engine chooses the size.
     """
     if not timeouts:
-        return asked or (given.model.context_limit or 0) // given.flags.context_shares
+        return asked or (given.model.context_limit or 0) // given.flags.slots_dividing_context
     dialogue.status("Loading the model to see what context your flags give")
     build = given.builds[0]
     setup = Setup(engine=build.program, context=asked, flags=given.flags.others)

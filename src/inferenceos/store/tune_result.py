@@ -111,7 +111,7 @@ class TuneResult(Report):
     skipped: dict[str, str]
     notes: tuple[str, ...]
     accounts: SearchSpending
-    """The time, trials and retries that were spent."""
+    """The time, trials and retries that were spent. The name is part of the report format."""
     ran_out_of_time: bool = False
     """Whether the search ran out of time while a change was still worth trying."""
     payoff: Payoff | None = None

@@ -58,6 +58,7 @@ class Confirmer:
         blocks = min(LOOKS) if experiment.is_partial else _USUAL_BLOCKS
         seconds = blocks * experiment.block_seconds + self.quality_check.seconds(setup, pace)
         if self._defaults_differ(setup):
+            # In shared blocks, the defaults add one trial to each block instead of two.
             share = 0.5 if self._shares_blocks(setup) else 1.0
             seconds += share * _USUAL_BLOCKS * self.planner.against(pace).block_seconds
         return seconds + 2 * self.policy.sustained_seconds

@@ -178,6 +178,7 @@ class GpuPlacer:
             and (resized_estimate := self._estimated(resized))
             and (current_estimate := self._estimated(situation.setup))
         ):
+            # The engine's estimate includes the KV cache, which `device_bytes` already counts.
             cache_growth = self.memory.device_bytes(resized) - self.memory.device_bytes(
                 situation.setup
             )

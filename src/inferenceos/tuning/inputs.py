@@ -88,7 +88,7 @@ class TuneInputs:
                 options.concurrency,
                 options.goal,
                 options.reserve_bytes,
-                may_trim_history=self.workload.is_users_own,
+                clients_may_drop_turns=self.workload.is_users_own,
                 conversations=self.workload.conversations,
             ),
             free_memory_bytes=host.available_memory_bytes(),

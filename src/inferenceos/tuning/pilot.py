@@ -166,7 +166,7 @@ def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: floa
     undoes_our_fixes = setup == best.setup.defaults() and not inputs.start.settings
     if undoes_our_fixes and gain < _BEYOND_NOISE:
         return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER
-    # A quick request is noisier, so it must lose by more to count as slower.
+    # The timing of a short pilot is noisier, so a setup must lose by more to count as slower.
     is_steady = pilot_request_seconds(best) > _STEADY_SECONDS
     decisive_slowdown = _BEYOND_NOISE if is_steady else LARGE_GAIN
     return StepOutcome.SLOWER if gain <= 1 / decisive_slowdown else StepOutcome.TOO_CLOSE

@@ -61,8 +61,9 @@ def policy_for(
 def after_large_gain(policy: Policy) -> Policy:
     """In a quick tune, double the gain that a change must promise, so that 8% becomes 16%.
 
-    It applies once the engine's defaults have clearly won. Any further change must then be
-    confirmed against those defaults too, which takes many blocks if its gain is small.
+    It applies if fixing the large faults gained a lot, and ended on an engine's defaults. Any
+    further change must be confirmed against those defaults too, which takes many blocks if its gain
+    is small.
     """
     if policy.effort != "quick":
         return policy

@@ -99,8 +99,10 @@ class Race:
         self._win_back_generation_speed()
         undo_changes += self._try_changes()
         self.candidates.log_what_was_not_tried(self._situation)
+        # The last change that was kept is exempt, since no later one can have made it needless.
         self._drop_needless_changes(undo_changes[:-1])
         if self.leader == first.setup and self.gain >= CLEAR_GAIN:
+            # The kept changes led back to the first setup, so their gains were not real.
             self._search_log.note(
                 f"The same setup ran {self.gain:.1f} times as fast later in the search, so the "
                 "machine's speed changed. Tune again when nothing else is running."

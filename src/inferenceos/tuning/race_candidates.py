@@ -39,7 +39,7 @@ class Candidate:
 
 @dataclass
 class RaceCandidates:
-    """The methods take the leader's `Situation`, whose setup every candidate is a change to."""
+    """The changes that the race can still try. Each `situation` argument is the leader's."""
 
     inputs: TuneInputs
     search_log: SearchLog

@@ -12,6 +12,7 @@ from inferenceos.tuning.inputs import TuneInputs
 
 class SearchHints(NamedTuple):
     cards: frozenset[str] = frozenset()
+    """The cards that could fix a finding. The race tries them first, even for a small gain."""
     reviewed: Setup | None = None
     """The setup of a reviewed profile that fits this machine and model."""
 

@@ -21,17 +21,18 @@ def with_compiled_engine(
     That is llama.cpp if the present builds leave hardware unused, or else ik_llama.cpp.
     """
     builds, ik = given.builds, False
-    compilable = [build for build in builds if build.capabilities.can_be_compiled]
-    if unused := _unused_hardware(compilable, machine):
+    # These are builds of llama.cpp itself, not of ik_llama.cpp or Ollama.
+    mainline_builds = [build for build in builds if build.capabilities.can_be_compiled]
+    if unused := _unused_hardware(mainline_builds, machine):
         dialogue.say(
-            f"The engine {compilable[0].name} does not use {unused}. One compiled for this "
+            f"The engine {mainline_builds[0].name} does not use {unused}. One compiled for this "
             "machine is usually several times as fast, which no setting can match."
         )
     elif ik := (
-        bool(compilable)
+        bool(mainline_builds)
         and (compile_without_asking or not given.request.engines)
         and ik_may_be_faster(builds, given.model, machine)
-        and not any(build.devices() for build in compilable)
+        and not any(build.devices() for build in mainline_builds)
     ):
         dialogue.say(
             "ik_llama.cpp, a fork of llama.cpp with other CPU kernels, is often 1.2 to 1.5 times "

@@ -24,13 +24,13 @@ from inferenceos.options import Timeouts
 from inferenceos.resolve.digests import is_hashed, weights_digest
 from inferenceos.resolve.drafts import usable_drafts
 from inferenceos.resolve.given import read_request
-from inferenceos.resolve.measuring import (
+from inferenceos.resolve.prompt_cache import cards_set_by_prompt_cache
+from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
+from inferenceos.resolve.starting_point import (
     StartingPoint,
     setup_in_use_if_no_model_named,
     starting_point,
 )
-from inferenceos.resolve.prompt_cache import cards_set_by_prompt_cache
-from inferenceos.resolve.saved import InUse, latest_tune, setup_in_use
 from inferenceos.settings import Settings
 from inferenceos.setup import ENGINE, Setup
 from inferenceos.store import Run, Store, Subject, open_store
@@ -163,7 +163,7 @@ def open_job(
         if tuning and ENGINE not in settings.tune_options.skipped_cards:
             builds = with_compiled_engine(given, describe_machine(), compile_engine, dialogue)
             given = replace(given, builds=builds)
-        dialogue.status("Identifying the weights")
+        dialogue.status("Hashing the model's weights")
         # Another command may hold the lock and save a setup, so take the lock before reading one.
         if measures:
             stack.enter_context(measuring_lock(settings.data_dir, dialogue))

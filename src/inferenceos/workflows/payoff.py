@@ -1,4 +1,4 @@
-"""Reports whether a run was worth its time, from timings already taken. It vetoes nothing."""
+"""Reports whether a run was worth its time. That never affects whether a setup is saved."""
 
 import math
 import time

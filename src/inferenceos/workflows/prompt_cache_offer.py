@@ -32,8 +32,8 @@ def offer_prompt_cache(
     The cache keeps prompts on disk, so `--yes` does not count as consent.
     """
     settings, model, dialogue = job.settings, job.inputs.model, job.dialogue
-    data_dir, cache = settings.data_dir, settings.cache_dir
-    is_decided = settings.prompt_cache is not None or keeps_prompts(model, data_dir, cache)
+    data_dir, cache_dir = settings.data_dir, settings.cache_dir
+    is_decided = settings.prompt_cache is not None or keeps_prompts(model, data_dir, cache_dir)
     if is_decided or not job.inputs.workload.conversations:
         return None
     dialogue.status("Timing the prompt cache")
@@ -51,7 +51,7 @@ def offer_prompt_cache(
         f"{timing.restored_seconds:.2f} s, and takes {size_text(timing.size_bytes)} of disk."
     )
     if dialogue.ask(f"Keep this model's prompts and answers in {prompts_dir(data_dir)}?"):
-        remember_choice(model, True, data_dir, cache)
+        remember_choice(model, True, data_dir, cache_dir)
         dialogue.note_change("The prompt cache was turned on.")
     else:
         dialogue.say("`inferenceos start --prompt-cache` turns it on.")

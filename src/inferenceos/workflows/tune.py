@@ -183,6 +183,7 @@ class _Tune:
         # Nothing is reused if the setup has slowed down, or has no stored baseline.
         if self._fresh or self.policy.state != "normal":
             return None
+        # An "estimate" holds only the engine's estimate of its memory, with no timings to reuse.
         if interrupted := [t for t in self.run.interrupted_trials() if t.purpose != "estimate"]:
             self.search_log.reuse(interrupted)
             self.search_log.note(

@@ -93,7 +93,7 @@ def compare_answers(
     detail = "no probabilities" if worst is None else f"{worst:.4f}, limit {limit:g}"
     checks = [Check(name="divergence", result="failed" if too_far else "passed", detail=detail)]
     if not broken:
-        checks += _task_checks(known, baseline_right, traces, answers)
+        checks += _content_checks(known, baseline_right, traces, answers)
     elif too_far:
         # A candidate that fixes a broken baseline must diverge from it. Such a candidate is judged
         # by the questions with known answers instead.
@@ -119,7 +119,7 @@ def _divergence_limit(positions: int) -> float:
     return MAX_DIVERGENCE * (1 if positions > _FEW_POSITIONS else 3)
 
 
-def _task_checks(
+def _content_checks(
     known: Mapping[str, tuple[str, ...]],
     baseline_right: Sequence[str],
     traces: Mapping[str, Trace],

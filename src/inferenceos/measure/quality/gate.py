@@ -44,6 +44,9 @@ from inferenceos.setup import Setup
 
 _SLOW_TOKENS_PER_SECOND = 3  # A baseline that decodes more slowly gets shorter passages.
 _RECALL_MARGIN = 128
+# Roughly how many tokens the gate sends each setup, besides the recall prompt, for time estimates.
+_BASELINE_PREFILL_TOKENS, _BASELINE_DECODE_TOKENS = 600, 420
+_CANDIDATE_PREFILL_TOKENS, _CANDIDATE_DECODE_TOKENS = 1600, 900
 _LEAK_CHECK = "concurrent slots"
 # The size of the one passage that a very slow baseline writes, when a stand-in answers the rest.
 _SPOT_TOKENS, _SPOT_PROMPT_TOKENS = 36, 40
@@ -63,15 +66,19 @@ class Gate:
     pace: Pace
     """The baseline's speed."""
     identity: str
-    """A digest of the weights and the machine. Stored results are reused only if it matches."""
+    """Stored results are reused only if this matches. See `TuneInputs.identity`."""
 
     def seconds(self, candidate: Setup, pace: Pace) -> float:
         """Estimate how long `judge` takes, from rough token counts for each setup."""
         depth = self._recall_depth(candidate)
-        return self.reference_seconds(candidate) + pace.seconds(depth + 1600, 900)
+        return self.reference_seconds(candidate) + pace.seconds(
+            depth + _CANDIDATE_PREFILL_TOKENS, _CANDIDATE_DECODE_TOKENS
+        )
 
     def reference_seconds(self, candidate: Setup) -> float:
-        return self.pace.seconds(self._recall_depth(candidate) + 600, 420)
+        return self.pace.seconds(
+            self._recall_depth(candidate) + _BASELINE_PREFILL_TOKENS, _BASELINE_DECODE_TOKENS
+        )
 
     def prepare(self, candidate: Setup) -> None:
         """Record the baseline's answers now, so that `judge` has to load only the candidate."""

@@ -163,7 +163,7 @@ def could_have_written(server: Server, request: Chat, text: str) -> bool:
 
 
 def divergence(reference: Distribution, other: Distribution) -> float:
-    """Return the KL divergence over the shared top tokens, plus one bin for all the others."""
+    """Return the KL divergence over the reference's top tokens, with one bin for the rest."""
     # A token that is missing from `other` is at most as likely as the least likely token there.
     lowest = min(other.values(), default=0.0)
     bins = [

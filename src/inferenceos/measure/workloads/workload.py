@@ -48,11 +48,12 @@ class Pace(Record):
 
 
 class FollowUp(Chat):
-    """A recorded request whose first messages were sent before the part that is replayed."""
+    """A recorded request that continues a conversation from before the replayed excerpt."""
 
     known_messages: int
+    """How many of its first messages were sent before the excerpt. A primer sends them again."""
     known_from: int
-    """The place in the recording of the last request that had sent them."""
+    """The number of the last request that sent those messages. Primers are sent in this order."""
 
 
 def primer_for(messages: Sequence[Message], options: Mapping[str, Any]) -> Chat:
@@ -193,7 +194,7 @@ class Workload:
         for each in self.classes:
             full = replace(each, size=Size(1.0, context, pace.characters_per_token))
             prefilled, decoded = full.token_counts()
-            # Shorter requests would need the same primers, so those do not count here.
+            # Scaling does not shorten the primers, so their time is left out here.
             scale_for_time = class_seconds / pace.seconds(*full.token_counts(count_primers=False))
             scale = max(
                 scale_for_time, min(each.usual_min_scale, _MAX_OVERRUN * scale_for_time), _MIN_SCALE

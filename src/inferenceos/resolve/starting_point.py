@@ -126,8 +126,9 @@ def _continue_from(
 ) -> tuple[Setup, list[Build]]:
     """Return the setup in use, and its builds.
 
-    `--gpu` replaces the saved GPU, and new flags that no card owns replace the saved flags. A flag
-    that a card owns, such as `-t`, is not applied here: the race tries it as a candidate.
+    `--gpu` replaces the saved GPU. If the user gives any flags, the saved flags are replaced by the
+    new ones that no card owns, even if there are none. A flag that a card owns, such as `-t`, is
+    not applied here: the race tries it as a candidate.
     """
     request, saved, stored = given.request, in_use.saved_for_engine, in_use.setup
     stored = stored.with_flags(users_own.flags) if request.flags or request.rpc else stored
