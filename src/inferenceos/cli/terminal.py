@@ -67,7 +67,7 @@ class Terminal(Dialogue):
 
     def _status_line(self) -> Text:
         left = None if self._due is None else max(0.0, self._due - time.monotonic())
-        return plain(self._status + (f" (up to {duration_text(left)} left)" if left else ""), "dim")
+        return plain(self._status + (f" (about {duration_text(left)} left)" if left else ""), "dim")
 
     def quiet(self) -> None:
         if self._live:

@@ -65,11 +65,11 @@ class Observer:
 
     def run(self, workload: Workload) -> None:
         with contextlib.suppress(TooSlow):
-            short = BUILT_IN["chat"] if workload.has_long_prompts else workload
+            short = BUILT_IN["chat"] if workload.may_have_long_prompts else workload
             for request in self._questions(short):
                 self.sent.append((request, self._send(request)))
             self._send_two_turns()
-            if workload.has_long_prompts:
+            if workload.may_have_long_prompts:
                 self._send_full_prompts(workload)
             if workload.is_users_own:
                 self._repeat_users_pair(workload)

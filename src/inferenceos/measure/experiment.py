@@ -41,10 +41,13 @@ class Experiment:
     def _rounds(self) -> int:
         """The number of rounds in a block. Quick requests get several, to justify the loads."""
         wanted = max(_ENOUGH_BLOCK_SECONDS, self.load_seconds) / self.pass_seconds
-        # If two tasks took turns, the difference between their gains would look like noise, and
-        # each would always run in the same order. So every block sends both.
-        tasks = max(each.distinct["confirm"] for each in self.workload.classes) // self.concurrency
-        at_least = 2 if tasks == 2 and not self.is_partial else 1
+        # A short file may have only two rounds of requests for confirmation. With one round in each
+        # block, the blocks would alternate between them, and the difference between the two rounds'
+        # gains would look like noise. So every block sends both.
+        distinct_rounds = (
+            max(each.distinct["confirm"] for each in self.workload.classes) // self.concurrency
+        )
+        at_least = 2 if distinct_rounds == 2 and not self.is_partial else 1
         return max(at_least, min(8, math.floor(wanted + 0.5)))
 
     @property

@@ -79,7 +79,10 @@ def plan_for(
     rounds: Mapping[str, int] | int = 1,
     block: int = 0,
 ) -> Plan:
-    """Plan the requests of one block. Each block starts at the next unused prompt."""
+    """Plan the requests of one block.
+
+    Each block continues where the last one stopped, and starts over if a file's prompts run out.
+    """
     planned = {}
     for request_class in workload.classes:
         wanted = rounds if isinstance(rounds, int) else rounds[request_class.name]

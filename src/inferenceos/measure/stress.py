@@ -18,7 +18,10 @@ class Stress(Record):
     tokens: int
     slots: int
     free_bytes: int
-    """The free memory on the fullest device, after the context was filled."""
+    """The free memory on the fullest device, after the context was filled.
+
+    If it is not `measured`, it is the estimated mean over the devices, or any lower driver reading.
+    """
     needed_bytes: int
     """The memory used on all devices together."""
     measured: bool

@@ -19,7 +19,7 @@ class Spoiled(InferenceOSError):
 
 
 class NoiseCheck:
-    """Compares each run's readings with the idle machine's, and with the best CPU clock so far."""
+    """Compares each trial's readings with the idle machine's, and with the best CPU clock yet."""
 
     def __init__(self, rules: ValidityRules, idle: Reading) -> None:
         self.rules = rules
@@ -27,7 +27,7 @@ class NoiseCheck:
         self._best_clock = 0.0
 
     def objection(self, readings: Sequence[Reading]) -> str | None:
-        """Return the reason why the run is spoiled, or None if it is valid."""
+        """Return the reason why the trial is spoiled, or None if it is valid."""
         rules, idle = self.rules, self._idle
         clocks = [r.clock_ratio for r in readings if r.clock_ratio is not None]
         self._best_clock = max([self._best_clock, *clocks])

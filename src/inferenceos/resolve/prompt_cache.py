@@ -67,9 +67,10 @@ def with_prompt_cache(
 def with_full_window(served: ServedSetup, dialogue: Dialogue) -> ServedSetup:
     """Add the settings that the prompt cache needs for a sliding-window model, if there is room.
 
-    llama.cpp reuses a restored window only if its KV cache has the full size. Its host cache is
-    turned off too: a restored slot lacks the tokens before the window, and the host cache could
-    bring that slot back for a prompt that needs them.
+    For such a model, llama.cpp reuses a slot that was restored from disk only with a full-size KV
+    cache (`full_window`). Its own cache of prompts in RAM (`host_cache`) is turned off too: a
+    restored slot lacks the tokens before the window, and could be reused for a prompt that needs
+    them.
     """
     model, setup = served.model, served.setup
     wanted = setup.changed(_SLIDING_WINDOW_SETTINGS)

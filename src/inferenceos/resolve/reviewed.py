@@ -59,7 +59,7 @@ def fitting_profile_setup(
     """Return the id and setup of the profile that fits this machine and model, if one does."""
     catalog = load(path)
     if all(each.model.artifact_bytes < model.weight_bytes for each in catalog.profiles):
-        return None
+        return None  # No profile's file is large enough to be this model, so skip the hashing.
     with contextlib.suppress(InferenceOSError):
         binding = bind(catalog, model, builds, machine, wanted, cache)
         profile = binding.selection.effective.profile

@@ -67,8 +67,8 @@ def setup_in_use(
         return None
     saved = store.saved(digest, tune.context, tune.workload, assumed_power_source())
     start = tune.start
-    # New flags were written for the latest tune's engine, so a setup that was saved for another
-    # engine is not used with them.
+    # If the latest tune started with other flags and on another engine than the saved setup, use
+    # that tune's starting setup, since its flags may not suit the saved engine.
     if not saved or (saved.setup.flags != start.flags and saved.setup.engine != start.engine):
         return InUse(tune, saved, start)
     setup = saved.setup.with_flags(start.flags).changed({"gpu": start.get("gpu")})

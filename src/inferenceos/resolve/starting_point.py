@@ -126,8 +126,8 @@ def _continue_from(
 ) -> tuple[Setup, list[Build]]:
     """Return the setup in use, and its builds.
 
-    `--gpu` replaces the saved GPU. If the user gives any flags, the saved flags are replaced by the
-    new ones that no card owns, even if there are none. A flag that a card owns, such as `-t`, is
+    `--gpu` replaces the saved GPU. If the user gives any flags, the saved flags are dropped,
+    and the new flags that no card owns take their place. A flag that a card owns, such as `-t`, is
     not applied here: the race tries it as a candidate.
     """
     request, saved, stored = given.request, in_use.saved_for_engine, in_use.setup

@@ -82,7 +82,7 @@ def _context_of_flags(
             tokens = server.loaded.context
     except EngineFailure:
         if asked > (given.model.context_limit or asked):
-            raise  # The context needs these flags, so no fallback setup could run it.
+            raise  # Only a load can show that the flags give more than the model's limit.
         return None  # The first trial reports the failure.
     return min(tokens, asked) if tokens and asked else tokens
 

@@ -86,7 +86,7 @@ class Store:
         workload: str | None = None,
         unapproved: bool = False,
     ) -> Subject | None:
-        """Return the subject of the last matching tune or applied change that finished."""
+        """Return the subject of the last matching finished run that tuned or saved a setup."""
         row = self._database.execute(
             """SELECT subject FROM runs WHERE result IS NOT NULL
             AND (kind IN ('tune', ?) OR id IN (SELECT run FROM setups))

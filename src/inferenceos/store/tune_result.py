@@ -57,7 +57,7 @@ class Payoff(Record):
     metric: str | None
     gain: float | None
     overhead: float
-    """Our own CPU time as a share of the run, without the model's work or any wait for a person."""
+    """Our CPU time outside timed requests, divided by the run's time less any wait for the user."""
     distortion: float
     """Our CPU time during timed requests, as a share of their time. `overhead` excludes it."""
     break_even_requests: int | None

@@ -58,7 +58,8 @@ class Confirmer:
         blocks = min(LOOKS) if experiment.is_partial else _USUAL_BLOCKS
         seconds = blocks * experiment.block_seconds + self.quality_check.seconds(setup, pace)
         if self._defaults_differ(setup):
-            # In shared blocks, the defaults add one trial to each block instead of two.
+            # If the defaults are timed in the baseline's blocks, they add one trial to each.
+            # Otherwise they need blocks of their own, with two trials each.
             share = 0.5 if self._shares_blocks(setup) else 1.0
             seconds += share * _USUAL_BLOCKS * self.planner.against(pace).block_seconds
         return seconds + 2 * self.policy.sustained_seconds

@@ -107,7 +107,7 @@ class GpuPlacer:
     def _all_on_gpu_variants(
         self, situation: Situation, offered: dict[str, list[Value | None]]
     ) -> Iterator[Setup]:
-        """Yield each mix of the settings that trade memory for speed, with all layers offloaded."""
+        """Yield each mix of the settings that trade memory for speed, with all layers on GPU."""
         current = situation.setup
         cleared = dict.fromkeys((*PLACING_CARDS, "cache_on_gpu", "tensor_split"))
         choices: list[list[Changes]] = [

@@ -54,8 +54,8 @@ def _possible_offers(
     """Return the offers that can be applied, and a reason to show if there are none."""
     changes, obstacle = [], "it has no better value to try"
     for offer in card.offers(situation):
-        # If --skip names a setting that comes with an engine, the engine is tried without it. Any
-        # other offer that changes a skipped card is refused below.
+        # A switch of engine can bring other changes with it, such as repacking. If --skip names one
+        # of those, the engine is tried without it. Any other offer of a skipped card is refused.
         together = {
             k: v for k, v in offer.together.items() if card.id != ENGINE or k not in skipped
         }

@@ -74,7 +74,7 @@ class Race:
         return self.situation_of(self.leader_trials[0])
 
     def run(self, first: Trial, first_plan: Plan) -> Setup:
-        """Return the fastest setup found. `first` is the setup to beat, timed on `first_plan`."""
+        """Return the final leader. `first` is the setup to beat, timed on `first_plan`."""
         self.leader_trials = [first]
         timings = figures_by_class(first)
         placements, passed_over = self.placer.candidates(self._situation, timings, self._objective)

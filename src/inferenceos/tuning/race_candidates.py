@@ -19,7 +19,7 @@ from inferenceos.tuning.search_hints import SearchHints
 from inferenceos.tuning.search_log import SearchLog
 
 MIN_RACE_GAIN = 1.025  # A smaller gain counts as a tie, which the leader normally wins.
-CLEAR_GAIN = 1.3  # A gain this large needs no second trial in the search.
+CLEAR_GAIN = 1.3  # A smaller lead may be noise, so both setups are timed again.
 ALMOST_AS_FAST = 0.99
 _ASSUMED_GAIN = 1.1  # A candidate with no predicted gain is ranked as if it had this one.
 _COMBINATION_GAIN = 1.03
@@ -146,8 +146,8 @@ class RaceCandidates:
     def _returns_to_beaten_engine(self, setup: Setup, leader: Setup) -> bool:
         """Return whether the setup goes back to the starting engine, after another has beaten it.
 
-        There is one exception. An engine of another kind that lost narrowly still races, since the
-        pilot trial did not count what it gains from speculation.
+        There is one exception. An engine of another kind that takes flags still races if it lost
+        narrowly, since the pilot trial did not count what it gains from speculation.
         """
         if setup.engine == leader.engine or setup.engine != self.inputs.start.engine:
             return False

@@ -33,7 +33,7 @@ def measuring_lock(data_dir: Path, dialogue: Dialogue) -> Iterator[None]:
 
 
 def begin_measuring(rules: ValidityRules, dialogue: Dialogue) -> NoiseCheck:
-    """Sample the idle machine, and return a check that compares later runs with that sample."""
+    """Sample the idle machine, and return a check that compares later trials with it."""
     idle = read_idle()
     if (idle.foreign_load or 0) > _BUSY_SHARE:
         dialogue.say(f"Other programs are using {idle.foreign_load:.0%} of the CPU.")

@@ -30,7 +30,7 @@ def tune(
     time
         A limit for the search. Confirmation and the quality gate always finish.
     yes
-        Save a confirmed setup without asking. It approves no compile, download or trade-off.
+        Save a confirmed setup without asking. It approves no compile, draft model or trade-off.
     build_engine
         Compile an engine if one is predicted to be faster than those here.
     fetch_draft

@@ -33,7 +33,10 @@ def _context_tokens(server: Server) -> int:
 
 
 def long_answer(server: Server) -> str | None:
-    """Check long answers, since some faults appear only after a hundred good tokens."""
+    """Check long answers, since some faults appear only after a hundred good tokens.
+
+    It fails only if all three stories are flawed, since one sampled story can go wrong by chance.
+    """
     tokens, problem = min(256, _context_tokens(server) - 64), None
     for seed, subject in enumerate(("fisherman", "baker", "shepherd")):
         prompt = f"Tell a long story about a {subject} who travels to the mountains."

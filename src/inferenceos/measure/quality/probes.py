@@ -68,7 +68,10 @@ class RetokenizingServer:
         return self._server.next_token(self._retokenize(tokens))
 
     def generate(self, tokens: Sequence[int], count: int) -> list[int]:
-        """Generate, and restart after any token that the tokenizer would split differently."""
+        """Generate tokens that stay the same when they are turned into text and tokenized again.
+
+        Where they would change, generation continues from the retokenized form.
+        """
         prompt = self._retokenize(tokens)
         generated = self._server.generate(prompt, count)
         for kept in range(1, len(generated)):

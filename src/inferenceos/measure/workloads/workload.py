@@ -12,7 +12,7 @@ from inferenceos.record import Record
 
 Purpose = Literal["search", "confirm"]
 Task = tuple[Chat, ...]
-"""Requests that are sent in order: one conversation's turns, and any others between them."""
+"""Requests that are sent in order: a conversation's turns, with any other requests in between."""
 
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 """The options of a request that change its prompt."""
@@ -176,7 +176,8 @@ class Workload:
         return bool(self.identity)
 
     @property
-    def has_long_prompts(self) -> bool:
+    def may_have_long_prompts(self) -> bool:
+        """True for `long`, `agent` and any user's file: the workloads that get extra time."""
         return self.time_multiplier > 1
 
     @property
@@ -200,8 +201,8 @@ class Workload:
                 scale_for_time, min(each.usual_min_scale, _MAX_OVERRUN * scale_for_time), _MIN_SCALE
             )
             # Leave room in the context, since code takes up to twice the tokens that its length
-            # suggests. A prompt of over half the context is exempt: the built-in ones of that size
-            # were made to fit it, and a user's prompts are never shortened.
+            # suggests. Unless the context is tiny, a prompt of over half of it is exempt: the
+            # built-in ones of that size were made to fit, and a user's prompts are never shortened.
             is_exempt = prefilled > context / 2 and context >= 1024
             scale_for_context = 1.0 if is_exempt else context / (2 * prefilled + decoded)
             # Round down to a twentieth, so that a repeated tune sends the same requests.

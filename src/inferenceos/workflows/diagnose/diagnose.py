@@ -67,7 +67,7 @@ def examine(
 ) -> Diagnosis:
     started = clock.now()
     dialogue.status("Watching a few real requests")
-    if target.workload.has_long_prompts:
+    if target.workload.may_have_long_prompts:
         dialogue.say("The workload's own prompts are timed at full length, for up to 5 minutes.")
     with target.visit() as (endpoint, process, known):
         observer = Observer(endpoint)
