@@ -21,6 +21,7 @@ def export():
 
 
 @pytest.mark.parametrize("kind", ["engine", "ollama"])
+@pytest.mark.slow
 def test_an_exported_setup_is_served_in_an_empty_home(kind, request, starter, monkeypatch):
     program = request.getfixturevalue(kind).program
     values = {"threads": 1, "micro_batch": 128, "flash_attention": True}

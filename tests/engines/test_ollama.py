@@ -75,6 +75,7 @@ def test_an_ollama_model_starts_from_ollama_and_keeps_its_modelfile(
     assert 'FROM "pirate:latest"' in cli("export", "--model", "pirate").stdout
 
 
+@pytest.mark.slow
 def test_an_exported_modelfile_loads_with_its_settings(users_ollama):
     save(
         {"model": "smol", "engine": ["ollama"], "context": 512},

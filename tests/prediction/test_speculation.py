@@ -23,6 +23,7 @@ COPY = Transcript("a", list(range(100)), list(range(100)), 100)
 
 
 @pytest.mark.parametrize("value", ["simple:3:7", "mod:4:7:0", "simple:8:15+mod:3:3:0"])
+@pytest.mark.slow
 def test_the_replay_agrees_with_the_engines_counters(engine, starter, value):
     with measuring_job(
         engine=[engine.program], model=starter.path, workload="edit", context=1024

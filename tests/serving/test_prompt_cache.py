@@ -83,6 +83,7 @@ def check_survives_a_restart(start, model, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_every_cache_layout_is_reused_after_a_restart(start, tmp_path, layout):
     model = synthetic.write_model(tmp_path / "m.gguf", *layout())
     check_survives_a_restart(start, model, flags=EXACT)
@@ -211,6 +212,7 @@ def test_a_restored_window_is_never_rewound(start, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["cut", "altered", "gone", "manifest", "other cache type"])
+@pytest.mark.slow
 def test_a_damaged_or_stale_file_is_a_miss(start, home, damage):
     with start() as service:
         send(service, conversation("a", 1))
