@@ -40,10 +40,10 @@ hypothesis_settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real engines take turns in one worker. Scripted tests ignore load, and run beside them."""
+    """Real engines take turns in one worker. Scripted tests ignore load, and run in either."""
     for item in items:
-        real = REAL & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("real" if real else "scripted"))
+        if REAL & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("real"))
 
 
 @pytest.fixture(autouse=True)
