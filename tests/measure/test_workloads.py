@@ -45,7 +45,7 @@ def test_built_in_requests_fit_the_context_and_long_fills_most_of_it(engine, sta
         runner,
     ):
         pace = pace_of(runner.try_trial(job.start, PILOT)).model_copy(
-            update={"reading": 1e6, "generating": 1e6}
+            update={"prefill": 1e6, "decode": 1e6}
         )
         with runner.load(job.start) as server:
             for name, workload in BUILT_IN.items():
