@@ -32,6 +32,7 @@ class Experiment:
     pass_seconds: float
     """Roughly how long one task of each class takes, on both setups together."""
     load_seconds: float
+    """The time to load one setup, with its warm-up if there is one."""
     concurrency: int = 1
     is_partial: bool = False
     """Whether only a sample is timed, with no warm-up, because the baseline is very slow."""
@@ -41,7 +42,7 @@ class Experiment:
     def _rounds(self) -> int:
         """The number of rounds in a block. Quick requests get several, to justify the loads."""
         wanted = max(_ENOUGH_BLOCK_SECONDS, self.load_seconds) / self.pass_seconds
-        # A short file may have only two rounds of requests for confirmation. With one round in each
+        # A workload file may hold only two rounds of confirmation requests. With one round in each
         # block, the blocks would alternate between them, and the difference between the two rounds'
         # gains would look like noise. So every block sends both.
         distinct_rounds = (

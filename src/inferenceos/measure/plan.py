@@ -81,7 +81,7 @@ def plan_for(
 ) -> Plan:
     """Plan the requests of one block.
 
-    Each block continues where the last one stopped, and starts over if a file's prompts run out.
+    Each block continues where the last one stopped, and starts over if the user's prompts run out.
     """
     planned = {}
     for request_class in workload.classes:
@@ -90,7 +90,7 @@ def plan_for(
         first = block * count * concurrency
         tasks = [request_class.task(purpose, first + index) for index in range(count * concurrency)]
         if len({repr(task[0].messages) for task in tasks}) < len(tasks):
-            # The search gets only a third of a file's prompts.
+            # The search gets only a third of a workload file's prompts.
             raise BadInput(
                 f"--concurrency {concurrency} needs at least {3 * concurrency} distinct prompts in "
                 f"each class of the workload, and {request_class.name!r} has fewer."

@@ -20,7 +20,8 @@ class Stress(Record):
     free_bytes: int
     """The free memory on the fullest device, after the context was filled.
 
-    If it is not `measured`, it is the estimated mean over the devices, or any lower driver reading.
+    If the driver did not report on every device, it is the mean that the engine's buffers leave
+    free, or the driver's lowest reading if that is lower.
     """
     needed_bytes: int
     """The memory used on all devices together."""

@@ -34,20 +34,20 @@ class InUse:
     tune: Subject
     """The latest matching tune."""
     saved: Saved | None
-    """The latest saved change, if there is one."""
+    """The record of the latest saved setup, if there is one."""
     setup: Setup
 
     @property
     def is_customised(self) -> bool:
         """Whether a tune must start from it.
 
-        That is so if it has a saved change, flags that no card owns, or a context set by flags.
+        That is so if it was saved, or has flags that no card owns, or a context set by flags.
         """
         return bool(self.saved or self.setup.flags or self.tune.context_source == "flags")
 
     @property
     def saved_for_engine(self) -> Saved | None:
-        """The saved change behind `setup`, or None if there is none for the engine in use."""
+        """Return `saved`, or None if it was saved for another engine than that of `setup`."""
         return self.saved if self.saved and self.saved.setup.engine == self.setup.engine else None
 
 

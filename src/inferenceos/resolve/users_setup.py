@@ -82,7 +82,9 @@ def _context_of_flags(
             tokens = server.loaded.context
     except EngineFailure:
         if asked > (given.model.context_limit or asked):
-            raise  # Only a load can show that the flags give more than the model's limit.
+            # A size above the model's limit is valid only if the engine loads it, as with RoPE
+            # scaling. It did not, so report the engine's own error.
+            raise
         return None  # The first trial reports the failure.
     return min(tokens, asked) if tokens and asked else tokens
 

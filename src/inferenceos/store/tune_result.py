@@ -100,7 +100,7 @@ class TuneResult(Report):
     state: State
     start: Setup
     setup: Setup
-    """The better setup if one was found, else the one that is kept."""
+    """The better setup if one was found, or else the baseline."""
     engine_gain: float | None
     """The part of `speedup` that the engine build gave, apart from the settings."""
     settings_speedup: Interval | None

@@ -35,7 +35,8 @@ class ExperimentPlanner:
         """Plan the experiment between this finalist and the baseline.
 
         A baseline that is ten times as slow in both prefill and decode loses in every class. If its
-        requests also take long, only the quickest class is timed, with no warm-up.
+        requests also take long, and the finalist fixes its large faults, only the quickest class is
+        timed, with no warm-up.
         """
         slow, fast = pace_of(self.baseline_pilot), self.search_result.pace
         whole = self.against(slow)

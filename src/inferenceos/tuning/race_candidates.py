@@ -146,8 +146,8 @@ class RaceCandidates:
     def _returns_to_beaten_engine(self, setup: Setup, leader: Setup) -> bool:
         """Return whether the setup goes back to the starting engine, after another has beaten it.
 
-        There is one exception. An engine of another kind that takes flags still races if it lost
-        narrowly, since the pilot trial did not count what it gains from speculation.
+        There is one exception. The starting engine still races if it takes flags, is not of the
+        leader's kind, and lost narrowly, since the pilot did not count its gain from speculation.
         """
         if setup.engine == leader.engine or setup.engine != self.inputs.start.engine:
             return False

@@ -53,7 +53,7 @@ DraftOffer = Callable[[DraftToDownload | None], Model | None]
 @dataclass(frozen=True)
 class SearchResult:
     finalists: list[Setup]
-    """The setups to confirm, best first. The later ones are tried if the first is rejected."""
+    """The setups to confirm, best first. `Confirmer` decides whether to try the later ones."""
     pace: Pace
     """The best setup's speeds without speculation, or a pilot's if the workload was not timed."""
     pass_cost: PassCost | None = None

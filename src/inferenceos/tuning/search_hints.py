@@ -18,8 +18,8 @@ class SearchHints(NamedTuple):
 
     def with_findings_of(self, trial: Trial, inputs: TuneInputs) -> "SearchHints":
         """Add the cards that could fix what the diagnosis rules find in the trial."""
-        timings = speeds_of([reply for each in trial.replies.values() for reply in each])
-        observed = {"loaded": trial.loaded, "speeds": timings}
+        speeds = speeds_of([reply for each in trial.replies.values() for reply in each])
+        observed = {"loaded": trial.loaded, "speeds": speeds}
         findings = bottlenecks(
             evidence_before_loading(inputs, trial.setup).model_copy(update=observed)
         )

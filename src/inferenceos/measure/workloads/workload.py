@@ -23,7 +23,7 @@ _PRIMER_ANSWER_TOKENS = 4
 _MEDIA_CHARACTERS = 2000  # An image takes about as many tokens as a text of this length.
 _MIN_ANSWER_TOKENS = 8
 # Below about a third of their size, requests are mostly preamble and show no gain from speculation.
-# They shrink further only if they would still take five times the time allowed.
+# They shrink further only to fit the context, or if they would take five times the time allowed.
 _USUAL_MIN_SCALE, _MAX_OVERRUN, _MIN_SCALE = 0.35, 5, 0.05
 
 
