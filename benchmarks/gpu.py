@@ -1,6 +1,6 @@
 """Placement against the engine's own fitting, on an NVIDIA GPU with most of its memory held.
 
-python benchmarks/gpu.py [--free GIB] [--mixed] [--record FOLDER] SHAPE ...
+python benchmarks/gpu.py [--free GIB] [--mixed] [--pairs N] [--record FOLDER] SHAPE ...
 """
 
 import argparse
@@ -9,16 +9,16 @@ import ctypes
 import json
 import sqlite3
 import tempfile
-from functools import partial
 from pathlib import Path
 
-from interleave import interleave, print_gains
 from recording import write_recording
 from shapes import SHAPES, write_requests, write_shape
 
+from inferenceos.cards import has_explicit_placement
 from inferenceos.cli.terminal import Terminal
 from inferenceos.dialogue import Dialogue
 from inferenceos.engines.installed import open_build
+from inferenceos.measure.statistics import interval
 from inferenceos.settings import Settings, load_settings
 from inferenceos.setup import changes_text
 from inferenceos.tuning.confirm import Confirmer
@@ -34,8 +34,8 @@ from inferenceos.workflows.tune import tune
 TARGETS = {"moe": "request 4x, generation 0.97x, 4 min", "dense": "request 2.2x"}
 
 
-def hold_all_but(free_bytes):
-    """Plain device memory, held by this process for as long as it lives."""
+def hold_all_but(free_bytes, holding):
+    """Hold plain device memory, until the exit stack `holding` is closed."""
     cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     free, total, pointer = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
     statuses = [
@@ -47,6 +47,7 @@ def hold_all_but(free_bytes):
     if free.value > free_bytes:
         held = ctypes.c_size_t(free.value - free_bytes)
         statuses.append(cuda.cuMemAlloc_v2(ctypes.byref(pointer), held))
+        holding.callback(cuda.cuMemFree_v2, pointer)
     if any(statuses):
         raise SystemExit(f"CUDA refused: {statuses}")
 
@@ -80,7 +81,28 @@ def search_and_stress(settings, terminal, fixture):
             record(job, fixture)
 
 
-def run(name, given):
+def compare_generation(job, runner, tuned, pairs, holding):
+    """Alternate answers to one cached prompt, since the host's speed drifts between loads.
+
+    The defaults fit themselves to the memory that is free at their load. The held memory is then
+    released, to make room for the tuned setup, whose placement is fixed.
+    """
+    request = job.inputs.workload.classes[0].task("confirm", 0)[0]
+    with runner.load(job.start) as defaults:
+        holding.close()
+        with runner.load(tuned) as winner:
+            servers, gains = [defaults, winner], []
+            for server in servers:
+                server.chat(request)
+            for _ in range(pairs):
+                seconds = [server.chat(request).token_seconds for server in servers]
+                gains.append(seconds[servers.index(defaults)] / seconds[servers.index(winner)])
+                servers.reverse()
+    gain = interval(gains)
+    print(f"Generation in {pairs} pairs: {gain.estimate:.2f}x ({gain.low:.2f}-{gain.high:.2f})")
+
+
+def run(name, given, holding):
     build, folder = (
         open_build(given.engine, Settings().cache_dir),
         Settings().cache_dir / "benchmark" / name,
@@ -114,14 +136,8 @@ def run(name, given):
         ):
             if given.record:
                 record(job, given.record / fixture)
-            if given.blocks:
-                setups = {"defaults": job.start, "tuned": result.setup}
-                loaders = {key: partial(runner.load, setup) for key, setup in setups.items()}
-                print_gains(
-                    interleave(loaders, job.inputs.workload, given.blocks),
-                    ["defaults"],
-                    {name: ["requests"]},
-                )
+            if given.pairs and has_explicit_placement(result.setup):
+                compare_generation(job, runner, result.setup, given.pairs, holding)
 
 
 if __name__ == "__main__":
@@ -132,12 +148,13 @@ if __name__ == "__main__":
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--mixed", action="store_true", help="the default workload and context")
     parser.add_argument("--effort", default="balanced")
-    parser.add_argument("--blocks", type=int, default=0, help="of a further interleaved run")
+    parser.add_argument("--pairs", type=int, default=0, help="of answers, to compare generation")
     parser.add_argument("--record", type=Path, help="a folder for the trials, as test fixtures")
     parser.add_argument("--homes", type=Path, help="keep each tune's store, even if it is cut off")
     parser.add_argument("--stress-only", action="store_true", help="stop before confirmation")
     arguments = parser.parse_args()
-    if arguments.free:
-        hold_all_but(round(arguments.free * GIB))
     for each in arguments.shapes:
-        run(each, arguments)
+        with contextlib.ExitStack() as stack:
+            if arguments.free:
+                hold_all_but(round(arguments.free * GIB), stack)
+            run(each, arguments, stack)
