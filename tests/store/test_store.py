@@ -105,4 +105,5 @@ os._exit(0)"""
 )
 def test_a_step_from_an_earlier_release_gets_its_outcome(verdict, outcome):
     step = Step.model_validate({"changes": {}, "why": "", "verdict": verdict})
-    assert (step.outcome, step.verdict) == (outcome, verdict)
+    assert (step.outcome, step.detail) == (outcome, verdict)
+    assert step.model_dump()["verdict"] == verdict

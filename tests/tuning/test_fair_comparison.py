@@ -61,7 +61,7 @@ def lucky_reuse(standin):
 def test_the_search_drops_a_change_that_reused_nothing(lucky_reuse):
     result = inferenceos.tune(**lucky_reuse, yes=True, skip=ONLY_ATTENTION[:-1])
     (step,) = (each for each in result.steps if "chunk_reuse" in each.changes)
-    assert (step.measured > 1.5, step.verdict, result.saved) == (True, "it had no effect", False)
+    assert (step.measured > 1.5, step.detail, result.saved) == (True, "it had no effect", False)
 
 
 def test_confirmation_drops_it_too_and_keeps_the_rest(lucky_reuse, standin, monkeypatch):

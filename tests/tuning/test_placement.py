@@ -87,6 +87,25 @@ def test_the_middle_grounds_of_a_placement_have_a_smaller_ubatch_or_map_the_weig
     assert run.placer.middle_grounds(start, start) == []
 
 
+@pytest.mark.parametrize(("generation", "is_tried"), [(0.93, False), (0.87, True)])
+def test_the_race_tries_the_middle_ground_only_after_a_clear_loss(generation, is_tried):
+    path = FIXTURES / "moe-8-q8.json.gz"
+    observed = next(each for each in replay(path).runner.recorded if each.purpose == "observe")
+    token_seconds = observed.replies["requests"][0].token_seconds / generation
+
+    def slowed(trial):
+        if trial.purpose != "race":
+            return trial
+        (reply,) = trial.replies["requests"]
+        seconds = reply.first_token_seconds + (reply.tokens - 1) * token_seconds
+        slow_reply = reply.model_copy(update={"seconds": seconds})
+        return trial.model_copy(update={"replies": {"requests": (slow_reply,)}})
+
+    steps = replay(path, edit=slowed).search_log.steps
+    assert any(step.outcome == "kept" for step in steps)
+    assert any("generation speed" in step.why for step in steps) == is_tried
+
+
 @pytest.mark.parametrize("name", ["dense-12", "small-8"])
 def test_a_model_that_fits_whole_keeps_the_defaults(name):
     run = replay(FIXTURES / f"{name}.json.gz", effort="quick")

@@ -178,7 +178,7 @@ def test_a_failing_candidate_is_recorded_and_the_search_goes_on(standin, fault, 
         skip=("threads", "prompt_threads"),
         effort="thorough",
     )
-    verdicts = {next(iter(step.changes)): step.verdict for step in result.steps}
+    verdicts = {next(iter(step.changes)): step.detail for step in result.steps}
     assert words in verdicts["flash_attention"]
     assert list(verdicts)[-1] != "flash_attention"
 

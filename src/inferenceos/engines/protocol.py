@@ -157,8 +157,8 @@ class Capabilities(NamedTuple):
     """Whether it serves an Ollama model with its Modelfile's template and parameters."""
     can_share_context: bool
     """Whether its slots can share one KV cache."""
-    can_be_compiled: bool
-    """Whether plain `engine build` makes an engine of this kind."""
+    is_mainline: bool
+    """Whether it is llama.cpp itself, which plain `engine build` compiles, and not a fork."""
     backend_id: str
     """The engine's name in catalogs of reviewed profiles."""
     adapter_version: str

@@ -62,15 +62,13 @@ def generation_gain(before: ClassTimings, after: ClassTimings) -> float:
     return geometric_mean(ratios or [1])
 
 
-def generation_penalty(
-    start: ClassTimings, timings: ClassTimings, allowed_loss: float = 0
-) -> float:
-    """Return the factor by which a setup's cost is raised for generating more slowly than `start`.
+def generation_penalty(gain: float, allowed_loss: float = 0) -> float:
+    """Return the factor by which a setup's cost is raised if its gain in generation is under 1.
 
     Confirmation treats such a loss as a trade-off. One trial is too noisy to rule a setup out, so
     the search only prefers those that keep their generation speed.
     """
-    return max(1.0, (1 - allowed_loss) / generation_gain(start, timings)) ** _GENERATION_WEIGHT
+    return max(1.0, (1 - allowed_loss) / gain) ** _GENERATION_WEIGHT
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def _setup_supplying_context(
     """Return the setup in use if this command should reuse its context size, or else None.
 
     A tune with no flags keeps the user's earlier flags, so it also keeps the context size that
-    those flags set.
+    those flags set. With --context, only a setup of that size can be found.
     """
     request = given.request
     found = None if request.flags else setup_in_use(store, digest, request.context, workload)

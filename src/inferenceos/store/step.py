@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from inferenceos.record import Record
 from inferenceos.setup import Value
@@ -26,14 +26,13 @@ class StepOutcome(StrEnum):
 class Step(Record):
     """A change that was tried, with its predicted gain beside the measured one."""
 
+    model_config = ConfigDict(serialize_by_alias=True)
+
     changes: dict[str, Value | None]
     why: str
     outcome: StepOutcome
-    verdict: str = ""
-    """The outcome as text for the user, such as "slows chat" or an error message.
-
-    The name is part of the report format. It is unrelated to the class `Verdict`.
-    """
+    detail: str = Field(default="", serialization_alias="verdict")
+    """The outcome as text for the user, such as "slows chat" or an error message."""
     predicted: float | None = None
     measured: float | None = None
     predicted_acceptance: float | None = None
@@ -46,11 +45,11 @@ class Step(Record):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, fields: Any) -> Any:
-        """Derive `verdict` or `outcome` from the other. Up to 0.2.0, only the text was stored."""
+        """Derive `detail` or `outcome` from the other. Up to 0.2.0, only the text was stored."""
         if not isinstance(fields, dict) or not (
-            text := fields.get("verdict") or fields.get("outcome")
+            text := fields.get("detail") or fields.get("verdict") or fields.get("outcome")
         ):
             return fields
         other = StepOutcome.SLOWS_A_CLASS if str(text).startswith("slows ") else StepOutcome.FAILED
         outcome = text if text in list(StepOutcome) else other
-        return {"outcome": outcome, **fields, "verdict": str(text)}
+        return {"outcome": outcome, **fields, "detail": str(text)}

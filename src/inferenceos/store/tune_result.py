@@ -126,6 +126,6 @@ class TuneResult(Report):
     def verdict_on(self, step: Step) -> str:
         """A later step, the quality gate or confirmation can overrule a step that gained."""
         if not step.has_gained or self.has_kept(step):
-            return step.verdict
+            return step.detail
         is_partly_kept = step.changes.items() & self.setup.changes_from(self.start).items()
         return f"{'partly' if is_partly_kept else 'not'} in the final setup"

@@ -69,6 +69,12 @@ class Confirmer:
         fixed = self.search_result.pilot_after_fixes or self.baseline_pilot
         return QualityCheck(self.runner, self.inputs.identity, self.baseline_pilot, fixed)
 
+    @property
+    def _baseline_name(self) -> str:
+        """The baseline is a fallback only if the user's own setup does not run."""
+        is_users_setup = self.baseline_pilot.setup == self.inputs.start
+        return "your setup" if is_users_setup else "the fallback setup"
+
     def _defaults_differ(self, setup: Setup) -> bool:
         """Return whether the engine's defaults differ from both the setup and the baseline.
 
@@ -98,7 +104,7 @@ class Confirmer:
         seconds = experiment.block_seconds
         seconds += self.quality_check.seconds(setup, self.search_result.pace)
         with self.runner.loader.keeping():
-            status("Timing your setup, and recording its answers", seconds)
+            status(f"Timing {self._baseline_name}, and recording its answers", seconds)
             experiment.time_first_block(self.baseline_pilot.setup)
             self.quality_check.prepare(setup)
             status("Timing the finalist, and filling its context if it uses a GPU", seconds / 2)
@@ -155,7 +161,7 @@ class Confirmer:
             return verdict
         if ineffective := _ineffective_cards(verdict):
             return _with_outcome(verdict, "retained", no_effect_reason(ineffective))
-        trade_offs = list(trade_offs_in(comparison, "your setup", self.search_result))
+        trade_offs = list(trade_offs_in(comparison, self._baseline_name, self.search_result))
         if self._defaults_differ(setup) and (
             defaults := comparisons.get(self.inputs.defaults_of(setup))
             or self._against_defaults(setup)

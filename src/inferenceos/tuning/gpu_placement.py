@@ -19,7 +19,7 @@ from inferenceos.engines import Estimate
 from inferenceos.errors import Unsupported
 from inferenceos.measure.runner import TrialRunner
 from inferenceos.models.memory import DEFAULT_BATCH, DEFAULT_MICRO_BATCH
-from inferenceos.prediction.cost import ClassTimings, Objective, generation_penalty
+from inferenceos.prediction.cost import ClassTimings, Objective, generation_gain, generation_penalty
 from inferenceos.prediction.placement import (
     Memory,
     SpeedModel,
@@ -77,7 +77,7 @@ class GpuPlacer:
                 if setup := self._largest_that_fits(room_bytes, base, card_id):
                     predicted = speed_model.predict(setup)
                     gains[setup] = objective.seconds(timings) / objective.seconds(predicted)
-                    penalties[setup] = generation_penalty(timings, predicted)
+                    penalties[setup] = generation_penalty(generation_gain(timings, predicted))
                     penalties[setup] *= _PENALTY_PER_SETTING ** len(setup.settings)
         # Group the setups by what they move to the CPU, their KV cache type and the cache's place,
         # and keep the best of each group. The cost model is most likely to be wrong about the

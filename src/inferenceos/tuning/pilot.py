@@ -84,8 +84,8 @@ def first_that_loads(inputs: TuneInputs, search_log: SearchLog) -> Trial:
 def _fallbacks(inputs: TuneInputs) -> Iterator[Setup]:
     """Yield the starting setup, and then ever more conservative setups."""
     yield inputs.start
-    yield inputs.defaults_of(inputs.start)
-    defaults = inputs.start.defaults()
+    yield inputs.defaults_of(inputs.start)  # This keeps the user's slots and skipped cards.
+    defaults = inputs.start.defaults()  # This resets those too.
     yield defaults
     for values in ({}, _LOW_MEMORY_SETTINGS, {"device": "none"}):
         for build in inputs.builds:
@@ -146,7 +146,7 @@ def fix_large_faults(inputs: TuneInputs, search_log: SearchLog, baseline: Trial)
                 changes=changes,
                 why=promising[setup],
                 outcome=outcome,
-                verdict=trial.failure or "",
+                detail=trial.failure or "",
                 measured=gain,
             )
         )

@@ -29,8 +29,9 @@ from inferenceos.tuning.race_judge import Judgement, RaceJudge
 
 # The engine's defaults can replace the leader even if they are this much slower.
 _TIE_WITH_DEFAULTS = 1 / MIN_RACE_GAIN
-# `generation_penalty` rises steeply, and reaches this when decode is 4% slower than at the start.
-_CLEAR_PENALTY = 1.1
+# Beside an H100, single trials of equally fast setups often differed by up to 10% in decode speed.
+# The race acts only on a larger loss, and leaves a smaller one for confirmation to find.
+_CLEARLY_SLOWER_GENERATION = 0.9
 _RETRY_FACTOR = 2.0  # A trial is repeated if the predicted gain is this many times the measured.
 _COST_MODEL_MARGIN = 1.1  # The cost model may underestimate a placement by this factor.
 # A trial of the race's short answers takes about this share of a trial of full-length ones.
@@ -154,7 +155,7 @@ class Race:
                     return
 
     def _leader_slows_generation(self) -> bool:
-        return self._judge.generation_penalty(self.leader_trials) > _CLEAR_PENALTY
+        return self._judge.generation_gain(self.leader_trials) < _CLEARLY_SLOWER_GENERATION
 
     def _try_changes(self) -> list[Changes]:
         """Try candidates while there is time. Return the change that undoes each kept one."""
@@ -201,7 +202,7 @@ class Race:
                 changes=changes,
                 why=candidate.why,
                 outcome=outcome,
-                verdict=detail,
+                detail=detail,
                 predicted=predicted,
                 measured=gain,
             )
@@ -228,7 +229,9 @@ class Race:
         if _leads_narrowly(result, required_gain) and not is_low_stakes and self._has_time_for(2):
             # Both setups are timed again, in the opposite order.
             trials.append(self._search_log.run_trial(candidate.setup, plan, title))
-            leader_again = self._search_log.run_trial(self.leader, self.plan, title)
+            leader_again = self._search_log.run_trial(
+                self.leader, self.plan, "Timing the fastest setup so far again"
+            )
             self.leader_trials += [] if leader_again.failure else [leader_again]
             result = self._judge.compare(self.leader_trials, trials, required_gain)
         return trials, result

@@ -115,7 +115,7 @@ class RaceCandidates:
             for step in self.search_log.steps
             if step.predicted is None and step.outcome != StepOutcome.TOO_CLOSE
         }
-        # On the same engine, the starting setup either is the leader or has already lost to it.
+        # On the same engine, the starting setup has already raced, apart from its speculation.
         if self.inputs.start.engine == leader.engine:
             settled.add(changes_text(self.inputs.start.changes_from(leader)))
         return settled

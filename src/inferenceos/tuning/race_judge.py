@@ -8,7 +8,7 @@ from inferenceos.measure.comparison import SLOWER_BELOW
 from inferenceos.measure.effect import had_no_effect
 from inferenceos.measure.pairing import require_same_requests
 from inferenceos.measure.trial import Trial, cost
-from inferenceos.prediction.cost import ClassTimings, Objective, generation_penalty
+from inferenceos.prediction.cost import ClassTimings, Objective, generation_gain, generation_penalty
 from inferenceos.store import StepOutcome
 
 _GENERATION_NOISE = 0.02
@@ -38,7 +38,7 @@ class RaceJudge:
         gain = self._cost(leader) / self._cost(candidate)
         # This is above 1 if the candidate wins back generation speed that the leader had lost, and
         # below 1 if it loses more.
-        generation_credit = self.generation_penalty(leader) / self.generation_penalty(candidate)
+        generation_credit = self._generation_penalty(leader) / self._generation_penalty(candidate)
         if gain * generation_credit < required_gain:
             if gain >= required_gain:
                 return Judgement(gain, StepOutcome.SLOWS_A_CLASS, "slows generation")
@@ -52,14 +52,16 @@ class RaceJudge:
             return Judgement(gain, StepOutcome.SLOWS_A_CLASS, f"slows {name}")
         return Judgement(gain, StepOutcome.KEPT)
 
-    def generation_penalty(self, trials: Sequence[Trial]) -> float:
-        """Return the factor that counts against a setup that slows generation."""
+    def generation_gain(self, trials: Sequence[Trial]) -> float:
+        """Return a setup's generation speed, relative to that at the start of the race."""
         if self.concurrency > 1:  # Concurrent requests are judged only by their total time.
             return 1.0
-        return min(
-            generation_penalty(self.start_timings, self.projected_timings(trial), _GENERATION_NOISE)
-            for trial in trials
+        return max(
+            generation_gain(self.start_timings, self.projected_timings(trial)) for trial in trials
         )
+
+    def _generation_penalty(self, trials: Sequence[Trial]) -> float:
+        return generation_penalty(self.generation_gain(trials), _GENERATION_NOISE)
 
     def _cost(self, trials: Sequence[Trial]) -> float:
         weights, goal = self.objective.weights, self.objective.goal

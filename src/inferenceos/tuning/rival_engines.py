@@ -18,9 +18,10 @@ from inferenceos.tuning.search_log import SearchLog
 def with_acceptable_engines(
     inputs: TuneInputs, search_log: SearchLog, baseline: Trial
 ) -> tuple[TuneInputs, dict[str, list[str]]]:
-    """Leave out each engine that cannot run the model, or lacks something that the user needs.
+    """Check the engines of other kinds than the user's, and leave out those that will not do.
 
-    Also return the features that the user would lose with each remaining engine, by its program.
+    An engine is left out if it cannot run the model, or lacks a feature that the user will not give
+    up. Also return the features that the user would lose with each remaining engine, by program.
     """
     own = inputs.build_of(baseline.setup)
     if ENGINE in inputs.options.skipped_cards:

@@ -14,6 +14,8 @@ from inferenceos.store import Run, Step
 
 
 class SearchLog:
+    """Every trial of a search runs through its log, which may reuse one from an interrupted run."""
+
     def __init__(self, runner: TrialRunner, run: Run) -> None:
         self.runner = runner
         self.limit_seconds: float | None = None

@@ -132,8 +132,8 @@ class SpeculationForecaster:
                 self._simulator, with_ngram=len(replayable) > len(drafts), draft_paths=paths
             )
             return options
-        # An engine that takes a draft length in each request gets here only with `--skip
-        # draft_policy`. It has one length limit for all drafting methods, so the replay does too.
+        # Without a policy, fixed settings are replayed. An engine that could follow a policy caps
+        # all drafting methods at the same length, so the replay does too.
         options.replays = [
             self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable

@@ -50,8 +50,8 @@ class SpeculationTrials:
     def choices(self, before_race: Setup) -> list[RankedSetup]:
         """Return up to three setups for confirmation, best first.
 
-        The first has the fastest speculation settings, if any were a gain. The second, if there is
-        one, has cautious settings that are predicted to slow no class. The last has no speculation.
+        The first has the fastest speculation settings, if any were a gain. The last has no
+        speculation. Between them may be cautious settings that are predicted to slow no class.
 
         `before_race` is the setup that entered the race, with any speculation settings that the
         user already had. Each gain is relative to the race's winner with those existing settings.
@@ -81,9 +81,9 @@ class SpeculationTrials:
             gains[with_existing] = 1.0
         elif with_existing not in gains and self._has_time_for_a_trial():
             gains[with_existing] = self._measure_gain(with_existing)
-        elif (
-            with_existing not in gains
-        ):  # With no time to compare them, the existing settings stay.
+        elif with_existing not in gains:
+            # There is no time to measure the existing settings. They are assumed to be a gain, and
+            # as good as the best, so that they win the tie below.
             gains[with_existing] = max([_CLEAR_LEAD, *gains.values()])
         # The existing speculation settings win a tie.
         best_setup = max(
@@ -165,7 +165,7 @@ class SpeculationTrials:
                     changes=changes,
                     why=why,
                     outcome=StepOutcome.FAILED,
-                    verdict=trial.failure,
+                    detail=trial.failure,
                     predicted=forecast.gain if forecast else None,
                 )
             )
@@ -191,7 +191,7 @@ class SpeculationTrials:
                 changes=changes,
                 why=why,
                 outcome=outcome,
-                verdict=f"slows {name}" if outcome == StepOutcome.SLOWS_A_CLASS else "",
+                detail=f"slows {name}" if outcome == StepOutcome.SLOWS_A_CLASS else "",
                 predicted=predicted_gain,
                 measured=gain,
                 predicted_acceptance=predicted_acceptance,

@@ -21,8 +21,7 @@ def with_compiled_engine(
     That is llama.cpp if the present builds leave hardware unused, or else ik_llama.cpp.
     """
     builds, ik = given.builds, False
-    # These are builds of llama.cpp itself, not of ik_llama.cpp or Ollama.
-    mainline_builds = [build for build in builds if build.capabilities.can_be_compiled]
+    mainline_builds = [build for build in builds if build.capabilities.is_mainline]
     if unused := _unused_hardware(mainline_builds, machine):
         dialogue.say(
             f"The engine {mainline_builds[0].name} does not use {unused}. One compiled for this "

@@ -163,7 +163,8 @@ def open_job(
         if tuning and ENGINE not in settings.tune_options.skipped_cards:
             builds = with_compiled_engine(given, describe_machine(), compile_engine, dialogue)
             given = replace(given, builds=builds)
-        dialogue.status("Hashing the model's weights")
+        is_new = not is_hashed(given.model, settings.cache_dir)
+        dialogue.status("Hashing the model's weights" if is_new else "Looking up your setup")
         # Another command may hold the lock and save a setup, so take the lock before reading one.
         if measures:
             stack.enter_context(measuring_lock(settings.data_dir, dialogue))

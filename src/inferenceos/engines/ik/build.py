@@ -34,7 +34,7 @@ class IkBuild(LlamaBuild):
         takes_flags=True,
         serves_modelfiles=False,
         can_share_context=False,
-        can_be_compiled=False,
+        is_mainline=False,
         backend_id="ik-llama-cpp-managed",
         adapter_version="ik-llama-cpp-adapter-v1",
         max_profile_slots=256,

@@ -90,7 +90,7 @@ class LlamaBuild:
         takes_flags=True,
         serves_modelfiles=False,
         can_share_context=True,
-        can_be_compiled=True,
+        is_mainline=True,
         backend_id="llama-cpp-managed",
         adapter_version="llama-cpp-adapter-v1",
         max_profile_slots=256,

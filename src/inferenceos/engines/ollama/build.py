@@ -42,7 +42,7 @@ class OllamaBuild:
         takes_flags=False,
         serves_modelfiles=True,
         can_share_context=False,
-        can_be_compiled=False,
+        is_mainline=False,
         backend_id="ollama-managed",
         adapter_version="ollama-adapter-v1",
         max_profile_slots=1,
