@@ -59,9 +59,10 @@ def digest_if_tuned(model: Model, store: Store, cache: Path) -> str | None:
 def setup_in_use(
     store: Store, digest: str, context: int | None, workload: str | None
 ) -> InUse | None:
-    """Return the saved setup if there is one, or else the latest tune's starting setup.
+    """Return the saved setup if there is one that suits the user's flags, or else their own.
 
-    The user's flags and GPU come from the latest tune, even if that tune saved nothing.
+    Their own setup, flags and GPU are those that the latest tune started with, even if that tune
+    saved nothing.
     """
     if not (tune := store.latest_tune(digest, context, workload)):
         return None

@@ -160,9 +160,9 @@ def _outcome_of_change(inputs: TuneInputs, best: Trial, setup: Setup, gain: floa
         inputs.build_of(setup), inputs.build_of(best.setup), gain
     ):
         return StepOutcome.KEPT
-    # If the user had no settings, going back to the defaults only undoes our own fixes, such as
-    # repacking after a change of engine. Those fixes nearly always help, so unless the defaults won
-    # by more than noise, reject them here. TOO_CLOSE would make the race try them again.
+    # If the starting setup has no settings, going back to the defaults only undoes our own fixes,
+    # such as repacking after a change of engine. Those nearly always help, so unless the defaults
+    # won by more than noise, reject them here. TOO_CLOSE would make the race try them again.
     undoes_our_fixes = setup == best.setup.defaults() and not inputs.start.settings
     if undoes_our_fixes and gain < _BEYOND_NOISE:
         return StepOutcome.NO_GAIN if gain > SLOWER_BELOW else StepOutcome.SLOWER

@@ -191,7 +191,8 @@ class Race:
         setup = self.placer.fitted(candidate.setup)
         if not (changes := setup.changes_from(self.leader)):
             return False
-        # The engine card's gain is a placeholder that sets the race's order, so it is not reported.
+        # The engine card's gain is only a placeholder that sets the race's order. Without a
+        # prediction, the step is not repeated for falling short of one, nor offered again later.
         predicted = None if ENGINE in changes else candidate.predicted
         candidate = replace(candidate, setup=setup, predicted=predicted)
         trials, (gain, outcome, detail) = self._time(

@@ -115,7 +115,8 @@ class RaceCandidates:
             for step in self.search_log.steps
             if step.predicted is None and step.outcome != StepOutcome.TOO_CLOSE
         }
-        # On the same engine, the starting setup has already raced, apart from its speculation.
+        # Do not go back to the starting setup on the same engine. It is the leader, or has lost in
+        # a pilot trial or in the race. Its speculation settings, if any, are timed after the race.
         if self.inputs.start.engine == leader.engine:
             settled.add(changes_text(self.inputs.start.changes_from(leader)))
         return settled

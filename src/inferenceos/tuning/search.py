@@ -214,9 +214,9 @@ class _Search:
         reference = reusable_part(plan, observed, self._observation_plan, is_users_own)
         if is_unchanged and reference:
             return SpeculationTrials(self.forecaster, observed, reference, plan, self._placer)
-        with_curve = replace(plan, batch_sizes=CURVE_SIZES)
-        fresh_trial = self._trial(winner.setup, with_curve, "Timing the fastest setup so far")
-        reference = reusable_part(plan, fresh_trial, with_curve, is_users_own)
+        curve_plan = replace(plan, batch_sizes=CURVE_SIZES)
+        fresh_trial = self._trial(winner.setup, curve_plan, "Timing the fastest setup so far")
+        reference = reusable_part(plan, fresh_trial, curve_plan, is_users_own)
         assert reference
         # The first trial has more prompts, so it is the better basis for forecasts.
         plain_trial = observed if is_unchanged else fresh_trial

@@ -132,8 +132,8 @@ class SpeculationForecaster:
                 self._simulator, with_ngram=len(replayable) > len(drafts), draft_paths=paths
             )
             return options
-        # Without a policy, fixed settings are replayed. An engine that could follow a policy caps
-        # all drafting methods at the same length, so the replay does too.
+        # Replay fixed settings, since the engine cannot follow a draft policy or that card is
+        # skipped. In the second case, the engine caps all drafting methods at the same length.
         options.replays = [
             self._simulator.replay(each, methods_share_length=takes_length_per_request)
             for each in replayable

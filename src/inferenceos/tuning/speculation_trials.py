@@ -67,6 +67,7 @@ class SpeculationTrials:
             halfway_to_forecast = forecast.gain**0.5
             if policy.tries_everything or max(gains.values(), default=0) < halfway_to_forecast:
                 gains[setup] = self._measure_gain(setup, forecast)
+        # Settings that cannot be simulated are timed together with the best forecast's n-grams.
         ngram = {"ngram": best} if forecasts and (best := forecasts[0][0].get("ngram")) else {}
         for changes in self.forecaster.not_simulated(self.plain_trial)[: policy.speculation_trials]:
             if candidate := self._setup_with({**ngram, **changes}):

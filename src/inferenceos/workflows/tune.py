@@ -148,12 +148,14 @@ class _Tune:
             if lost := self._lost_features.pop(winner.setup.engine, None):
                 name = self.job.inputs.build_of(winner.setup).name
                 self.search_log.note(f"Unlike your engine, {name} lacks: {'; '.join(lost)}.")
-            accepted = self._accepted_part(winner.setup)
+            accepted = self._ask_what_to_keep(winner.setup)
             if accepted == winner.setup:
                 self.saved = saved_from(winner, self.job, self.run)
                 return
             if accepted == self.baseline != self.job.start:
-                break  # The starting setup does not run, and only the fallback was accepted.
+                # The starting setup does not run, and the user accepted only the fallback's
+                # changes. Those need no confirmation, so go on to `_offer_fallback`.
+                break
             if accepted == self.job.start or accepted in already_submitted:
                 return
             self.job.dialogue.say(
@@ -168,7 +170,7 @@ class _Tune:
         """Offer the baseline in place of a starting setup that does not run."""
         if self.job.in_use and self.job.in_use.saved:
             self.search_log.note("To stop using the saved setup, run `inferenceos rollback`.")
-        elif self._accepted_part(self.baseline) == self.baseline:
+        elif self._ask_what_to_keep(self.baseline) == self.baseline:
             # With nothing saved, `inferenceos start` serves the last tune's starting setup.
             self.run.replace_subject(self.job.subject.model_copy(update={"start": self.baseline}))
 
@@ -224,7 +226,7 @@ class _Tune:
     def _winner(self) -> Verdict | None:
         return next((each for each in self.verdicts[-1:] if each.outcome == "improved"), None)
 
-    def _accepted_part(self, setup: Setup) -> Setup:
+    def _ask_what_to_keep(self, setup: Setup) -> Setup:
         """Return the setup with only the changes that the user accepts. Ask about each once."""
         accepted: dict[str, Value | None] = {}
         for key, value in setup.changes_from(self.job.start).items():

@@ -81,7 +81,7 @@ class Gate:
         )
 
     def prepare(self, candidate: Setup) -> None:
-        """Record the baseline's answers now, so that `judge` has to load only the candidate."""
+        """Record the baseline's answers now, so that `judge` usually loads only the candidate."""
         with contextlib.suppress(EngineFailure):  # `judge` tries again, and reports it.
             self._reference(self._probes(candidate))
 
