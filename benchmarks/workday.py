@@ -1,6 +1,6 @@
 """A working day of a coding agent, through the real clients, beside bare llama-server and a peer.
 
-python benchmarks/workday.py [--engine ENGINE] [--chat-only] [--hearth PROGRAM] [--tuned HOME]
+python benchmarks/workday.py [--engine ENGINE] [--hearth PROGRAM] [--tuned HOME]
 
 Three conversations share a system prompt, and grow past 6,000 tokens. The user works on
 each in turn, and the server is restarted twice. Every server gets the same questions. Its own
@@ -133,7 +133,7 @@ def sitting(server, given, folder, histories, sizes):
     waits = []
     with server(given, folder) as (url, key):
         for number, history in enumerate(histories):
-            api = "chat" if given.chat_only else APIS[number]
+            api = "chat" if server is hearth else APIS[number]  # The peer caches only that API.
             for turn, size in enumerate(sizes):
                 kind = "resumed" if history and not turn else "cached" if size < 200 else "long"
                 text = document(f"{number} {len(history)}", size)
@@ -176,7 +176,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--engine", default="source")
     parser.add_argument("--size", default="135M")
-    parser.add_argument("--chat-only", action="store_true", help="the peer caches only that API")
     parser.add_argument("--hearth", help="the program of hearth-llm")
     parser.add_argument("--tuned", help="a home with a tune of this model at this context")
     arguments = parser.parse_args()
